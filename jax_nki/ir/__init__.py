@@ -1,0 +1,1 @@
+"""The recorded form of an NKI kernel, with its checks, costs and printer. Free of JAX."""

@@ -1,0 +1,52 @@
+"""The Trainium generations, from AWS's architecture guides."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+PARTITIONS = 128
+PSUM_BANKS = 8
+PSUM_BANK_BYTES = 2048
+STATIONARY_COLUMNS = 128
+MOVING_COLUMNS = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """One generation. Sizes are per partition, and rates per NeuronCore."""
+
+    name: str
+    generation: int
+    sbuf_bytes: int
+    cores_per_node: int
+    tensor_hertz: float
+    vector_hertz: float
+    scalar_hertz: float
+    gpsimd_hertz: float
+    dma_bytes_per_second: float
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("trn1", 2, 192 << 10, 32, 2.8e9, 1.12e9, 1.4e9, 1.4e9, 272e9),
+        Chip("trn2", 3, 224 << 10, 128, 2.4e9, 0.96e9, 1.2e9, 1.2e9, 368e9),
+        Chip("trn3", 4, 256 << 10, 128, 2.4e9, 1.2e9, 1.2e9, 1.2e9, 528e9),
+    )
+}
+
+
+class Target(NamedTuple):
+    """A chip, and how many of its cores make one device (the LNC degree)."""
+
+    chip: Chip
+    lnc: int
+
+    def ring_channels(self, group_size: int) -> int:
+        """How many channels a ring of this many ranks may use."""
+        ranks_per_node = self.chip.cores_per_node // self.lnc
+        return 4 if group_size % ranks_per_node == 0 else 2
+
+    def __str__(self) -> str:
+        return f"{self.chip.name} at LNC{self.lnc}"

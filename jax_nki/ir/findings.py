@@ -1,0 +1,49 @@
+"""What a check has to say about a kernel."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Severity(enum.Enum):
+    MEANINGLESS = enum.auto()  # Nothing could run it, so it is an error whatever `check` says.
+    FORBIDDEN = enum.auto()  # The chip's rules forbid it; `check` decides what happens.
+    HAZARD = enum.auto()  # It may go wrong on the chip: a warning, unless `check="off"`.
+    NEEDS_NKI_08 = enum.auto()  # An error only when lowering with NKI 0.7.
+
+
+class Finding(NamedTuple):
+    """A message with the values and the remedy, for chips older than generation `before`."""
+
+    severity: Severity
+    message: str
+    before: int | None = None
+
+
+Findings = Iterator[Finding]
+
+
+def meaningless(message: str) -> Finding:
+    return Finding(Severity.MEANINGLESS, message)
+
+
+def forbidden(message: str, *, before: int | None = None) -> Finding:
+    return Finding(Severity.FORBIDDEN, message, before)
+
+
+def hazard(message: str, *, before: int | None = None) -> Finding:
+    return Finding(Severity.HAZARD, message, before)
+
+
+def needs_nki_08(feature: str) -> Finding:
+    return Finding(Severity.NEEDS_NKI_08, feature)
+
+
+def needs_generation(generation: int, feature: str) -> Finding:
+    chip = f"trn{generation - 1}"
+    return forbidden(
+        f"{feature} needs {chip} or later; do without it, or use jax_nki.target('{chip}')",
+        before=generation,
+    )

@@ -1,0 +1,5 @@
+"""The instruction set. Importing this package fills `spec.SPECS`."""
+
+from jax_nki.ir.instructions import collectives, dma, elementwise, matmul, reductions, scalars
+
+__all__ = ["collectives", "dma", "elementwise", "matmul", "reductions", "scalars"]

@@ -1,0 +1,147 @@
+"""Collectives between ranks: the implicit ring, and the queries that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.chips import Target
+from jax_nki.ir.enums import engine
+from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
+from jax_nki.ir.instructions.dma import priority_rules
+from jax_nki.ir.instructions.rules import same_size
+from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Group, Int, Ints, Many, Name, RingOp
+from jax_nki.ir.spec import Arguments, instruction
+from jax_nki.ir.transfers import Pattern, Route, Transfer
+from jax_nki.ir.values import View
+
+ByChannel = tuple[tuple[View, ...], ...]
+InByChannel = Annotated[ByChannel, Many(Many(DMA_IN))]
+OutByChannel = Annotated[ByChannel, Many(Many(DMA_OUT))]
+
+
+def buffer_rules(sources: Iterable[View], dsts: Iterable[View]) -> Findings:
+    """What every collective asks of its buffers."""
+    views = (*sources, *dsts)
+    if len({view.tensor.on_chip for view in views}) > 1:
+        yield forbidden("its tensors mix sbuf and HBM; put them all in one or the other")
+    if any(view.index is not None for view in views):
+        yield meaningless("a tensor has a run-time offset; copy it to a buffer of its own first")
+
+
+def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findings:
+    """The last of `by_channel` is the destinations."""
+    if not channel_ids or channel_ids != tuple(range(len(channel_ids))):
+        yield meaningless(f"channel_ids is {list(channel_ids)}; number the channels 0, 1, ...")
+    for name, channels in by_channel.items():
+        if len(channels) != len(channel_ids):
+            yield meaningless(
+                f"{name} has {len(channels)} channel(s) but channel_ids is {list(channel_ids)}; "
+                "give each channel one entry"
+            )
+        for channel, tensors in enumerate(channels):
+            if len(tensors) != 1:
+                yield meaningless(
+                    f"{name}[{channel}] has {len(tensors)} tensors; "
+                    "give each channel exactly one tensor"
+                )
+    for channel in channel_ids:
+        views = {f"{name}[{channel}]": each[channel][0] for name, each in by_channel.items()}
+        yield from same_size(**views)
+        if len({view.dtype for view in views.values()}) > 1:
+            found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
+            yield meaningless(f"{found}; a collective does not cast, so give them one dtype")
+    *sources, dsts = ([view for (view,) in each] for each in by_channel.values())
+    every_source = [view for each in sources for view in each]
+    yield from buffer_rules(every_source, dsts)
+    if any(dst in every_source for dst in dsts):
+        yield hazard("a destination is also a source; alternate between two buffers")
+
+
+def _channel_limit(count: int, arguments: Arguments, target: Target) -> Findings:
+    ranks = len(arguments["replica_group"][0])
+    if count > (most := target.ring_channels(ranks)):
+        node = target.chip.cores_per_node // target.lnc
+        yield forbidden(
+            f"it uses {count} channels, but a group of {ranks} ranks has at most {most} "
+            f"(4 for a whole node, which is {node} ranks on {target}, and otherwise 2); "
+            "use fewer channel_ids"
+        )
+
+
+def _ring_limits(arguments: Arguments, target: Target) -> Findings:
+    return _channel_limit(len(arguments["channel_ids"]), arguments, target)
+
+
+def _query_limits(arguments: Arguments, target: Target) -> Findings:
+    return _channel_limit(arguments["channel_id"] + 1, arguments, target)
+
+
+def _ring_transfers(arguments: Arguments) -> list[Transfer]:
+    sources = [value for name, value in arguments.items() if name.startswith("srcs")]
+    return [
+        Transfer(
+            Route(Pattern.RING, arguments["replica_group"], channel),
+            tuple(each[channel][0] for each in sources),
+            arguments["dsts_by_channel"][channel][0],
+            combine=arguments.get("op"),
+        )
+        for channel in arguments["channel_ids"]
+    ]
+
+
+@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_ring_limits)
+def collective_permute_implicit(
+    srcs_by_channel: InByChannel,
+    dsts_by_channel: OutByChannel,
+    replica_group: Group,
+    channel_ids: Ints = (0,),
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """On each channel, sends the source to this rank's successor in that channel's ring."""
+    yield from _ring_rules(
+        channel_ids, srcs_by_channel=srcs_by_channel, dsts_by_channel=dsts_by_channel
+    )
+    yield from priority_rules(priority)
+
+
+@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_ring_limits)
+def collective_permute_implicit_reduce(
+    srcs0_by_channel: InByChannel,
+    srcs1_by_channel: InByChannel,
+    dsts_by_channel: OutByChannel,
+    replica_group: Group,
+    op: RingOp,
+    channel_ids: Ints = (0,),
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """On each channel, sends `op(src0, src1)`, computed in float32, to this rank's successor."""
+    yield from _ring_rules(
+        channel_ids,
+        srcs0_by_channel=srcs0_by_channel,
+        srcs1_by_channel=srcs1_by_channel,
+        dsts_by_channel=dsts_by_channel,
+    )
+    yield from priority_rules(priority)
+    if any(dst.dtype in (dtypes.int32, dtypes.uint32) for (dst,) in dsts_by_channel):
+        yield hazard("it reduces in float32, so integers above 2**24 are inexact; use float32")
+
+
+@instruction(engine.sync, "collectives", limits=_query_limits)
+def collective_permute_implicit_current_processing_rank_id(
+    iteration_id: Int, replica_group: Group, channel_id: Int = 0, name: Name | None = None
+) -> Findings:
+    """Returns the index, in its group, of the rank whose data is here after that many hops."""
+    if iteration_id < 0 or channel_id < 0:
+        yield meaningless(
+            f"iteration_id is {iteration_id} and channel_id is {channel_id}; count both from 0"
+        )
+
+
+@instruction(engine.sync, "collectives")
+def rank_id(name: Name | None = None) -> Findings:
+    """Returns this rank's position in the whole mesh."""
+    yield from ()

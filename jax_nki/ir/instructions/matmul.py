@@ -1,0 +1,121 @@
+"""Instructions of the tensor engine."""
+
+from __future__ import annotations
+
+from jax_nki.ir import dtypes, enums
+from jax_nki.ir.chips import MOVING_COLUMNS, PSUM_BANK_BYTES, PSUM_BANKS, STATIONARY_COLUMNS
+from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
+from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
+from jax_nki.ir.instructions.rules import dtype_in, engine_in, same_dtype, tile_of
+from jax_nki.ir.kinds import Engine, Flag, In, Ints, Name, Out, PerfMode, PsumOut, SbufIn
+from jax_nki.ir.spec import Arguments, Work, chosen_engine, instruction
+from jax_nki.ir.values import View
+
+_WIDE = (dtypes.float32, dtypes.tfloat32)
+_FP8 = (dtypes.float8_e4m3, dtypes.float8_e5m2, dtypes.float8_e4m3fn)
+_INPUTS = (*_WIDE, dtypes.bfloat16, dtypes.float16, *_FP8)
+_VECTOR_TRANSPOSE_SIDE = 32
+
+
+def _streaming_cycles(columns: int, dtype: dtypes.DType) -> int:
+    return max(columns, 64) * (4 if dtype is dtypes.float32 else 1)
+
+
+def _matmul_work(arguments: Arguments) -> Work:
+    dst, moving = arguments["dst"], arguments["moving"]
+    macs = 0 if arguments["is_transpose"] else dst.rows * moving.size
+    return Work(engine.tensor, _streaming_cycles(dst.columns, moving.dtype), macs=macs)
+
+
+def _transpose_work(arguments: Arguments) -> Work:
+    dst = arguments["dst"]
+    if _transposing_engine(arguments) is engine.vector:
+        return Work(engine.vector, dst.columns)
+    return Work(engine.tensor, _streaming_cycles(dst.columns, dst.dtype))
+
+
+def _transposing_engine(arguments: Arguments) -> enums.engine:
+    dst, data = arguments["dst"], arguments["data"]
+    fits_tensor_engine = dst.space is PSUM and data.space is SBUF
+    return chosen_engine(arguments, engine.tensor if fits_tensor_engine else engine.vector)
+
+
+def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
+    yield from dtype_in(_INPUTS, stationary=stationary, moving=moving)
+    if (stationary.dtype in _WIDE) != (moving.dtype in _WIDE):
+        yield forbidden(
+            f"stationary is {stationary.dtype} and moving is {moving.dtype}, but float32 pairs "
+            "only with float32; cast one of them"
+        )
+    if dst.dtype is dtypes.bfloat16:
+        yield needs_generation(4, "a bfloat16 dst")
+    else:
+        yield from dtype_in((dtypes.float32,), dst=dst)
+
+
+@instruction(engine.tensor, work=_matmul_work, keeps=lambda given: bool(given["accumulate"]))
+def nc_matmul(
+    dst: PsumOut,
+    stationary: SbufIn,
+    moving: SbufIn,
+    is_stationary_onezero: Flag = False,
+    is_moving_onezero: Flag = False,
+    is_transpose: Flag = False,
+    accumulate: Flag | None = None,
+    tile_position: Ints | None = (),
+    tile_size: Ints | None = (),
+    perf_mode: PerfMode | None = matmul_perf_mode.none,
+    name: Name | None = None,
+) -> Findings:
+    """`dst = stationary.T @ moving`, or `+=` with `accumulate`, summed in float32.
+
+    With `accumulate=None`, the first matmul to reach an element overwrites it and the rest add.
+    """
+    depth = 2 if perf_mode is matmul_perf_mode.double_row else 1
+    if depth == 2:
+        yield needs_generation(3, "matmul_perf_mode.double_row")
+        yield from dtype_in(_FP8, stationary=stationary, moving=moving)
+        if stationary.shape[1:2] != (2,) or moving.shape[1:2] != (2,):
+            yield meaningless(
+                f"stationary is {stationary} and moving is {moving}; "
+                "double_row needs both shaped [partitions, 2, ...]"
+            )
+    if stationary.rows != moving.rows:
+        yield meaningless(
+            f"stationary is {stationary} and moving is {moving}; the partitions are contracted, "
+            "so give them the same number"
+        )
+    height, width = stationary.columns // depth, moving.columns // depth
+    yield from tile_of(height, width, dst=dst)
+    if height > STATIONARY_COLUMNS:
+        yield forbidden(
+            f"stationary has {height} columns; split it into tiles of {STATIONARY_COLUMNS}"
+        )
+    if width > MOVING_COLUMNS:
+        fits_psum = width * dst.dtype.itemsize <= PSUM_BANKS * PSUM_BANK_BYTES
+        yield forbidden(
+            f"moving has {width} columns; split it into tiles of {MOVING_COLUMNS}",
+            before=4 if fits_psum else None,
+        )
+    if not is_transpose:
+        yield from _dtype_rules(dst, stationary, moving)
+
+
+@instruction(engine.tensor, work=_transpose_work)
+def nc_transpose(
+    dst: Out, data: In, engine: Engine = engine.unknown, name: Name | None = None
+) -> Findings:
+    """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
+    yield from tile_of(data.columns, data.rows, dst=dst)
+    yield from same_dtype(dst=dst, data=data)
+    yield from engine_in(engine, "tensor vector")
+    if _transposing_engine({"dst": dst, "data": data, "engine": engine}) is enums.engine.tensor:
+        if dst.space is not PSUM or data.space is not SBUF:
+            yield forbidden(
+                f"data is {data} and dst is {dst}; the tensor engine transposes from sbuf to psum"
+            )
+    elif max(data.rows, data.columns) > _VECTOR_TRANSPOSE_SIDE:
+        yield forbidden(
+            f"data is {data}, but the vector engine transposes {_VECTOR_TRANSPOSE_SIDE} a side at "
+            "most; transpose from sbuf to psum, on the tensor engine"
+        )

@@ -1,0 +1,109 @@
+"""Rules that several instructions share. Operands are passed by keyword, to be named."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from jax_nki.ir import enums, operators
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.enums import PSUM
+from jax_nki.ir.findings import Findings, forbidden, meaningless
+from jax_nki.ir.operators import Operator
+from jax_nki.ir.values import View
+
+MaybeView = View | float | None
+
+
+def _views(operands: dict[str, MaybeView]) -> list[tuple[str, View]]:
+    return [(name, value) for name, value in operands.items() if isinstance(value, View)]
+
+
+def same_tile(**operands: MaybeView) -> Findings:
+    """Engines pair elements by partition and position, whatever the shapes."""
+    (first_name, first), *others = _views(operands)
+    for name, view in others:
+        if view.shape != first.shape and (view.rows, view.size) != (first.rows, first.size):
+            yield meaningless(
+                f"{first_name} is {first} and {name} is {view}; give them the same number of "
+                "partitions and of elements in each"
+            )
+
+
+def same_size(**operands: MaybeView) -> Findings:
+    """DMA pairs elements by their order, whatever the shapes."""
+    (first_name, first), *others = _views(operands)
+    for name, view in others:
+        if view.size != first.size:
+            yield meaningless(
+                f"{first_name} is {first} ({first.size} elements) and {name} is {view} "
+                f"({view.size}); give them the same number of elements"
+            )
+
+
+def same_dtype(**operands: MaybeView) -> Findings:
+    (first_name, first), *others = _views(operands)
+    for name, view in others:
+        if view.dtype is not first.dtype:
+            yield forbidden(
+                f"{first_name} is {first.dtype} and {name} is {view.dtype}, but this instruction "
+                "does not cast; give them one dtype"
+            )
+
+
+def tile_of(rows: int, columns: int, **operands: MaybeView) -> Findings:
+    for name, view in _views(operands):
+        if (view.rows, view.columns) != (rows, columns):
+            yield meaningless(
+                f"{name} is {view}; it must have {rows} partition(s) of {columns} element(s)"
+            )
+
+
+def dtype_in(allowed: Collection[DType], **operands: MaybeView) -> Findings:
+    for name, view in _views(operands):
+        if view.dtype not in allowed:
+            yield forbidden(
+                f"{name} is {view.dtype} but must be {' or '.join(allowed)}; "
+                "cast it with nisa.tensor_copy"
+            )
+
+
+def not_both_in_psum(**operands: MaybeView) -> Findings:
+    names = [name for name, view in _views(operands) if view.space is PSUM]
+    if len(names) > 1:
+        yield forbidden(
+            f"{' and '.join(names)} are both in psum; copy one to sbuf with nisa.tensor_copy"
+        )
+
+
+def engine_in(engine: enums.engine, allowed: str, **operands: MaybeView) -> Findings:
+    """`allowed` names the engines that can run the instruction, with spaces between."""
+    if engine is enums.engine.unknown:
+        return
+    if engine.name not in allowed.split():
+        yield forbidden(f"engine is {engine.name}; leave it out, or use one of: {allowed}")
+    if engine is enums.engine.gpsimd:
+        for name, view in _views(operands):
+            if view.space is PSUM:
+                yield forbidden(f"{name} is in psum, which gpsimd cannot reach; leave out engine")
+
+
+def integers_if_bitwise(op: Operator, **operands: MaybeView) -> Findings:
+    if op in operators.BITWISE:
+        for name, view in _views(operands):
+            if not view.dtype.is_integer:
+                yield meaningless(
+                    f"nl.{op} works on integers, but {name} is {view.dtype}; "
+                    "reinterpret it with .view(dtype)"
+                )
+
+
+def index_pattern(pattern: tuple[tuple[int, ...], ...], dst: View) -> Findings:
+    if any(len(pair) != 2 or pair[1] < 1 for pair in pattern):
+        yield meaningless(f"pattern is {pattern}; write it as [[step, count], ...], counts above 0")
+    elif (count := math.prod(pair[1] for pair in pattern)) != dst.columns:
+        yield meaningless(
+            f"pattern makes {count} values a partition, but dst is {dst}; make the counts agree"
+        )
+    if len(pattern) > 4:
+        yield forbidden(f"pattern has {len(pattern)} dimensions; merge them into 4 at most")

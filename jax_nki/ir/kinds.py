@@ -1,0 +1,233 @@
+"""The kinds of argument that an instruction takes, used as its parameters' annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import numbers
+from collections.abc import Collection
+from typing import Annotated, Any
+
+import numpy as np
+
+from jax_nki.ir import enums, operators
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
+from jax_nki.ir.findings import Findings, forbidden, meaningless
+from jax_nki.ir.operators import Operator
+from jax_nki.ir.values import Groups, Register, View
+
+
+class Mismatch(Exception):
+    """A value is not of the kind expected; the message says what would be."""
+
+
+class Kind:
+    def normalize(self, value: Any) -> Any:
+        """The form in which a program holds `value`, or a `Mismatch`."""
+        raise NotImplementedError
+
+
+def _number(value: Any, expected: str) -> int | float:
+    if isinstance(value, numbers.Integral | np.bool_):
+        return int(value)
+    if isinstance(value, numbers.Real | np.generic):
+        return float(value)  # type: ignore[arg-type]
+    raise Mismatch(expected)
+
+
+class Access(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()  # Every element of the view, whatever it held.
+    UPDATE = enum.auto()  # May read the view, or leave part of it as it was.
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand(Kind):
+    """A view in one of `spaces`, or a constant where `or_number`.
+
+    A `dma` operand may start on any partition and have a `vector_offset`.
+    """
+
+    access: Access
+    spaces: tuple[MemoryRegion, ...]
+    or_number: bool = False
+    dma: bool = False
+
+    def normalize(self, value: Any) -> View | int | float:
+        view = getattr(value, "_ir", None)
+        if type(view) is View:
+            return view
+        if self.or_number:
+            return _number(value, "a number or a tile")
+        raise Mismatch("a tensor")
+
+    def check(self, name: str, view: View) -> Findings:
+        tensor = view.tensor
+        low, high = view.span()
+        size = tensor.nbytes // view.dtype.itemsize
+        # A run-time index can bring back a pattern that starts outside, but not one too long.
+        if high - low >= size or (view.index is None and (low < 0 or high >= size)):
+            yield meaningless(
+                f"{name} reaches elements {low} to {high} of {tensor}, which has {size}; "
+                "shrink the access pattern or its offset"
+            )
+        if tensor.space not in self.spaces:
+            allowed = " or ".join(space.name for space in self.spaces)
+            mover = "tensor_copy" if tensor.on_chip and SBUF in self.spaces else "dma_copy"
+            yield forbidden(
+                f"{name} is {view} but must be in {allowed}; "
+                f"allocate it there, or move it with nisa.{mover}"
+            )
+        if view.index is not None and view.index.per_row and not self.dma:
+            yield meaningless(f"{name} has a vector_offset; gather it with nisa.dma_copy first")
+        if tensor.on_chip:
+            yield from self._check_partitions(name, view)
+
+    def _check_partitions(self, name: str, view: View) -> Findings:
+        if view.rows > PARTITIONS:
+            yield forbidden(
+                f"{name} spans {view.rows} partitions, but there are {PARTITIONS}; "
+                "split its first dimension into tiles"
+            )
+        elif view.offset and not self.dma:
+            alignment = 32 if view.rows <= 32 else 64 if view.rows <= 64 else PARTITIONS
+            if view.first_partition % alignment:
+                yield forbidden(
+                    f"{name} starts at partition {view.first_partition}, but an engine takes "
+                    f"{view.rows} partitions only from a multiple of {alignment}; "
+                    "move it with nisa.dma_copy"
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class Many(Kind):
+    """A list or tuple."""
+
+    item: Kind
+
+    def normalize(self, value: Any) -> tuple[Any, ...]:
+        if not isinstance(value, list | tuple | range):
+            raise Mismatch("a list")
+        try:
+            return tuple(self.item.normalize(item) for item in value)
+        except Mismatch as mismatch:
+            raise Mismatch(f"a list, each entry {mismatch}") from None
+
+
+class Number(Kind):
+    def normalize(self, value: Any) -> int | float:
+        return _number(value, "a constant number")
+
+
+class Integer(Kind):
+    def normalize(self, value: Any) -> int:
+        if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
+            return int(value)
+        raise Mismatch("a constant int")
+
+
+class IntegerOrMany(Kind):
+    def normalize(self, value: Any) -> tuple[int, ...]:
+        return Many(Integer()).normalize([value] if isinstance(value, numbers.Integral) else value)
+
+
+class Boolean(Kind):
+    def normalize(self, value: Any) -> bool:
+        return bool(_number(value, "True or False"))
+
+
+class Text(Kind):
+    def normalize(self, value: Any) -> str:
+        if isinstance(value, str):
+            return str(value)
+        raise Mismatch("a string")
+
+
+@dataclasses.dataclass(frozen=True)
+class Member(Kind):
+    """A member of one of NKI's enumerations, ours or AWS's."""
+
+    enumeration: type[enum.Enum]
+
+    def normalize(self, value: Any) -> enum.Enum:
+        for member in self.enumeration:
+            if member is value or member == value or member.value == value:
+                return member
+        names = ", ".join(self.enumeration.__members__)
+        raise Mismatch(f"a member of nisa.{self.enumeration.__name__} ({names})")
+
+
+@dataclasses.dataclass(frozen=True)
+class OneOf(Kind):
+    """A function of `nki.language`, ours or AWS's, standing for an operator."""
+
+    allowed: Collection[Operator]
+
+    def normalize(self, value: Any) -> Operator:
+        name = getattr(value, "__name__", "")
+        name = operators.ALIASES.get(name, name)
+        if name in self.allowed:
+            return Operator(name)
+        raise Mismatch("one of " + ", ".join(f"nl.{each}" for each in sorted(self.allowed)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalar(Kind):
+    """A register, or a constant where `or_int`."""
+
+    or_int: bool = False
+
+    def normalize(self, value: Any) -> Register | int:
+        if isinstance(value, Register):
+            return value
+        if self.or_int and isinstance(value, numbers.Integral):
+            return int(value)
+        raise Mismatch("a register, an NkiScalar or an int" if self.or_int else "a register")
+
+
+class ReplicaGroups(Kind):
+    def normalize(self, value: Any) -> Groups:
+        groups: Groups | None = getattr(value, "_groups", None)
+        if groups is None:
+            raise Mismatch("an ncc.ReplicaGroup")
+        return groups
+
+
+_OFF_PSUM = (SBUF, *HBM)
+
+In = Annotated[View, Operand(Access.READ, ON_CHIP)]
+Out = Annotated[View, Operand(Access.WRITE, ON_CHIP)]
+InOut = Annotated[View, Operand(Access.UPDATE, ON_CHIP)]
+InOrNumber = Annotated[View | float, Operand(Access.READ, ON_CHIP, or_number=True)]
+SbufIn = Annotated[View, Operand(Access.READ, (SBUF,))]
+SbufOut = Annotated[View, Operand(Access.WRITE, (SBUF,))]
+PsumOut = Annotated[View, Operand(Access.WRITE, (PSUM,))]
+DMA_IN = Operand(Access.READ, _OFF_PSUM, dma=True)
+DMA_OUT = Operand(Access.WRITE, _OFF_PSUM, dma=True)
+DmaIn = Annotated[View, DMA_IN]
+DmaOut = Annotated[View, DMA_OUT]
+
+Constant = Annotated[float, Number()]
+Int = Annotated[int, Integer()]
+Ints = Annotated[tuple[int, ...], Many(Integer())]
+Axes = Annotated[tuple[int, ...], IntegerOrMany()]
+Pairs = Annotated[tuple[tuple[int, ...], ...], Many(Many(Integer()))]
+Flag = Annotated[bool, Boolean()]
+Name = Annotated[str, Text()]
+Reg = Annotated[Register, Scalar()]
+RegOrInt = Annotated[Register | int, Scalar(or_int=True)]
+Group = Annotated[Groups, ReplicaGroups()]
+
+Engine = Annotated[enums.engine, Member(enums.engine)]
+ReduceCmd = Annotated[enums.reduce_cmd, Member(enums.reduce_cmd)]
+DgeMode = Annotated[enums.dge_mode, Member(enums.dge_mode)]
+OobMode = Annotated[enums.oob_mode, Member(enums.oob_mode)]
+PerfMode = Annotated[enums.matmul_perf_mode, Member(enums.matmul_perf_mode)]
+
+AluOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.BITWISE | operators.UNARY)]
+ArithmeticOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.UNARY)]
+ComparisonOp = Annotated[Operator, OneOf(operators.COMPARISONS)]
+ReduceOp = Annotated[Operator, OneOf(operators.REDUCTIONS)]
+RingOp = Annotated[Operator, OneOf(operators.RING_REDUCTIONS)]
+ActivationOp = Annotated[Operator, OneOf(operators.ACTIVATIONS)]

@@ -1,0 +1,186 @@
+"""How an instruction is described, once, for the recorder, checker, printer and profiler.
+
+An instruction is a generator function. Its signature is AWS's, its annotations give the kind of
+each argument, and its body yields what is wrong with a call:
+
+    @instruction(engine.vector)
+    def reciprocal(dst: Out, data: In, name: Name | None = None) -> Findings:
+        yield from same_tile(dst=dst, data=data)
+
+The executor finds its half, in `csrc/instructions/`, by the same name.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jax_nki.ir import enums
+from jax_nki.ir.chips import Target
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.findings import Findings
+from jax_nki.ir.kinds import Access, Kind, Many, Mismatch, Operand
+from jax_nki.ir.program import Instruction
+from jax_nki.ir.values import View
+
+if TYPE_CHECKING:
+    from jax_nki.ir.transfers import Transfer
+
+Arguments = Mapping[str, Any]
+REQUIRED = inspect.Parameter.empty
+SPECS: dict[str, Spec] = {}
+
+
+class Work(NamedTuple):
+    """What one execution of an instruction costs, beyond its engine's start-up time."""
+
+    engine: enums.engine
+    cycles: float = 0
+    dma_bytes: int = 0
+    hbm_bytes: int = 0
+    macs: int = 0
+
+
+class Parameter(NamedTuple):
+    kind: Kind
+    default: Any
+    nullable: bool
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Spec:
+    """One NKI instruction.
+
+    Attributes:
+      describe: The generator function that was decorated.
+      module: Its namespace under `nki`.
+      engine: Where it runs unless its `engine` argument says otherwise.
+      work: Its cost; by default, one cycle for each element in a partition of its widest operand.
+      keeps: Whether a call's `WRITE` operands are in fact only updated.
+      limits: Checks that need the target.
+      transfers: For a collective, what it sends and receives.
+      returns_tile: Whether NKI allocates `dst` and returns it, instead of taking it.
+    """
+
+    describe: Callable[..., Findings]
+    module: str
+    engine: enums.engine
+    work: Callable[[Arguments], Work] | None = None
+    keeps: Callable[[Arguments], bool] | None = None
+    limits: Callable[[Arguments, Target], Findings] | None = None
+    transfers: Callable[[Arguments], list[Transfer]] | None = None
+    returns_tile: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = self.describe.__name__
+        self.signature = inspect.signature(self.describe)
+        hints = typing.get_type_hints(self.describe, include_extras=True)
+        self.parameters = {
+            name: _parameter(hints[name], parameter.default)
+            for name, parameter in self.signature.parameters.items()
+        }
+        self._defaults = {name: each.default for name, each in self.parameters.items()}
+        self._required = [name for name, value in self._defaults.items() if value is REQUIRED]
+        leaves = {name: _leaf(each.kind) for name, each in self.parameters.items()}
+        self._operands = [(name, kind) for name, kind in leaves.items() if type(kind) is Operand]
+
+    def __repr__(self) -> str:
+        return f"nki.{self.module}.{self.name}"
+
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> dict[str, Any]:
+        """The arguments of a call, complete and in the form that a program holds."""
+        given = dict(zip(self._defaults, args, strict=False), **kwargs)
+        if (
+            len(given) != len(args) + len(kwargs)
+            or not given.keys() <= self._defaults.keys()
+            or any(name not in given for name in self._required)
+        ):
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                expected = ", ".join(self.parameters)
+                raise KernelError(f"{self.name}: {error}; it takes ({expected})") from None
+        arguments = dict(self._defaults)
+        for name, value in given.items():
+            kind, _, nullable = self.parameters[name]
+            try:
+                arguments[name] = None if value is None and nullable else kind.normalize(value)
+            except Mismatch as expected_kind:
+                raise KernelError(
+                    f"{self.name}: {name} must be {expected_kind}, not {value!r}"
+                ) from None
+        return arguments
+
+    def operands(self, arguments: Arguments) -> Iterator[tuple[str, Operand, View]]:
+        """Each view among the arguments, with its parameter's name and kind."""
+        for name, kind in self._operands:
+            value = arguments[name]
+            if type(value) is View:
+                yield name, kind, value
+            elif type(value) is tuple:
+                yield from ((name, kind, view) for view in _flatten(value))
+
+    def accesses(self, instruction: Instruction) -> Iterator[tuple[View, Access]]:
+        """Each view that a call touches, index tiles included, and how."""
+        keeps = self.keeps is not None and self.keeps(instruction.arguments)
+        for _, kind, view in self.operands(instruction.arguments):
+            if view.index is not None and isinstance(view.index.source, View):
+                yield view.index.source, Access.READ
+            yield from ((each.source, Access.READ) for each in view.guards if _is_view(each.source))
+            yield view, Access.UPDATE if keeps and kind.access is Access.WRITE else kind.access
+
+    def writes(self, instruction: Instruction) -> Iterator[View]:
+        operands = self.operands(instruction.arguments)
+        return (view for _, kind, view in operands if kind.access is not Access.READ)
+
+    def check(self, arguments: Arguments, target: Target) -> Findings:
+        for name, kind, view in self.operands(arguments):
+            yield from kind.check(name, view)
+        yield from self.describe(**arguments)
+        if self.limits is not None:
+            yield from self.limits(arguments, target)
+
+    def cost(self, arguments: Arguments) -> Work:
+        if self.work is not None:
+            return self.work(arguments)
+        widest = max((view.columns for _, _, view in self.operands(arguments)), default=1)
+        return Work(chosen_engine(arguments, self.engine), widest)
+
+
+def instruction(
+    engine: enums.engine, module: str = "isa", **options: Any
+) -> Callable[[Callable[..., Findings]], Spec]:
+    """Turns a description into a `Spec` and registers it. `options` are `Spec`'s attributes."""
+
+    def register(describe: Callable[..., Findings]) -> Spec:
+        spec = SPECS[describe.__name__] = Spec(describe, module, engine, **options)
+        return spec
+
+    return register
+
+
+def chosen_engine(arguments: Arguments, default: enums.engine) -> enums.engine:
+    chosen = arguments.get("engine")
+    return default if chosen is None or chosen is enums.engine.unknown else chosen
+
+
+def _is_view(value: object) -> typing.TypeGuard[View]:
+    return type(value) is View
+
+
+def _parameter(hint: Any, default: Any) -> Parameter:
+    nullable = typing.get_origin(hint) is not typing.Annotated  # It is `X | None`.
+    annotated = typing.get_args(hint)[0] if nullable else hint
+    return Parameter(annotated.__metadata__[0], default, nullable)
+
+
+def _leaf(kind: Kind) -> Kind:
+    return _leaf(kind.item) if isinstance(kind, Many) else kind
+
+
+def _flatten(values: tuple[Any, ...]) -> Iterator[View]:
+    for value in values:
+        yield from _flatten(value) if type(value) is tuple else (value,)

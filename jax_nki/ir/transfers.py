@@ -1,0 +1,53 @@
+"""A collective, as the movements of data between ranks that it consists of."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from jax_nki.ir.operators import Operator
+from jax_nki.ir.values import Groups, View
+
+
+class Pattern(enum.Enum):
+    RING = enum.auto()  # From the predecessor in the group, on one channel.
+    PAIRS = enum.auto()  # From source to target; the "groups" are those pairs.
+    GATHER = enum.auto()  # Every member's payload, in group order.
+    SCATTER = enum.auto()  # This member's share of every member's payload, in group order.
+
+
+class Route(NamedTuple):
+    """Who sends to whom."""
+
+    pattern: Pattern
+    groups: Groups
+    channel: int = 0
+
+
+class Transfer(NamedTuple):
+    """One payload sent and one received.
+
+    The payload is the one source, or `combine` of the two. What arrives is written to `dst` in
+    order, or with `fold`, what arrives from each member is reduced into it.
+    """
+
+    route: Route
+    sources: tuple[View, ...]
+    dst: View
+    combine: Operator | None = None
+    fold: Operator | None = None
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.sources[0].nbytes
+
+    @property
+    def sent_bytes(self) -> int:
+        """What one rank sends, if the pattern is carried out on a ring."""
+        ranks = len(self.route.groups[0])
+        if self.route.pattern is Pattern.SCATTER:
+            return self.payload_bytes * (ranks - 1) // ranks
+        if self.route.pattern is Pattern.GATHER:
+            # An all-reduce is a reduce-scatter and an all-gather of the shares.
+            return self.payload_bytes * (ranks - 1) * (2 if self.fold else ranks) // ranks
+        return self.payload_bytes if ranks > 1 else 0

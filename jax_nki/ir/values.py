@@ -1,0 +1,169 @@
+"""What instructions operate on: tensors, views of them, and registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
+
+Shape = tuple[int, ...]
+Groups = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(slots=True)
+class Tensor:
+    """Row-major storage. On chip, the first dimension counts partitions.
+
+    `id` is unique in a program. The two cores of an LNC2 program hold the same `Tensor` for an
+    input or a `shared_hbm` allocation.
+    """
+
+    id: int
+    shape: Shape
+    dtype: DType
+    space: MemoryRegion
+    name: str = ""
+    address: tuple[int, int] | None = None
+    constant: bytes | None = dataclasses.field(default=None, repr=False)
+    nbytes: int = dataclasses.field(init=False, repr=False)
+    on_chip: bool = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.on_chip = self.space is SBUF or self.space is PSUM
+
+    @property
+    def partition_bytes(self) -> int:
+        return self.nbytes // self.shape[0]
+
+    def whole(self) -> View:
+        return View(self, self.dtype, 0, self.shape, row_major_strides(self.shape))
+
+    def __str__(self) -> str:
+        name = f" '{self.name}'" if self.name else ""
+        return f"{self.dtype}{list(self.shape)}{name} in {self.space.name}"
+
+
+class RegisterKind(enum.Enum):
+    """Which of AWS's two scalar types a value has."""
+
+    VIRTUAL = "VirtualRegister"  # Mutable, with no arithmetic.
+    SCALAR = "NkiScalar"  # Assigned once.
+    RANK = "rank"  # One or the other, depending on the SDK's version.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Register:
+    """One run-time integer. `id` is unique in a program."""
+
+    id: int
+    dtype: DType
+    kind: RegisterKind
+
+
+class Index(NamedTuple):
+    """The run-time part of a view's address: `stride` elements for each unit of `source`.
+
+    With `per_row`, `source` holds an index for each position of the view's first dimension, and
+    that dimension's own stride is ignored.
+    """
+
+    source: Register | View
+    stride: int
+    per_row: bool = False
+
+
+class Guard(NamedTuple):
+    """Demands that `length` positions from `source` stay in dimension `dim`, of `extent`.
+
+    Addresses are flat, so without this an index that leaves one row would read the next.
+    """
+
+    source: Register | View
+    dim: int
+    length: int
+    extent: int
+
+
+@dataclasses.dataclass(slots=True)
+class View:
+    """An access pattern over a tensor, in elements of `dtype`, partitions included.
+
+    Position `i` is element `offset + index + sum(strides * i)` of the flattened tensor.
+    """
+
+    tensor: Tensor
+    dtype: DType
+    offset: int
+    shape: Shape
+    strides: Shape
+    index: Index | None = None
+    # Guards only sharpen faults, so they take no part in what makes two programs the same.
+    guards: tuple[Guard, ...] = dataclasses.field(default=(), compare=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def rows(self) -> int:
+        """On chip, the number of partitions."""
+        return self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        """On chip, the number of elements in each partition."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def space(self) -> MemoryRegion:
+        return self.tensor.space
+
+    @property
+    def first_partition(self) -> int:
+        return self.offset * self.dtype.itemsize // self.tensor.partition_bytes
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this is the entire tensor, in order, under any shape."""
+        return (
+            self.offset == 0
+            and self.index is None
+            and self.nbytes == self.tensor.nbytes
+            and is_row_major(self.shape, self.strides)
+        )
+
+    def span(self) -> tuple[int, int]:
+        """The lowest and highest element reached when every run-time index is zero."""
+        skip = 1 if self.index is not None and self.index.per_row else 0
+        low, high = _reach(self.shape[skip:], self.strides[skip:])
+        return self.offset + low, self.offset + high
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} in {self.space.name}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    ends = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
+    return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def is_row_major(shape: Shape, strides: Sequence[int]) -> bool:
+    dims = zip(shape, strides, row_major_strides(shape), strict=True)
+    return all(count == 1 or stride == dense for count, stride, dense in dims)

@@ -1,0 +1,1 @@
+"""NKI's programming interface, recording a `Program` instead of compiling one."""

@@ -1,0 +1,49 @@
+"""Turns each instruction's description into the function that kernels call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jax_nki.ir import instructions
+from jax_nki.ir.spec import SPECS, Spec
+from jax_nki.lang.recorder import current
+
+assert instructions.__all__  # Imported to fill SPECS.
+
+
+class NkiInstruction:
+    """What an instruction returns: a handle for scheduling hints."""
+
+    def depends_on(self, *producers: NkiInstruction) -> NkiInstruction:
+        """Asks AWS's scheduler to run this after `producers`. A recording is in order already."""
+        return self
+
+
+_HANDLE = NkiInstruction()
+
+
+def described_by(spec: Spec, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives `function` the instruction's name, documentation and signature."""
+    parameters = spec.signature.parameters.values()
+    plain = [each.replace(annotation=inspect.Parameter.empty) for each in parameters]
+    function.__name__ = function.__qualname__ = spec.name
+    function.__doc__ = spec.describe.__doc__
+    function.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
+    return function
+
+
+def recording(spec: Spec) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
+        current().emit(spec, *args, **kwargs)
+        return _HANDLE
+
+    return described_by(spec, call)
+
+
+def export_instructions(module: str, namespace: dict[str, Any]) -> None:
+    """Adds the instructions of `nki.<module>` that `namespace` does not define for itself."""
+    for spec in SPECS.values():
+        if spec.module == module:
+            namespace.setdefault(spec.name, recording(spec))

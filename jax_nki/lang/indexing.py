@@ -1,0 +1,186 @@
+"""Square brackets on a tensor, with constant and run-time indices."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.errors import KernelError, KernelIndexError
+from jax_nki.ir.findings import forbidden
+from jax_nki.ir.values import Guard, Index, Register, View
+from jax_nki.lang import scalars
+from jax_nki.lang.recorder import current
+from jax_nki.lang.scalars import RunTimeInteger
+
+
+class DynamicSlice(NamedTuple):
+    """`size` positions from `start`, which may be a run-time value."""
+
+    start: Any
+    size: int
+
+
+def ds(start: Any, size: int) -> DynamicSlice:
+    """An index for `size` positions from `start`: an int, a run-time integer or a 1x1 tile."""
+    if not isinstance(size, numbers.Integral) or int(size) < 1:
+        raise KernelError(f"nl.ds: size is {size!r}; pass a positive Python int")
+    return DynamicSlice(start, int(size))
+
+
+class _Window(NamedTuple):
+    """The positions that an index picks along one dimension."""
+
+    start: Any
+    length: int
+    step: int = 1
+    keeps_dimension: bool = True
+
+
+def index_source(value: Any, role: str) -> Register | View:
+    """A run-time index as a program holds it: a register, or a tile of one integer."""
+    if isinstance(value, RunTimeInteger):
+        register: Register = scalars.register_of(value, role)
+        return register
+    view = getattr(value, "_ir", None)
+    if not isinstance(view, View) or view.size != 1 or not view.dtype.is_integer:
+        raise KernelError(
+            f"{role} is {value!r}; pass a register, an NkiScalar or a 1x1 integer tile"
+        )
+    return index_tile(view, role)
+
+
+def index_tile(view: View, role: str) -> View:
+    if view.index is not None:
+        raise KernelError(f"{role} has a run-time offset itself; copy it to a tile first")
+    low, high = view.span()
+    if low < 0 or (high + 1) * view.dtype.itemsize > view.tensor.nbytes:
+        raise KernelError(f"{role} reaches outside {view.tensor}; shrink its access pattern")
+    if view.space.name != "sbuf":
+        current().report(forbidden(f"{role} is {view}; copy it to sbuf first"))
+    return view
+
+
+def with_index(view: View, added: Index) -> Index:
+    """`view`'s run-time index plus `added`. The chip takes one, so two are folded together."""
+    if view.index is None:
+        return added
+    if view.index.per_row or added.per_row:
+        raise KernelError("a vector_offset cannot be combined with another run-time index")
+    current().rewritten = True
+    stride = math.gcd(view.index.stride, added.stride) or 1
+    first, second = (_scaled(each, stride) for each in (view.index, added))
+    return Index((first + second)._register, stride)
+
+
+def _scaled(index: Index, stride: int) -> Any:
+    from jax_nki.lang.tensor import NkiTensor  # It is built on this module.
+
+    source = index.source
+    if isinstance(source, Register):
+        value = scalars.as_scalar(scalars.wrap(source))
+    else:
+        value = scalars.scalar_load(NkiTensor._of(source))
+    if value.dtype is not dtypes.int32:
+        raise KernelError(f"two run-time indices on one tensor must be int32, not {value.dtype}")
+    return value if index.stride == stride else value * (index.stride // stride)
+
+
+def index_view(view: View, key: Any) -> View:
+    """`view[key]`, as NumPy reads it, except that a tile keeps its partitions and two dimensions."""
+    keys = key if type(key) is tuple else (key,)
+    if len(keys) != len(view.shape) or any(each is None or each is ... for each in keys):
+        keys = _spell_out(keys, view)
+    on_chip = view.tensor.on_chip
+    result = View(view.tensor, view.dtype, view.offset, (), (), view.index, view.guards)
+    shape, strides, dim = [], [], 0
+    for each in keys:
+        if each is None:
+            shape.append(1)
+            strides.append(1)
+            continue
+        extent, stride = view.shape[dim], view.strides[dim]
+        start, length, step, keeps_dimension = _window(each, extent, dim, view)
+        if (
+            dim == 0
+            and view.index
+            and view.index.per_row
+            and (length < extent or not keeps_dimension)
+        ):
+            raise KernelError("the rows of a view with a vector_offset cannot be indexed again")
+        if type(start) is int:
+            result.offset += start * stride
+        else:
+            source = index_source(start, f"the index for dimension {dim}")
+            if on_chip and dim == 0:
+                current().report(dynamic_partition())
+            result.index = with_index(result, Index(source, stride))
+            result.guards += (Guard(source, dim, (length - 1) * step + 1, extent),)
+        if keeps_dimension or (on_chip and dim == 0):
+            shape.append(length)
+            strides.append(stride * step)
+        dim += 1
+    padding = [1] * max(0, (2 if on_chip else 1) - len(shape))
+    result.shape, result.strides = tuple(shape + padding), tuple(strides + padding)
+    return result
+
+
+def dynamic_partition() -> Any:
+    return forbidden(
+        "the partition dimension cannot have a run-time index; index the HBM tensor instead"
+    )
+
+
+def _spell_out(keys: tuple[Any, ...], view: View) -> tuple[Any, ...]:
+    """`keys` with a slice for each dimension that it leaves unsaid."""
+    ellipses = [i for i, each in enumerate(keys) if each is ...]
+    missing = len(view.shape) - sum(each is not None and each is not ... for each in keys)
+    if missing < 0 or len(ellipses) > 1:
+        raise KernelIndexError(
+            f"{len(keys)} indices for {view}; give at most one for each dimension"
+        )
+    if view.tensor.on_chip and keys and keys[0] is None:
+        raise KernelError("a tile's partitions stay its first dimension; put None after them")
+    at = ellipses[0] if ellipses else len(keys)
+    return keys[:at] + (slice(None),) * missing + keys[at + 1 :]
+
+
+def _window(key: Any, extent: int, dim: int, view: View) -> _Window:
+    if type(key) is slice:
+        if isinstance(key.start, RunTimeInteger) or isinstance(key.stop, RunTimeInteger):
+            return _run_time_slice(key, extent)
+        start, stop, step = key.indices(extent)
+        if step > 0 and start < stop:
+            return _Window(start, (stop - start + step - 1) // step, step)
+        raise KernelIndexError(
+            f"{key} picks nothing, or runs backwards, in dimension {dim} of {view}; "
+            "pick at least one position, with a positive step"
+        )
+    window = _Window(*key) if isinstance(key, DynamicSlice) else _Window(key, 1, 1, False)
+    if isinstance(window.start, numbers.Integral):
+        start = int(window.start)
+        if start < 0 and not window.keeps_dimension:
+            start += extent
+        if start >= 0 and start + window.length <= extent:
+            return _Window(start, *window[1:])
+    elif window.length <= extent:
+        return window
+    raise KernelIndexError(
+        f"{key!r} is outside dimension {dim} of {view}; stay within its {extent} positions"
+    )
+
+
+def _run_time_slice(key: slice, extent: int) -> _Window:
+    start = scalars.as_scalar(0 if key.start is None else key.start)
+    stop = scalars.as_scalar(extent if key.stop is None else key.stop)
+    step = 1 if key.step is None else range(0, 1, key.step).step
+    length = scalars.constant_difference(stop, start)
+    if length is None or not 0 < length <= extent or step < 1:
+        found = "is not known until the kernel runs" if length is None else f"is {length}"
+        raise KernelError(
+            f"the length of this slice {found}, but must be a constant from 1 to {extent}; "
+            "write t[i * 128 : (i + 1) * 128] or t[nl.ds(i * 128, 128)]"
+        )
+    current().rewritten = True
+    return _Window(start, (length + step - 1) // step, step)

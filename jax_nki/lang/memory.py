@@ -1,0 +1,175 @@
+"""Allocating tensors, and moving whole tensors between memories."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import as_dtype
+from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.findings import forbidden
+from jax_nki.ir.instructions.dma import dma_copy, dma_transpose
+from jax_nki.ir.instructions.elementwise import memset, tensor_copy
+from jax_nki.ir.kinds import Member, Mismatch
+from jax_nki.lang.layouts import as_shape
+from jax_nki.lang.recorder import current
+from jax_nki.lang.tensor import NkiTensor
+
+_FILL_COLUMNS = 2048
+
+
+def _region(buffer: Any) -> MemoryRegion:
+    if type(buffer) is MemoryRegion:
+        return buffer
+    try:
+        return MemoryRegion(Member(MemoryRegion).normalize(buffer))
+    except Mismatch:
+        raise KernelError(
+            f"buffer is {buffer!r}; pass nl.sbuf, nl.psum, nl.private_hbm or nl.shared_hbm"
+        ) from None
+
+
+def is_hbm(buffer: Any) -> bool:
+    return _region(buffer) in HBM
+
+
+def is_on_chip(buffer: Any) -> bool:
+    return _region(buffer) in ON_CHIP
+
+
+def is_psum(buffer: Any) -> bool:
+    return _region(buffer) is PSUM
+
+
+def is_sbuf(buffer: Any) -> bool:
+    return _region(buffer) is SBUF
+
+
+def as_tensor(value: Any, role: str) -> NkiTensor:
+    if not isinstance(value, NkiTensor):
+        raise KernelError(f"{role} must be a tensor, not {value!r}")
+    return value
+
+
+def ndarray(
+    shape: Sequence[int],
+    dtype: Any,
+    buffer: Any = SBUF,
+    name: str = "",
+    address: tuple[int, int] | None = None,
+) -> NkiTensor:
+    """A new tensor, whose contents are undefined. On chip, `shape[0]` counts partitions."""
+    recorder, dims, space = current(), as_shape(shape), _region(buffer)
+    if space is SBUF or space is PSUM:
+        dims = (*dims, 1) if len(dims) == 1 else dims
+        if dims[0] > PARTITIONS:
+            message = (
+                f"a tile of shape {list(dims)} needs {dims[0]} partitions, but there are "
+                f"{PARTITIONS}; split its first dimension into tiles"
+            )
+            recorder.report(forbidden(message))
+    if address is not None:
+        address = (int(address[0]), int(address[1]))
+    tensor = recorder.allocate(dims, as_dtype(dtype), space, name or "", address)
+    return NkiTensor._of(tensor.whole())
+
+
+def empty_like(x: NkiTensor, dtype: Any = None, buffer: Any = None, name: str = "") -> NkiTensor:
+    """A new tensor like `x`, whose contents are undefined."""
+    x = as_tensor(x, "empty_like: x")
+    return ndarray(x.shape, dtype or x.dtype, buffer or x.buffer, name)
+
+
+def full(
+    shape: Sequence[int], fill_value: float, dtype: Any, buffer: Any = SBUF, name: str = ""
+) -> NkiTensor:
+    """A new tensor filled with `fill_value`."""
+    tensor = ndarray(shape, dtype, buffer, name)
+    assign(tensor, fill_value)
+    return tensor
+
+
+def zeros(shape: Sequence[int], dtype: Any, buffer: Any = SBUF, name: str = "") -> NkiTensor:
+    """A new tensor of zeros."""
+    return full(shape, 0, dtype, buffer, name)
+
+
+def ones(shape: Sequence[int], dtype: Any, buffer: Any = SBUF, name: str = "") -> NkiTensor:
+    """A new tensor of ones."""
+    return full(shape, 1, dtype, buffer, name)
+
+
+def zeros_like(x: NkiTensor, dtype: Any = None, buffer: Any = None, name: str = "") -> NkiTensor:
+    """A new tensor of zeros like `x`."""
+    x = as_tensor(x, "zeros_like: x")
+    return zeros(x.shape, dtype or x.dtype, buffer or x.buffer, name)
+
+
+def shared_constant(constant: Any) -> NkiTensor:
+    """A tensor in shared HBM holding a NumPy array, or the contents of a `.npy` file."""
+    data = np.load(constant) if isinstance(constant, str | os.PathLike) else np.asarray(constant)
+    shape, dtype = as_shape(data.shape), as_dtype(data.dtype)
+    tensor = current().allocate(shape, dtype, SHARED_HBM, constant=data.tobytes())
+    return NkiTensor._of(tensor.whole())
+
+
+def load(src: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """A copy of an HBM tensor in SBUF."""
+    tile = empty_like(as_tensor(src, "load: src"), dtype, SBUF)
+    current().emit(dma_copy, tile, src)
+    return tile
+
+
+def load_transpose2d(src: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """A transposed copy of a 2-D HBM tensor in SBUF."""
+    tile = ndarray(as_tensor(src, "load_transpose2d: src").shape[::-1], src.dtype)
+    current().emit(dma_transpose, tile, src)
+    return cast(tile, dtype)
+
+
+def store(dst: NkiTensor, value: NkiTensor) -> None:
+    """Copies an SBUF tile to an HBM tensor."""
+    current().emit(dma_copy, dst, value)
+
+
+def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """A copy of a tile in SBUF."""
+    tile = empty_like(as_tensor(x, "copy: x"), dtype, SBUF)
+    current().emit(tensor_copy, tile, x)
+    return tile
+
+
+def cast(x: NkiTensor, dtype: Any) -> NkiTensor:
+    """`x` itself if it has that dtype, or none is given; otherwise a converted copy."""
+    return x if dtype is None or x.dtype == dtype else copy(x, dtype)
+
+
+def assign(dst: NkiTensor, value: Any) -> None:
+    """`dst[...] = value`, for a tensor or a number, by whichever instruction can do it."""
+    recorder = current()
+    if isinstance(value, NkiTensor):
+        on_chip = is_on_chip(dst.buffer) and is_on_chip(value.buffer)
+        recorder.emit(tensor_copy if on_chip else dma_copy, dst, value)
+    elif is_on_chip(dst.buffer):
+        recorder.emit(memset, dst, value)
+    else:
+        _fill_hbm(dst, value)
+
+
+def _fill_hbm(dst: NkiTensor, value: float) -> None:
+    if dst.ndim > 2 and not dst.is_contiguous():
+        for i in range(dst.shape[0]):
+            _fill_hbm(dst[i], value)
+        return
+    rows = dst.reshape((-1, dst.shape[-1]))
+    height, width = min(rows.shape[0], PARTITIONS), min(rows.shape[1], _FILL_COLUMNS)
+    tile = full((height, width), value, dst.dtype)
+    for top in range(0, rows.shape[0], height):
+        for left in range(0, rows.shape[1], width):
+            part = rows[top : top + height, left : left + width]
+            store(part, tile[: part.shape[0], : part.shape[1]])

@@ -1,0 +1,31 @@
+"""`nki.collectives`: communication between ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.instructions import collectives as specs
+from jax_nki.ir.spec import Spec
+from jax_nki.ir.values import RegisterKind
+from jax_nki.lang.calls import described_by, export_instructions
+from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.objects import ReplicaGroup as ReplicaGroup
+from jax_nki.lang.scalars import NkiScalar, emit_with_result
+
+
+def _rank_query(spec: Spec) -> Callable[..., NkiScalar]:
+    def query(*args: Any, **kwargs: Any) -> NkiScalar:
+        return NkiScalar(emit_with_result(spec, dtypes.int32, RegisterKind.RANK, *args, **kwargs))
+
+    return described_by(spec, query)
+
+
+rank_id = _rank_query(specs.rank_id)
+collective_permute_implicit_current_processing_rank_id = _rank_query(
+    specs.collective_permute_implicit_current_processing_rank_id
+)
+
+export_instructions("collectives", globals())
+__getattr__ = refusing_other_names("nki.collectives")

@@ -1,0 +1,237 @@
+"""The arithmetic of `nki.language`: each function allocates its result and records instructions.
+
+Most double as the `op=` of an instruction, which is why they are objects.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jax_nki.ir import dtypes, operators
+from jax_nki.ir.enums import PSUM, SBUF
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.instructions import dma, elementwise, reductions
+from jax_nki.ir.instructions import matmul as tensor_engine
+from jax_nki.ir.kinds import IntegerOrMany
+from jax_nki.lang.layouts import as_shape
+from jax_nki.lang.memory import as_tensor, cast, copy, empty_like, ndarray
+from jax_nki.lang.recorder import current
+from jax_nki.lang.tensor import NkiTensor
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+class Operation:
+    """A function on tiles that also names an operator, and equals AWS's function of that name."""
+
+    # AWS's own functions, if its package is installed; a kernel's dict may be keyed by them.
+    twins: ClassVar[dict[str, Hashable]] = {}
+
+    def __init__(self, name: str, compute: Callable[..., NkiTensor] | None) -> None:
+        self._compute = compute
+        if compute is not None:
+            functools.update_wrapper(self, compute)
+        self.__name__ = self.__qualname__ = name
+        OPERATIONS[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NkiTensor:
+        if self._compute is None:
+            raise KernelError(f"{self!r} cannot be called; pass it as an instruction's op")
+        return self._compute(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        package = (getattr(other, "__module__", None) or "").partition(".")[0]
+        return self is other or (
+            package == "nki" and getattr(other, "__name__", None) == self.__name__
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.twins.get(self.__name__, self.__name__))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _operation_named, (self.__name__,)
+
+    def __repr__(self) -> str:
+        return f"nl.{self.__name__}"
+
+
+def _operation_named(name: str) -> Operation:
+    return OPERATIONS[name]
+
+
+def operation(compute: Callable[..., NkiTensor]) -> Operation:
+    return Operation(compute.__name__, compute)
+
+
+def promoted(*values: Any) -> dtypes.DType:
+    """Floats beat integers and wide beats narrow; a Python float lifts integers to float32."""
+    types = [value.dtype for value in values if isinstance(value, NkiTensor)]
+    best = max(types, key=lambda dtype: (dtype.family == "float", dtype.itemsize))
+    if {dtypes.float16, dtypes.bfloat16} <= set(types) and best.itemsize == 2:
+        return dtypes.float32
+    constants = [value for value in values if not isinstance(value, NkiTensor | numbers.Integral)]
+    return dtypes.float32 if constants and best.is_integer else best
+
+
+def _stretched(x: NkiTensor, shape: Sequence[int]) -> NkiTensor:
+    """`x` broadcast to `shape`: a view along the free dimensions, and a copy across partitions."""
+    if x.shape[0] != shape[0]:
+        spread = ndarray((shape[0], *x.shape[1:]), x.dtype)
+        spread[0:1] = x
+        filled = 1
+        while filled < shape[0]:
+            count = min(filled, shape[0] - filled)
+            current().emit(dma.dma_copy, spread[filled : filled + count], spread[0:count])
+            filled += count
+        x = spread
+    while x.ndim < len(shape):
+        x = x.expand_dim(1)
+    for dim in range(1, len(shape)):
+        if x.shape[dim] != shape[dim]:
+            x = x.broadcast(dim, shape[dim])
+    return x
+
+
+def broadcast_together(call: str, *tiles: NkiTensor) -> list[NkiTensor]:
+    """NumPy's broadcasting, with the partitions always lined up."""
+    try:
+        rows = np.broadcast_shapes(*(tile.shape[:1] for tile in tiles))
+        shape = rows + np.broadcast_shapes(*(tile.shape[1:] for tile in tiles))
+    except ValueError:
+        found = " and ".join(str(list(tile.shape)) for tile in tiles)
+        raise KernelError(f"{call}: shapes {found} do not broadcast; make them agree") from None
+    return [_stretched(tile, shape) for tile in tiles]
+
+
+def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: Any = None) -> NkiTensor:
+    """A tile with the dimensions of size 1 in `x` repeated to fill `shape`."""
+    x, wanted = as_tensor(x, "broadcast_to: x"), as_shape(shape)
+    if x.ndim != len(wanted) or any(a not in (1, b) for a, b in zip(x.shape, wanted, strict=True)):
+        raise KernelError(
+            f"broadcast_to: x is {x!r} and shape is {list(wanted)}; "
+            "each dimension must match or be 1"
+        )
+    return cast(x, dtype) if x.shape == wanted else copy(_stretched(x, wanted), dtype)
+
+
+def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
+    """A view of `x` with a new dimension of size 1."""
+    return as_tensor(x, "expand_dims: x").expand_dim(axis)
+
+
+def _define_binary(name: str) -> None:
+    def compute(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+        """Applies the operator to two tiles, or to a tile and a number, with broadcasting."""
+        op, recorder = OPERATIONS[name], current()
+        if isinstance(x, NkiTensor) and isinstance(y, NkiTensor):
+            x, y = broadcast_together(name, x, copy(y) if x.buffer is y.buffer is PSUM else y)
+            result = empty_like(x, dtype or promoted(x, y), SBUF)
+            recorder.emit(elementwise.tensor_tensor, result, x, y, op)
+            return result
+        reverse = not isinstance(x, NkiTensor)
+        tile, constant = (as_tensor(y, f"{name}: x or y"), x) if reverse else (x, y)
+        natural = tile.dtype if name in operators.COMPARISONS else promoted(tile, constant)
+        result = empty_like(tile, dtype or natural, SBUF)
+        recorder.emit(elementwise.tensor_scalar, result, tile, op, constant, reverse)
+        return result
+
+    Operation(name, compute)
+
+
+def _define_activation(name: str) -> None:
+    def compute(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+        """Applies the function to each element of a tile, in float32."""
+        result = empty_like(as_tensor(x, f"{name}: x"), dtype, SBUF)
+        current().emit(elementwise.activation, result, OPERATIONS[name], x)
+        return result
+
+    Operation(name, compute)
+
+
+def _define_reduction(name: str, op: str) -> None:
+    def compute(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+        """Reduces the last free dimensions of a tile, in float32."""
+        x = as_tensor(x, f"{name}: x")
+        kept = max(1, x.ndim - len(IntegerOrMany().normalize(axis)))
+        shape = x.shape[:kept] + (1,) * (x.ndim - kept) * keepdims
+        result = ndarray(shape, dtype or x.dtype)
+        current().emit(reductions.tensor_reduce, result, OPERATIONS[op], x, axis, keepdims=keepdims)
+        return result
+
+    Operation(name, compute)
+
+
+for _name in (operators.ARITHMETIC | operators.BITWISE) - {operators.Operator("invert")}:
+    _define_binary(str(_name))
+for _name in operators.ACTIVATIONS:
+    _define_activation(str(_name))
+for _reduction, _op in operators.ALIASES.items():
+    _define_reduction(_reduction, _op)
+for _token in ("prelu", "bypass", "average", "fmod"):
+    Operation(_token, None)
+operation(copy)
+
+
+@operation
+def reciprocal(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """`1 / x`."""
+    result = empty_like(as_tensor(x, "reciprocal: x"), dtype, SBUF)
+    current().emit(elementwise.reciprocal, result, x)
+    return result
+
+
+@operation
+def divide(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+    """`x * (1 / y)`: the chip has no division."""
+    inverse = reciprocal(y, dtypes.float32) if isinstance(y, NkiTensor) else 1 / y
+    return OPERATIONS["multiply"](x, inverse, dtype or promoted(x, y, 1.0))
+
+
+@operation
+def negative(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """`-x`."""
+    return OPERATIONS["multiply"](x, -1, dtype)
+
+
+@operation
+def invert(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """Each bit of an integer tile, flipped."""
+    return OPERATIONS["bitwise_xor"](x, -1, dtype)
+
+
+@operation
+def logical_not(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """1 where `x` is 0, and 0 elsewhere."""
+    return OPERATIONS["equal"](x, 0, dtype)
+
+
+@operation
+def mean(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+    """The mean over the last free dimensions of a tile, in float32."""
+    total = OPERATIONS["sum"](x, axis, dtypes.float32, keepdims)
+    return OPERATIONS["multiply"](total, total.size / x.size, dtype or x.dtype)
+
+
+@operation
+def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    """A 2-D tile with its partitions and columns swapped; in PSUM, unless it is also cast."""
+    x = as_tensor(x, "transpose: x")
+    result = ndarray((math.prod(x.shape[1:]), x.shape[0]), x.dtype, PSUM)
+    current().emit(tensor_engine.nc_transpose, result, copy(x) if x.buffer is PSUM else x)
+    return cast(result, dtype)
+
+
+@operation
+def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
+    """`x @ y`, or `x.T @ y`, as a float32 tile in PSUM."""
+    stationary = as_tensor(x, "matmul: x") if transpose_x else copy(transpose(x))
+    shape = (math.prod(stationary.shape[1:]), *as_tensor(y, "matmul: y").shape[1:])
+    result = ndarray(shape, dtypes.float32, PSUM)
+    current().emit(tensor_engine.nc_matmul, result, stationary, y)
+    return result

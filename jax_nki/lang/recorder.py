@@ -1,0 +1,253 @@
+"""Runs a kernel's Python once for each core, and keeps the calls that it makes."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+from jax_nki.ir import errors
+from jax_nki.ir.checks import check_program
+from jax_nki.ir.chips import Target
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
+from jax_nki.ir.errors import KernelError, KernelWarning, Location
+from jax_nki.ir.findings import Finding, Severity, forbidden
+from jax_nki.ir.program import Allocate, Block, Instruction, NoReorder, Program, Statement
+from jax_nki.ir.spec import Spec
+from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
+
+Check = Literal["error", "warn", "off"]
+TensorType = tuple[Shape, DType]
+
+_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, errors.__file__))
+_active = threading.local()
+
+
+def current() -> Recorder:
+    """The recorder of the kernel that this thread is running."""
+    recorder: Recorder | None = getattr(_active, "recorder", None)
+    if recorder is None:
+        raise KernelError(
+            "NKI calls work only inside a kernel; wrap the function with jax_nki.kernel"
+        )
+    return recorder
+
+
+def is_recording() -> bool:
+    return getattr(_active, "recorder", None) is not None
+
+
+def user_location() -> Location:
+    """The innermost line on the stack that is not part of the language itself."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_OUR_FOLDERS) and frame.f_back is not None:
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+class Region(NamedTuple):
+    """A block being recorded, and the tensors and registers that will end with it."""
+
+    owner: Statement | None
+    block: Block
+    locals: list[int]
+
+
+class Recorder:
+    """The state of one recording.
+
+    Attributes:
+      core: Which core's body is running.
+      regions: The blocks now open, outermost first.
+      rewritten: See `Program`.
+    """
+
+    def __init__(self, name: str, target: Target, check: Check) -> None:
+        self.name = name
+        self.target = target
+        self.check = check
+        self.core = 0
+        self.regions: list[Region] = []
+        self.rewritten = False
+        self.needs_nki_08: dict[str, Location] = {}
+        self._ids = itertools.count()
+        self._in_scope: dict[int, Tensor | Register] = {}
+        self._shared: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
+        self._shared_seen: collections.Counter[tuple[Any, ...]] = collections.Counter()
+        self._warned: set[tuple[str, Location]] = set()
+
+    def new_input(self, shape: Shape, dtype: DType) -> Tensor:
+        return Tensor(next(self._ids), shape, dtype, SHARED_HBM)
+
+    def begin_core(self, core: int, inputs: Iterable[Tensor]) -> Block:
+        self.core = core
+        self.regions = [Region(None, [], [])]
+        self._in_scope = {tensor.id: tensor for tensor in inputs}
+        self._shared_seen.clear()
+        return self.regions[0].block
+
+    def allocate(
+        self,
+        shape: Shape,
+        dtype: DType,
+        space: MemoryRegion,
+        name: str = "",
+        address: tuple[int, int] | None = None,
+        constant: bytes | None = None,
+    ) -> Tensor:
+        if space is SHARED_HBM:
+            # The cores share a buffer when they make the same allocation for the same time.
+            key = (shape, dtype, name, constant)
+            alike, occurrence = self._shared[key], self._shared_seen[key]
+            self._shared_seen[key] += 1
+            if occurrence == len(alike):
+                alike.append(Tensor(next(self._ids), shape, dtype, space, name, None, constant))
+            tensor = alike[occurrence]
+        else:
+            tensor = Tensor(next(self._ids), shape, dtype, space, name, address, constant)
+        self.declare(tensor)
+        self.append(Allocate(user_location(), tensor))
+        return tensor
+
+    def new_register(self, dtype: DType, kind: RegisterKind) -> Register:
+        return Register(next(self._ids), dtype, kind)
+
+    def declare(self, value: Tensor | Register) -> None:
+        self._in_scope[value.id] = value
+        self.regions[-1].locals.append(value.id)
+
+    def is_in_scope(self, value: Tensor | Register) -> bool:
+        return self._in_scope.get(value.id) is value
+
+    def use(self, value: object, role: str) -> None:
+        """Refuses a view or register that was made in a body that has ended."""
+        if type(value) is View:
+            if value.index is not None:
+                self.use(value.index.source, f"the index of {role}")
+            for guard in value.guards:
+                self.use(guard.source, f"the index of {role}")
+            value = value.tensor
+        if isinstance(value, Tensor | Register) and not self.is_in_scope(value):
+            raise KernelError(
+                f"{role} was made inside a dynamic loop or branch that has ended (or in another "
+                "kernel); allocate a tensor before the loop and update it in place"
+            )
+
+    def append(self, statement: Statement) -> None:
+        self.regions[-1].block.append(statement)
+
+    def emit(self, spec: Spec, /, *args: Any, **kwargs: Any) -> Instruction:
+        """Checks and records one call of an instruction."""
+        arguments = spec.bind(args, kwargs)
+        instruction = Instruction(user_location(), spec, arguments)
+        for name, _, view in spec.operands(arguments):
+            if view.index is not None or not self.is_in_scope(view.tensor):
+                self.use(view, f"{spec.name}: {name}")
+        for finding in spec.check(arguments, self.target):
+            self.report(finding, instruction.location, f"{spec.name}: ")
+        self.append(instruction)
+        return instruction
+
+    def report(self, finding: Finding, location: Location | None = None, prefix: str = "") -> None:
+        """Raises, warns or does nothing, as the finding's severity and `check` decide."""
+        severity, message, before = finding
+        if before is not None and self.target.chip.generation >= before:
+            return
+        location = location or user_location()
+        if severity is Severity.NEEDS_NKI_08:
+            self.needs_nki_08.setdefault(message, location)
+            return
+        error = KernelError(prefix + message, self.name, location)
+        if severity is Severity.MEANINGLESS:
+            raise error
+        if severity is Severity.FORBIDDEN and self.check == "error":
+            error.add_note("If the chip does allow this, pass check='warn' to jax_nki.kernel.")
+            raise error
+        if self.check != "off" and (message, location) not in self._warned:
+            self._warned.add((message, location))
+            warnings.warn_explicit(str(error), KernelWarning, *location)
+
+    def open(self, owner: Statement, block: Block) -> Region:
+        """Sends what is recorded next to `block`, which belongs to `owner`."""
+        if isinstance(owner, NoReorder):
+            region = Region(owner, block, self.regions[-1].locals)
+        else:
+            region = Region(owner, block, [])
+            if any(isinstance(each.owner, NoReorder) for each in self.regions):
+                message = (
+                    "a dynamic loop or branch cannot be inside nl.no_reorder(); "
+                    "put the no_reorder block inside its body instead"
+                )
+                self.report(forbidden(message), owner.location)
+        self.regions.append(region)
+        return region
+
+    def close(self, region: Region) -> None:
+        innermost = self.regions.pop()
+        if innermost is not region:
+            assert innermost.owner is not None
+            raise KernelError(
+                "this dynamic loop was left early, by break or return, but the chip runs its "
+                "whole body on every trip; end it through its bound or its condition",
+                location=innermost.owner.location,
+            )
+        if not isinstance(region.owner, NoReorder):
+            for local in region.locals:
+                del self._in_scope[local]
+
+
+def record(
+    name: str,
+    body: Callable[..., Sequence[Any]],
+    input_types: Sequence[TensorType],
+    target: Target,
+    check: Check = "error",
+) -> Program:
+    """Records `body`, which takes a tensor for each input and returns a list of tensors."""
+    # The language's objects are built on this module.
+    from jax_nki.lang.results import as_output
+    from jax_nki.lang.tensor import NkiTensor
+
+    recorder = Recorder(name, target, check)
+    inputs = tuple(recorder.new_input(*each) for each in input_types)
+    cores, outputs = [], []
+    enclosing, _active.recorder = getattr(_active, "recorder", None), recorder
+    try:
+        for core in range(target.lnc):
+            cores.append(recorder.begin_core(core, inputs))
+            top = recorder.regions[0]
+            results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
+            if recorder.regions[-1] is top:
+                outputs.append(tuple(as_output(result) for result in results))
+            recorder.close(top)
+        if outputs[0] != outputs[-1]:
+            raise KernelError(
+                "the two cores return different tensors; have both allocate each output alike, "
+                "in nl.shared_hbm"
+            )
+    except KernelError as error:
+        error.kernel = error.kernel or name
+        error.location = error.location or _raising_line(error)
+        raise
+    finally:
+        _active.recorder = enclosing
+    program = Program(
+        name, target, inputs, outputs[0], tuple(cores), recorder.rewritten, recorder.needs_nki_08
+    )
+    for finding, location in check_program(program):
+        recorder.report(finding, location)
+    return program
+
+
+def _raising_line(error: Exception) -> Location | None:
+    steps = traceback.walk_tb(error.__traceback__)
+    lines = [Location(frame.f_code.co_filename, line) for frame, line in steps]
+    return next((each for each in reversed(lines) if not each.file.startswith(_OUR_FOLDERS)), None)

@@ -1,0 +1,324 @@
+"""`NkiTensor`: a view of storage, and the ways to make other views of it."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from jax_nki.ir.dtypes import DType, as_dtype
+from jax_nki.ir.enums import MemoryRegion
+from jax_nki.ir.errors import KernelError, KernelIndexError
+from jax_nki.ir.findings import forbidden
+from jax_nki.ir.kinds import Integer, Many, Mismatch
+from jax_nki.ir.values import Index, Shape, View, is_row_major
+from jax_nki.lang import indexing
+from jax_nki.lang.layouts import as_shape, reshaped_strides
+from jax_nki.lang.recorder import current
+
+
+class NkiTensor:
+    """A tensor in HBM, SBUF or PSUM. On chip, dimension 0 is the partitions, and stays so.
+
+    Every method returns a view of the same storage. Make tensors with `nl.ndarray`.
+    """
+
+    __slots__ = ("_ir",)
+    _ir: View
+
+    @classmethod
+    def _of(cls, view: View) -> NkiTensor:
+        tensor = object.__new__(cls)
+        tensor._ir = view
+        return tensor
+
+    def _with(self, **changes: Any) -> NkiTensor:
+        return self._of(dataclasses.replace(self._ir, **changes))
+
+    @property
+    def shape(self) -> Shape:
+        return self._ir.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self._ir.strides
+
+    @property
+    def offset(self) -> int:
+        return self._ir.offset
+
+    @property
+    def dtype(self) -> DType:
+        return self._ir.dtype
+
+    @property
+    def buffer(self) -> MemoryRegion:
+        return self._ir.space
+
+    @property
+    def name(self) -> str:
+        return self._ir.tensor.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self._ir.shape)
+
+    @property
+    def size(self) -> int:
+        return self._ir.size
+
+    def __repr__(self) -> str:
+        return f"<tensor {self._ir}>"
+
+    def is_contiguous(self) -> bool:
+        """Whether the elements (on chip, those of each partition) are adjacent and in order."""
+        first = 1 if self._ir.tensor.on_chip else 0
+        return is_row_major(self.shape[first:], self.strides[first:])
+
+    def is_indirect(self) -> bool:
+        """Whether the view's address depends on a run-time index."""
+        return self._ir.index is not None
+
+    def get_pattern(self) -> list[list[int]]:
+        """The `[[stride, count], ...]` that `ap` would need for this view."""
+        return [list(pair) for pair in zip(self.strides, self.shape, strict=True)]
+
+    def __getitem__(self, key: Any) -> NkiTensor:
+        return self._of(indexing.index_view(self._ir, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from jax_nki.lang.memory import assign  # It is built on this module.
+
+        assign(self[key], value)
+
+    def _dim(self, dim: int, rank: int | None = None) -> int:
+        rank = self.ndim if rank is None else rank
+        if not isinstance(dim, numbers.Integral) or not -rank <= dim < rank:
+            raise KernelIndexError(f"dim is {dim!r} for {self._ir}; use 0 to {rank - 1}")
+        return int(dim) % rank
+
+    @property
+    def _has_fixed_rows(self) -> bool:
+        """Whether dimension 0 is the partitions, or the positions of a `vector_offset`."""
+        view = self._ir
+        return view.tensor.on_chip or (view.index is not None and view.index.per_row)
+
+    def _keep_rows(self, call: str, kept: bool) -> None:
+        if self._has_fixed_rows and not kept:
+            raise KernelError(
+                f"{call} would change dimension 0 of {self._ir}, which is tied to the "
+                "partitions; work on the free dimensions, or transpose with nisa.nc_transpose"
+            )
+
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> NkiTensor:
+        """Positions `range(start, end, step)` of `dim`. Unlike brackets, it does not clamp."""
+        dim = self._dim(dim)
+        if not 0 <= start < end <= self.shape[dim]:
+            raise KernelIndexError(
+                f"slice {start}:{end} is outside dimension {dim} of {self._ir}; "
+                f"keep 0 <= start < end <= {self.shape[dim]}"
+            )
+        return self[(builtins.slice(None),) * dim + (builtins.slice(start, end, step),)]
+
+    def select(self, dim: int, index: Any) -> NkiTensor:
+        """One position of `dim`, which is dropped. `index` may be a run-time value."""
+        return self[(builtins.slice(None),) * self._dim(dim) + (index,)]
+
+    def vector_select(self, dim: int, vector_offset: NkiTensor) -> NkiTensor:
+        """The rows of an HBM tensor that a `(P, 1)` tile of indices names."""
+        pattern = [[self.strides[0], vector_offset.shape[0]], *self.get_pattern()[1:]]
+        return self.ap(pattern, vector_offset=vector_offset, indirect_dim=dim)
+
+    def permute(self, dims: Sequence[int]) -> NkiTensor:
+        """The dimensions in another order."""
+        order = [self._dim(dim) for dim in dims]
+        if sorted(order) != list(range(self.ndim)):
+            raise KernelError(f"permute: dims is {dims}; name each dimension of {self._ir} once")
+        self._keep_rows("permute", order[0] == 0)
+        shape, strides = (tuple(each[dim] for dim in order) for each in (self.shape, self.strides))
+        return self._with(shape=shape, strides=strides)
+
+    def broadcast(self, dim: int, size: int) -> NkiTensor:
+        """A dimension of size 1, repeated `size` times."""
+        dim = self._dim(dim)
+        self._keep_rows("broadcast", dim != 0)
+        if self.shape[dim] != 1:
+            raise KernelError(f"broadcast: dimension {dim} of {self._ir} must have size 1")
+        return self._with(
+            shape=as_shape((*self.shape[:dim], size, *self.shape[dim + 1 :])),
+            strides=(*self.strides[:dim], 0, *self.strides[dim + 1 :]),
+        )
+
+    def reshape(self, shape: Sequence[int]) -> NkiTensor:
+        """The same elements in the same order, if strides can reach them under `shape`."""
+        new = as_shape(shape, self.size)
+        self._keep_rows("reshape", new[0] == self.shape[0])
+        first = 1 if self._has_fixed_rows else 0
+        if self._ir.tensor.on_chip and len(new) == 1:
+            new = (*new, 1)
+        strides = reshaped_strides(self.shape[first:], self.strides[first:], new[first:])
+        if strides is None:
+            raise KernelError(
+                f"{self._ir} has strides {self.strides}, so it cannot be seen as {list(new)}; "
+                "copy it to a new tensor first"
+            )
+        return self._with(shape=new, strides=self.strides[:first] + strides)
+
+    def reshape_dim(self, dim: int, shape: Sequence[int]) -> NkiTensor:
+        """One dimension split into several."""
+        dim = self._dim(dim)
+        parts = as_shape(shape, self.shape[dim])
+        return self.reshape(self.shape[:dim] + parts + self.shape[dim + 1 :])
+
+    def flatten_dims(self, start_dim: int, end_dim: int) -> NkiTensor:
+        """Dimensions `start_dim` to `end_dim`, inclusive, merged into one."""
+        start, stop = self._dim(start_dim), self._dim(end_dim) + 1
+        merged = math.prod(self.shape[start:stop])
+        return self.reshape((*self.shape[:start], merged, *self.shape[stop:]))
+
+    def expand_dim(self, dim: int) -> NkiTensor:
+        """A new dimension of size 1 at `dim`."""
+        dim = self._dim(dim, self.ndim + 1)
+        self._keep_rows("expand_dim", dim != 0)
+        return self.reshape((*self.shape[:dim], 1, *self.shape[dim:]))
+
+    def squeeze_dim(self, dim: int) -> NkiTensor:
+        """A dimension of size 1, dropped."""
+        dim = self._dim(dim)
+        self._keep_rows("squeeze_dim", dim != 0)
+        if self.shape[dim] != 1:
+            raise KernelError(f"squeeze_dim: dimension {dim} of {self._ir} must have size 1")
+        return self.select(dim, 0)
+
+    def rearrange(
+        self,
+        src_pattern: Sequence[Any],
+        dst_pattern: Sequence[Any],
+        fixed_sizes: dict[str, int] | None = None,
+    ) -> NkiTensor:
+        """Splits, reorders and merges dimensions by name, as einops does."""
+        sources, results = (
+            [(each,) if isinstance(each, str) else tuple(each) for each in pattern]
+            for pattern in (src_pattern, dst_pattern)
+        )
+        before, after = ([name for group in each for name in group] for each in (sources, results))
+        if len(sources) != self.ndim or sorted(set(before)) != sorted(after):
+            raise KernelError(
+                f"rearrange: {src_pattern} and {dst_pattern} must use the same names once each, "
+                f"and the first must have an entry for each dimension of {self._ir}"
+            )
+        sizes: dict[str, int] = {}
+        for group, extent in zip(sources, self.shape, strict=True):
+            known = [(fixed_sizes or {}).get(name, -1) for name in group]
+            sizes.update(zip(group, as_shape(known, extent), strict=True))
+        split = self.reshape([sizes[name] for name in before])
+        ordered = split.permute([before.index(name) for name in after])
+        return ordered.reshape([math.prod(sizes[name] for name in group) for group in results])
+
+    def view(self, dtype: Any) -> NkiTensor:
+        """The same bytes as another dtype; the last dimension grows or shrinks to fit."""
+        new, old = as_dtype(dtype), self._ir
+        if new.itemsize == old.dtype.itemsize:
+            return self._with(dtype=new)
+        if old.shape[-1] > 1 and old.strides[-1] != 1:
+            raise KernelError(f"view: the last dimension of {old} must be contiguous; copy it")
+        return self._with(
+            dtype=new,
+            offset=self._rescaled(old.offset, new),
+            shape=(*old.shape[:-1], self._rescaled(old.shape[-1], new)),
+            strides=(*(self._rescaled(stride, new) for stride in old.strides[:-1]), 1),
+            index=old.index and old.index._replace(stride=self._rescaled(old.index.stride, new)),
+        )
+
+    reinterpret_cast = view
+
+    def _rescaled(self, elements: int, dtype: DType) -> int:
+        count, remainder = divmod(elements * self.dtype.itemsize, dtype.itemsize)
+        if remainder:
+            raise KernelError(
+                f"{elements} elements of {self._ir} are not a whole number of {dtype}; "
+                f"keep its offset, strides and last dimension multiples of {dtype.itemsize} bytes"
+            )
+        return count
+
+    def ap(
+        self,
+        pattern: Sequence[Sequence[int]],
+        offset: int | None = None,
+        scalar_offset: Any = None,
+        vector_offset: NkiTensor | None = None,
+        indirect_dim: int = 0,
+        dtype: Any = None,
+    ) -> NkiTensor:
+        """An explicit access pattern, `[[stride, count], ...]`, over the flattened storage.
+
+        `offset` adds to this view's own. `scalar_offset` (one run-time index) and `vector_offset`
+        (one for each row of the pattern) count along this view's `indirect_dim`.
+        """
+        try:
+            strides, counts = zip(*Many(Many(Integer())).normalize(pattern), strict=True)
+            added = 0 if offset is None else Integer().normalize(offset)
+        except (Mismatch, ValueError):
+            raise KernelError(
+                f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "
+                "and an offset in Python ints, and any run-time index as scalar_offset"
+            ) from None
+        base = self if dtype is None else self._retyped(as_dtype(dtype))
+        view = dataclasses.replace(
+            base._ir, offset=base.offset + added, shape=as_shape(counts), strides=strides
+        )
+        if view.tensor.on_chip:
+            _check_partition_stride(view)
+            if len(counts) == 1:
+                view.shape, view.strides = (*view.shape, 1), (*strides, 1)
+        if scalar_offset is not None or vector_offset is not None:
+            dim = self._dim(indirect_dim)
+            stride = self._rescaled(self.strides[dim], view.dtype)
+            if isinstance(scalar_offset, numbers.Integral) and vector_offset is None:
+                view.offset += int(scalar_offset) * stride
+            else:
+                index = _run_time_index(view, scalar_offset, vector_offset, dim, stride)
+                view.index = indexing.with_index(view, index)
+        return self._of(view)
+
+    def _retyped(self, dtype: DType) -> NkiTensor:
+        index = self._ir.index
+        return self._with(
+            dtype=dtype,
+            offset=self._rescaled(self.offset, dtype),
+            index=index and index._replace(stride=self._rescaled(index.stride, dtype)),
+        )
+
+
+def _check_partition_stride(view: View) -> None:
+    stride, free_size = view.strides[0] * view.dtype.itemsize, view.tensor.partition_bytes
+    if view.rows > 1 and (stride <= 0 or stride % free_size):
+        message = (
+            f"ap: the first stride is {view.strides[0]}, but on chip it steps over partitions; "
+            f"make it {free_size // view.dtype.itemsize}, the elements in one of {view.tensor}"
+        )
+        current().report(forbidden(message))
+
+
+def _run_time_index(view: View, scalar: Any, vector: Any, dim: int, stride: int) -> Index:
+    if vector is None:
+        if view.tensor.on_chip and dim == 0:
+            current().report(indexing.dynamic_partition())
+        return Index(indexing.index_source(scalar, "ap: scalar_offset"), stride)
+    if scalar is not None:
+        raise KernelError("ap: pass scalar_offset or vector_offset, not both")
+    if not isinstance(vector, NkiTensor) or not vector.dtype.is_integer or vector.size < view.rows:
+        raise KernelError(
+            f"ap: vector_offset is {vector!r}; pass an integer tile with an index for each of "
+            f"the pattern's {view.rows} rows"
+        )
+    if view.tensor.on_chip or dim != 0:
+        message = (
+            f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
+            "it works only on dimension 0 of an HBM tensor"
+        )
+        current().report(forbidden(message))
+    return Index(indexing.index_tile(vector._ir, "ap: vector_offset"), stride, per_row=True)

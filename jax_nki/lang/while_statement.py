@@ -1,0 +1,76 @@
+"""Records Python's own `while reg:`.
+
+The register answers True once, so that the body runs and is recorded, and then False. `if reg:`
+asks the same question, so the caller's bytecode tells the two apart; that needs no source file.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import weakref
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.program import WhileLoop
+from jax_nki.ir.values import Register, RegisterKind
+from jax_nki.lang.recorder import Recorder, Region, current, user_location
+from jax_nki.lang.scalars import VirtualRegister, register_move, register_of
+
+
+class _OpenLoop(NamedTuple):
+    site: tuple[int, int]  # The frame's identity, and the line of the `while`.
+    loop: WhileLoop
+    region: Region
+    tested: VirtualRegister
+    outer: Register
+
+
+_open_loops: weakref.WeakKeyDictionary[Recorder, list[_OpenLoop]] = weakref.WeakKeyDictionary()
+
+
+def test_condition(register: VirtualRegister, frame: FrameType) -> bool | None:
+    """Opens or closes the loop that `frame` is testing; None if this is not a `while`."""
+    recorder = current()
+    stack = _open_loops.setdefault(recorder, [])
+    site = (id(frame), frame.f_lineno)
+    if stack and stack[-1].site == site:
+        _, loop, region, tested, outer = stack.pop()
+        loop.following = register_of(register, "the condition")
+        recorder.close(region)
+        tested._register = outer
+        register_move(tested, 0)
+        return False
+    if not _is_while_test(frame.f_code, frame.f_lasti):
+        return None
+    # The body works on the loop's own register, as AWS documents for `nl.while_loop`.
+    outer = register_of(register, "the condition")
+    condition = recorder.new_register(dtypes.int32, RegisterKind.VIRTUAL)
+    loop = WhileLoop(user_location(), condition, outer)
+    recorder.append(loop)
+    stack.append(_OpenLoop(site, loop, recorder.open(loop, loop.body), register, outer))
+    recorder.declare(condition)
+    recorder.rewritten = True
+    register._register = condition
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def _is_while_test(code: CodeType, offset: int) -> bool:
+    """Whether the test at `offset` guards a body that ends by jumping back to itself."""
+    steps = list(dis.get_instructions(code))
+    at = next(i for i, step in enumerate(steps) if step.offset >= offset)
+    while steps[at].opname in ("TO_BOOL", "EXTENDED_ARG"):
+        at += 1
+    test = steps[at]
+    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith("IF_FALSE")):
+        return False
+    # Up to Python 3.13 the test is repeated after the body, which jumps back to just past the
+    # first; later versions jump back to the start of the test's line.
+    line_start = max(start for start, _ in dis.findlinestarts(code) if start <= test.offset)
+    return any(
+        "BACKWARD" in step.opname and line_start <= step.argval <= steps[at + 1].offset
+        for step in steps[at + 1 :]
+        if step.offset < test.argval
+    )

@@ -1,0 +1,68 @@
+"""Prints a `Program` as a stand-alone NKI module, in the forms that NKI 0.7 and 0.8 document."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Iterable
+
+from jax_nki.ir.lanes import Lanes
+from jax_nki.ir.printer.batched import BatchedPrinter
+from jax_nki.ir.printer.statements import INDENT, CorePrinter
+from jax_nki.ir.program import Program
+
+__all__ = ["function_name", "print_program"]
+
+_IMPORTS = {
+    "math": "import math",
+    "ml_dtypes": "import ml_dtypes",
+    "nki": "import nki",
+    "ncc": "import nki.collectives as ncc",
+    "nisa": "import nki.isa as nisa",
+    "nl": "import nki.language as nl",
+    "np": "import numpy as np",
+}
+
+
+def print_program(program: Program, lanes: Lanes | None = None) -> str:
+    """The source of a module with one `@nki.jit` function, called `function_name(program.name)`.
+
+    The text depends only on the arguments. Without `lanes`, recording it gives `program` again.
+    With them, the function takes and returns whole batches, and runs `program` for each lane.
+    """
+    constants: dict[str, str] = {}
+    cores = []
+    for block in program.cores:
+        if lanes is not None and lanes.shape:
+            cores.append(BatchedPrinter(program, constants, lanes).lines(block))
+        else:
+            cores.append(CorePrinter(program, constants).lines(block))
+    body = cores[0]
+    if cores[-1] != body:
+        body = ["if nl.program_id(0) == 0:", *_indented(body), "else:", *_indented(cores[1])]
+
+    name = function_name(program.name)
+    leading = lanes.leading_shape if lanes else lambda i: ()
+    parameters = [
+        f"in{i},  # {tensor.dtype}{list(leading(i) + tensor.shape)}"
+        for i, tensor in enumerate(program.inputs)
+    ]
+    header = [f"def {name}(", *_indented(parameters), "):"] if parameters else [f"def {name}():"]
+    function = "\n".join(["@nki.jit", *header, *_indented(body)])
+    arrays = "".join(f"\n{constant} = {array}\n" for array, constant in constants.items())
+    code = f"{arrays}\n\n{function}\n"
+    imports = "".join(f"{line}\n" for alias, line in _IMPORTS.items() if f"{alias}." in code)
+    return f'"""The NKI kernel {name}, for {program.target}."""\n\n{imports}{code}'
+
+
+def function_name(kernel_name: str) -> str:
+    """The kernel's name, as an identifier that hides nothing the module needs."""
+    name = "_".join(re.findall(r"\w+", kernel_name, re.ASCII)) or "kernel"
+    if name[0].isdigit() or name.startswith(("CONSTANT_", "__")):
+        return f"kernel_{name}"
+    is_taken = keyword.iskeyword(name) or name in _IMPORTS or name in ("bytearray", "range")
+    return f"{name}_kernel" if is_taken else name
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [INDENT + line if line else "" for line in lines]

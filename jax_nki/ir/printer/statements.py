@@ -1,0 +1,234 @@
+"""One core's statements, as the lines of an NKI function."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_nki.ir.enums import engine
+from jax_nki.ir.instructions.scalars import INFIX
+from jax_nki.ir.kinds import ReplicaGroups
+from jax_nki.ir.printer.literals import constant_array, list_of, literal
+from jax_nki.ir.printer.views import Variable, spell_result, spell_view
+from jax_nki.ir.program import (
+    Allocate,
+    Block,
+    ForLoop,
+    IfElse,
+    Instruction,
+    NoReorder,
+    Program,
+    Statement,
+    WhileLoop,
+)
+from jax_nki.ir.values import Groups, Register, RegisterKind, Shape, Tensor, View
+
+INDENT = "    "
+_LINE_LENGTH = 100
+# NKI 0.8 still has its `lnc` functions in `isa`, which is the only place that 0.7 has them.
+_NAMESPACES = {"isa": "nisa", "lnc": "nisa", "language": "nl", "collectives": "ncc"}
+# Sequences of numbers that AWS documents as lists; the others are tuples.
+_LISTS = ("channel_ids", "shuffle_mask")
+_REGISTER_NAMES = {
+    RegisterKind.VIRTUAL: "register",
+    RegisterKind.SCALAR: "scalar",
+    RegisterKind.RANK: "rank",
+}
+
+
+class CorePrinter:
+    """Prints one core of a program.
+
+    Variables are numbered within the core, so cores that do the same thing get the same text.
+
+    Attributes:
+      constants: The name for each array that the module must define; the cores share it.
+      variables: Where each tensor is, by its id.
+    """
+
+    def __init__(self, program: Program, constants: dict[str, str]) -> None:
+        self.program = program
+        self.constants = constants
+        self.variables = {tensor.id: Variable(f"in{i}") for i, tensor in enumerate(program.inputs)}
+        self.output_ids = {view.tensor.id for view in program.outputs}
+        self.made_by_calls = {
+            each.arguments["dst"].tensor.id
+            for each in program.instructions()
+            if each.spec.returns_tile
+        }
+        self._registers: dict[int, str] = {}
+        self._groups: dict[Groups, str] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._lines: list[str] = []
+        self._depth = 0
+
+    def lines(self, block: Block) -> list[str]:
+        """The body of the kernel, for the core that runs `block`."""
+        results = self.body(block)
+        self.line(f"return {', '.join(results)}".rstrip())
+        groups = [
+            f"{name} = ncc.ReplicaGroup({literal([list(group) for group in groups])})"
+            for groups, name in self._groups.items()
+        ]
+        return groups + self._lines
+
+    def body(self, block: Block) -> list[str]:
+        """Prints everything before `return`, and gives the expressions to return."""
+        self.block(block)
+        return [spell_result(view, self.variables[view.tensor.id]) for view in self.program.outputs]
+
+    def label(self, name: str) -> str:
+        """The expression for the `name=` of a tensor or an instruction."""
+        return literal(name)
+
+    def fresh(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+    def line(self, text: str) -> None:
+        self._lines.append(INDENT * self._depth + text if text else "")
+
+    def call(self, function: str, arguments: Sequence[str], result: str | None = None) -> None:
+        head = f"{result} = {function}(" if result else f"{function}("
+        text = f"{head}{', '.join(arguments)})"
+        if len(INDENT) * (self._depth + 1) + len(text) <= _LINE_LENGTH:
+            self.line(text)
+            return
+        self.line(head)
+        for argument in arguments:
+            self.line(f"{INDENT}{argument},")
+        self.line(")")
+
+    @contextlib.contextmanager
+    def indented(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._depth += 1
+        length = len(self._lines)
+        yield
+        if len(self._lines) == length:
+            self.line("pass")
+        self._depth -= 1
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self._statement(statement)
+
+    def _statement(self, statement: Statement) -> None:
+        match statement:
+            case Instruction():
+                self._instruction(statement)
+            case Allocate(tensor=tensor):
+                if tensor.id not in self.variables and tensor.id not in self.made_by_calls:
+                    self.allocate(tensor)
+            case ForLoop(lower=lower, upper=upper, step=step):
+                index = self._define(statement.index, "i")
+                with self._function("body", index) as body:
+                    self.block(statement.body)
+                arguments = [self.spell(lower), self.spell(upper), body]
+                self.call("nl.fori_loop", arguments if step == 1 else [*arguments, f"step={step}"])
+            case WhileLoop():
+                with self._function("body", self._define(statement.condition, "condition")) as body:
+                    self.block(statement.body)
+                    self.line(f"return {self.spell(statement.following)}")
+                self.call("nl.while_loop", [self.spell(statement.initial), body])
+            case IfElse():
+                arguments = [self.spell(statement.condition), self._branch("then", statement.then)]
+                if statement.otherwise:
+                    arguments.append(self._branch("otherwise", statement.otherwise))
+                self.call("nl.if_else", arguments)
+            case NoReorder():
+                with self.indented("with nl.no_reorder():"):
+                    self.block(statement.body)
+            case _:
+                raise TypeError(f"the printer has no spelling for {type(statement).__name__}")
+
+    @contextlib.contextmanager
+    def _function(self, stem: str, parameter: str = "") -> Iterator[str]:
+        name = self.fresh(stem)
+        if self._lines and self._lines[-1] and not self._lines[-1].endswith(":"):
+            self.line("")
+        with self.indented(f"def {name}({parameter}):"):
+            yield name
+        self.line("")
+
+    def _branch(self, stem: str, block: Block) -> str:
+        with self._function(stem) as name:
+            self.block(block)
+        return name
+
+    def _define(self, register: Register, stem: str) -> str:
+        name = self._registers[register.id] = self.fresh(stem)
+        return name
+
+    def _declare(self, tensor: Tensor) -> str:
+        stem = "out" if tensor.id in self.output_ids else tensor.space.name.rpartition("_")[2]
+        self.variables[tensor.id] = Variable(self.fresh(stem))
+        return self.variables[tensor.id].name
+
+    def allocate(self, tensor: Tensor) -> None:
+        if tensor.constant is None:
+            label = self.label(tensor.name) if tensor.name else None
+            self.ndarray(self._declare(tensor), tensor, tensor.shape, label)
+        else:
+            array = self.constants.setdefault(
+                constant_array(tensor), f"CONSTANT_{len(self.constants)}"
+            )
+            self.call("nl.shared_constant", [array], self._declare(tensor))
+
+    def ndarray(self, variable: str, like: Tensor, shape: Shape, label: str | None) -> None:
+        arguments = [
+            literal(shape),
+            f"dtype={literal(like.dtype)}",
+            f"buffer={literal(like.space)}",
+        ]
+        if label is not None:
+            arguments.append(f"name={label}")
+        if like.address is not None:
+            arguments.append(f"address={literal(like.address)}")
+        self.call("nl.ndarray", arguments, variable)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        spec, given = instruction.spec, instruction.arguments
+        result = None
+        if spec.returns_tile:
+            result = self._declare(given["dst"].tensor)
+        elif instruction.result is not None:
+            result = self._define(instruction.result, _REGISTER_NAMES[instruction.result.kind])
+        if spec.name == "scalar_alu" and given["op"] in INFIX and given["name"] is None:
+            left, right = self.spell(given["data1"]), self.spell(given["data2"])
+            self.line(f"{result} = {left} {INFIX[given['op']]} {right}")
+            return
+        # The operands of the register and scalar calls have changed name between releases.
+        by_position = spec.module == "isa" and spec.engine is engine.sync
+        arguments = []
+        for name, (kind, default, _) in spec.parameters.items():
+            value = given[name]
+            if spec.returns_tile and name == "dst":
+                continue
+            if type(value) is type(default) and repr(value) == repr(default):
+                by_position = False
+                continue
+            if isinstance(kind, ReplicaGroups):
+                text = self._groups.setdefault(value, f"group{len(self._groups)}")
+            elif name == "name":
+                text = self.label(value)
+            else:
+                text = self.spell(list(value) if name in _LISTS else value)
+            by_position = by_position and name not in ("engine", "name")
+            arguments.append(text if by_position else f"{name}={text}")
+        self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)
+
+    def spell(self, value: Any) -> str:
+        if isinstance(value, View):
+            return spell_view(value, self.variables[value.tensor.id], self.spell)
+        if isinstance(value, Register):
+            return self._registers[value.id]
+        if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
+            return list_of(self.spell(list(x) if _is_numbers(x) else x) for x in value)
+        return literal(value)
+
+
+def _is_numbers(value: object) -> bool:
+    return isinstance(value, tuple) and all(isinstance(item, int) for item in value)

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,9 @@ from jax_nki.ir.program import Program
 
 if TYPE_CHECKING:
     from jax_nki.backends.specialization import Specialization
+
+# For each function, and each key of AWS's compile cache, what was first compiled under that key.
+_compiled: weakref.WeakKeyDictionary[Any, dict[Any, object]] = weakref.WeakKeyDictionary()
 
 
 class Call(NamedTuple):
@@ -98,7 +102,8 @@ def has_plain_results(program: Program) -> bool:
 
 
 def run_recorded(specialization: Specialization, call: Call) -> list[jax.Array]:
-    results = sdk.launch(specialization.function, specialization.target, call.args, call.kwargs)
+    function = _never_stale(specialization, call)
+    results = sdk.launch(function, specialization.target, call.args, call.kwargs)
     outputs = specialization.program.outputs
     if len(results) == len(outputs):
         # The bridge may give a reshaped output the shape that it was allocated with.
@@ -115,7 +120,7 @@ def run_unrecorded(
 ) -> list[jax.Array]:
     """One call a lane, unrolled, since an NKI call inside an XLA loop is not known to work."""
     function = specialization.function
-    by_lane = []
+    by_lane: list[list[jax.Array]] = []
     for position in np.ndindex(lanes.shape):
         lane_operands = [
             operand[tuple(i for i, has in zip(position, mapped, strict=True) if has)]
@@ -131,8 +136,8 @@ def run_unrecorded(
                 "or leave out out_shape",
                 specialization.name,
             )
-        if not by_lane and (specialization.is_generated or not call.keyed_by_value):
-            function = _without_cache(function)
+        if not by_lane:
+            function = _never_stale(specialization, call)
         by_lane.append(sdk.launch(function, specialization.target, call.args, call.kwargs))
         check_results(specialization.name, by_lane[-1], specialization.output_types, "out_shape")
     if not lanes.shape:
@@ -143,10 +148,29 @@ def run_unrecorded(
     ]
 
 
-def _without_cache(function: Any) -> Any:
-    """A copy of the function, since AWS keeps its compile cache on the function object."""
+def _never_stale(specialization: Specialization, call: Call) -> Callable[..., Any]:
+    """The function, or a copy if the cache that AWS keeps on it, blind to globals, may be stale."""
+    function = specialization.function
     if not isinstance(function, types.FunctionType):
         return function
+    if call.keyed_by_value and not specialization.is_generated:
+        given = inspect.signature(function).bind(*call.args, **call.kwargs)
+        given.apply_defaults()
+        key = specialization.target, *map(_cache_key, given.arguments.values())
+        # Without a recording to compare, only the same specialization is sure to be the same.
+        same = (
+            weakref.ref(specialization) if specialization.has_out_shape else specialization.program
+        )
+        if _compiled.setdefault(function, {}).setdefault(key, same) == same:
+            return function
+    return _without_cache(function)
+
+
+def _cache_key(value: Any) -> object:
+    return (value.shape, value.dtype) if isinstance(value, jax.Array) else repr(value)
+
+
+def _without_cache(function: types.FunctionType) -> Callable[..., Any]:
     copy = types.FunctionType(
         function.__code__,
         function.__globals__,

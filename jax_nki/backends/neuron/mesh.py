@@ -55,7 +55,7 @@ def _concrete_mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.Mesh | None:
     return ambient if mesh is not None and ambient.shape_tuple == mesh.shape_tuple else None
 
 
-def _check_order(devices: list[jax.Device]) -> None:  # type: ignore[name-defined]
+def _check_order(devices: list[jax.Device]) -> None:
     """NKI's ranks may be mesh positions or device numbers; this makes sure that they agree."""
     # Ids have gaps between processes, so a device's number is its place in the list.
     numbers = {device: i for i, device in enumerate(jax.devices(devices[0].platform))}

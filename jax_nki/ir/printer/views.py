@@ -33,7 +33,7 @@ def spell_view(view: View, variable: Variable, spell: Callable[[Register | View]
     if view.index is None and view.dtype is tensor.dtype:
         if (subscripts := _subscripts(view)) is not None:
             return variable.subscripted(*subscripts)
-        if not variable.leading and is_reshape(view):
+        if not variable.leading and _is_reshape(view):
             return f"{variable.name}.reshape({literal(view.shape)})"
     base = variable.name
     pattern = [[stride, count] for stride, count in zip(view.strides, view.shape, strict=True)]
@@ -59,7 +59,7 @@ def spell_result(view: View, variable: Variable) -> str:
     return base if shape == wanted else f"{base}.reshape({literal(wanted)})"
 
 
-def is_reshape(view: View) -> bool:
+def _is_reshape(view: View) -> bool:
     keeps_partitions = len(view.shape) > 1 and view.rows == view.tensor.shape[0]
     return (
         view.is_whole
@@ -121,7 +121,7 @@ def _indexable(view: View, variable: Variable) -> tuple[str, int]:
     if view.dtype is not view.tensor.dtype:
         base, shape = _reinterpreted(base, shape, view)
     dense = row_major_strides(shape)
-    dims = [0] if view.index.per_row else range(len(shape))
+    dims = range(1 if on_chip else 0, 1 if view.index.per_row else len(shape))
     if matching := [(shape[dim], dim) for dim in dims if dense[dim] == stride]:
         return base, max(matching)[1]
     partitions = shape[:1] if on_chip else ()

@@ -105,7 +105,7 @@ class World:
 
 
 def ring_order(size: int, channel: int, seed: int | None) -> tuple[int, ...]:
-    """Off Neuron, a group's indices in ring order: each sends to the next, the last to the first."""
+    """Off Neuron, a group's indices in ring order: each sends to the next, and so round."""
     if seed is None:
         return tuple(range(size))
     # RandomState's stream is frozen, so a seed means the same ring under every NumPy.

@@ -47,7 +47,7 @@ def _name_of(value: object) -> str | None:
     if value is None:  # NumPy reads None as float64.
         return None
     try:
-        return np.dtype(value).name  # type: ignore[call-overload,no-any-return]
+        return np.dtype(value).name  # type: ignore[call-overload]
     except (TypeError, ValueError):
         return None
 

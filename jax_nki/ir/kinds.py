@@ -32,7 +32,7 @@ def _number(value: Any, expected: str) -> int | float:
     if isinstance(value, numbers.Integral | np.bool_):
         return int(value)
     if isinstance(value, numbers.Real | np.generic):
-        return float(value)  # type: ignore[arg-type]
+        return float(value)
     raise Mismatch(expected)
 
 

@@ -11,6 +11,7 @@ def _named(names: str) -> frozenset[Operator]:
     return frozenset(map(Operator, names.split()))
 
 
+EQUAL = Operator("equal")
 BITWISE = _named("bitwise_and bitwise_or bitwise_xor left_shift right_shift invert")
 COMPARISONS = _named("equal not_equal less less_equal greater greater_equal")
 ARITHMETIC = COMPARISONS | _named(

@@ -172,5 +172,5 @@ def _in_order(hint: NoReorder) -> Iterator[None]:
 
 
 def no_reorder() -> contextlib.AbstractContextManager[None]:
-    """Tells AWS's scheduler to keep a block's instructions in order. No dynamic loop may be in it."""
+    """Tells AWS's scheduler to keep a block in order. No dynamic loop may be inside it."""
     return _in_order(NoReorder(user_location()))

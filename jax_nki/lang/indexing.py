@@ -88,7 +88,7 @@ def _scaled(index: Index, stride: int) -> Any:
 
 
 def index_view(view: View, key: Any) -> View:
-    """`view[key]`, as NumPy reads it, except that a tile keeps its partitions and two dimensions."""
+    """`view[key]`, as NumPy reads it, but a tile keeps its partitions and two dimensions."""
     keys = key if type(key) is tuple else (key,)
     if len(keys) != len(view.shape) or any(each is None or each is ... for each in keys):
         keys = _spell_out(keys, view)

@@ -36,7 +36,8 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Any
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, RunTimeInteger | numbers.Real):
             return NotImplemented
-        return scalar_alu(*((other, self) if reflected else (self, other)), _Named(name))
+        first, second = (other, self) if reflected else (self, other)
+        return scalar_alu(first, second, _Named(name))
 
     return method
 

@@ -198,7 +198,7 @@ def affine_select(
     channel_multiplier: Int,
     on_true_tile: SbufIn,
     on_false_value: Constant,
-    cmp_op: ComparisonOp = Operator("equal"),
+    cmp_op: ComparisonOp = operators.EQUAL,
     offset: Int = 0,
     name: Name | None = None,
 ) -> Findings:

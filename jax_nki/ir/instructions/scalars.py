@@ -1,4 +1,4 @@
-"""Instructions on registers and `NkiScalar`s. Those that return one have an `Instruction.result`."""
+"""Instructions on registers and `NkiScalar`s. What one returns is its `Instruction.result`."""
 
 from __future__ import annotations
 

@@ -1,0 +1,112 @@
+"""A kernel function with everything fixed but its tensors' values."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_nki.backends.neuron import sdk
+from jax_nki.ir.chips import Target
+from jax_nki.ir.dtypes import as_dtype
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.program import Program
+from jax_nki.lang.recorder import Check, TensorType, record
+
+
+class TensorSlot:
+    """Stands for a tensor among the leaves of a call's arguments."""
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Specialization:
+    """One way of calling a kernel. It is compared by identity, as a primitive's parameter.
+
+    Attributes:
+      tree, leaves: The call's `(args, kwargs)`, with `TensorSlot` in each tensor's place.
+      reference: A JAX function of the same signature.
+      out_shape: The results' types, if declared. The kernel is then recorded only when needed.
+      is_generated: Whether AWS's compiler must be given the printed program, because the function
+        is not plain NKI or because AWS's cache, which ignores globals, could be stale.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    tree: Any
+    leaves: Sequence[Any]
+    input_types: Sequence[TensorType]
+    target: Target
+    check: Check = "error"
+    reference: Callable[..., Any] | None = None
+    out_shape: Any = None
+    is_generated: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def has_out_shape(self) -> bool:
+        return self.out_shape is not None
+
+    def arguments(self, tensors: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments, with copies of the static ones, since a kernel may change them."""
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is TensorSlot else copied(leaf) for leaf in self.leaves]
+        args, kwargs = jax.tree.unflatten(self.tree, leaves)
+        return args, kwargs
+
+    def inline(self, *tensors: Any) -> list[Any]:
+        """Runs the function within the current recording, and returns its results' leaves."""
+        with sdk.recording_with_our_nki(self.function) as translated:
+            args, kwargs = translated(self.arguments(tensors))
+            results, self._recorded_tree = jax.tree.flatten(self.function(*args, **kwargs))
+        return results
+
+    @functools.cached_property
+    def program(self) -> Program:
+        program = record(self.name, self.inline, self.input_types, self.target, self.check)
+        if self.has_out_shape:
+            returned = [(view.shape, as_dtype(view.dtype.storage)) for view in program.outputs]
+            self.check_results("the kernel", returned)
+        return program
+
+    @property
+    def output_tree(self) -> Any:
+        if self.has_out_shape:
+            return jax.tree.structure(self.out_shape)
+        return self.program and self._recorded_tree
+
+    @functools.cached_property
+    def output_types(self) -> list[TensorType]:
+        if self.has_out_shape:
+            return [(tuple(x.shape), as_dtype(x.dtype)) for x in jax.tree.leaves(self.out_shape)]
+        return [(view.shape, view.dtype) for view in self.program.outputs]
+
+    def check_results(self, source: str, found: Sequence[tuple[Sequence[int], Any]]) -> None:
+        """Holds what `source` returned to `output_types`."""
+        expected = [(shape, dtype.storage) for shape, dtype in self.output_types]
+        if [(tuple(shape), dtype) for shape, dtype in found] != expected:
+            origin = "out_shape says" if self.has_out_shape else "the kernel returns"
+            raise KernelError(
+                f"{source} returns {_spelled(found)}, but {origin} {_spelled(expected)}; "
+                "make their shapes and dtypes agree",
+                self.name,
+            )
+
+
+def _spelled(types: Sequence[tuple[Sequence[int], Any]]) -> str:
+    return "(" + ", ".join(f"{dtype}{list(shape)}" for shape, dtype in types) + ")"
+
+
+def copied(value: Any) -> Any:
+    """A deep copy of a static argument, where it has state that could change and can be copied."""
+    if value is None or type(value) is object or callable(value):
+        return value
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, copy.Error):
+        return value

@@ -1,0 +1,1 @@
+"""Plain NKI source. Nothing here imports anything but `nki` and its neighbours."""

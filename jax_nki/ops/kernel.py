@@ -1,0 +1,181 @@
+"""`kernel_p`: one call of an NKI kernel, repeated over the lanes that `vmap` has added."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+
+from jax_nki.backends import cpu, neuron
+from jax_nki.backends.specialization import Specialization
+from jax_nki.backends.world import World
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.lanes import Lanes
+from jax_nki.modes import Mode
+from jax_nki.ops import sharding
+from jax_nki.ops.lowering import new_primitive, register_lowering, runs_kernel
+
+kernel_p = new_primitive("nki_kernel", multiple_results=True)
+
+
+def call(kernel: Specialization, operands: Sequence[Any], mode: Mode) -> Any:
+    """Binds `kernel_p`, and returns the results in the kernel's own structure."""
+    if kernel.has_out_shape:
+        declared = [getattr(x, "manual_axis_type", None) for x in jax.tree.leaves(kernel.out_shape)]
+        axes = frozenset().union(*(each.varying for each in declared if each is not None))
+    else:
+        axes = World.current().axes_crossed(kernel.program)
+    results = kernel_p.bind(
+        *operands,
+        kernel=kernel,
+        lanes=Lanes.single(len(operands)),
+        varying=sharding.tracked_axes(axes),
+        mode=mode,
+    )
+    return jax.tree.unflatten(kernel.output_tree, results)
+
+
+@kernel_p.def_abstract_eval
+def _abstract_eval(
+    *operands: Any, kernel: Specialization, lanes: Lanes, varying: frozenset[Hashable], mode: Mode
+) -> list[Any]:
+    sharding.refuse_sharded(f"kernel '{kernel.name}'", operands)
+    varying |= sharding.varying_axes(*operands)
+    return [
+        sharding.result_type(lanes.shape + shape, dtype.storage, operands, varying)
+        for shape, dtype in kernel.output_types
+    ]
+
+
+def _batch(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, lanes: Lanes, **params: Any
+) -> tuple[Sequence[Any], Sequence[int | None]]:
+    mapped = [dim is not None for dim in dims]
+    if any(mapped):
+        lanes = lanes.with_outer(axis.size, mapped)
+        operands = [
+            x if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(operands, dims, strict=True)
+        ]
+    results = kernel_p.bind(*operands, lanes=lanes, **params)
+    return results, [0 if any(mapped) else None] * len(results)
+
+
+def _reference(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> list[Any]:
+    def one_lane(*tensors: Any) -> list[Any]:
+        assert kernel.reference is not None
+        args, kwargs = kernel.arguments(tensors)
+        results = [jnp.asarray(x) for x in jax.tree.leaves(kernel.reference(*args, **kwargs))]
+        kernel.check_results("reference", [(x.shape, x.dtype) for x in results])
+        return results
+
+    function: Callable[..., list[Any]] = one_lane
+    for dim in reversed(range(len(lanes.shape))):
+        function = jax.vmap(function, tuple(0 if has[dim] else None for has in lanes.mapped))
+    return function(*operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    kernel: Specialization = params["kernel"]
+    results = kernel_p.bind(*primals, **params)
+    inexact = [jnp.issubdtype(result.dtype, jnp.inexact) for result in results]
+    outputs: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    if not moving or not any(inexact):
+        return results, outputs
+    if kernel.reference is None:
+        raise KernelError(
+            "it has no derivative; pass reference= (a JAX function of the same signature) to "
+            "jax_nki.kernel, or wrap the call in jax.custom_vjp",
+            kernel.name,
+        )
+
+    def of_moving(*values: Any) -> list[Any]:
+        operands = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
+        return _reference(*operands.values(), **params)
+
+    with params["mode"].restored():
+        _, found = jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+    for i, result in enumerate(results):
+        if inexact[i]:
+            outputs[i] = sharding.vary(found[i], sharding.varying_axes(jax.typeof(result)))
+    return results, outputs
+
+
+def _with_own_copies(
+    kernel: Specialization, operands: Sequence[Any], lanes: Lanes
+) -> tuple[list[Any], Lanes]:
+    """Gives each lane its own copy of every input that the kernel writes to."""
+    operands, mapped = list(operands), list(lanes.mapped)
+    for i in kernel.program.written_inputs:
+        shared = [dim for dim, has in enumerate(mapped[i]) if not has]
+        shape = lanes.shape + kernel.input_types[i][0]
+        operands[i] = jnp.broadcast_to(jnp.expand_dims(operands[i], shared), shape)
+        mapped[i] = (True,) * len(lanes.shape)
+    return operands, Lanes(lanes.shape, tuple(mapped))
+
+
+def _on_cpu(*operands: Any, kernel: Specialization, lanes: Lanes, mode: Mode, **_: Any) -> Any:
+    copies, lanes = _with_own_copies(kernel, operands, lanes)
+    world = World.current()
+    return cpu.run(kernel.program, copies, lanes=lanes, world=world, ring_seed=mode.ring_seed)
+
+
+def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> Any:
+    copies = list(operands)
+    if not kernel.has_out_shape:
+        copies, lanes = _with_own_copies(kernel, operands, lanes)
+    return neuron.run(kernel, copies, lanes=lanes, world=World.current())
+
+
+def _no_lanes(avals: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
+    return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+def _check_declared_axes(kernel: Specialization, avals: Sequence[Any]) -> None:
+    """With `out_shape`, the results were typed before the kernel's collectives were known."""
+    crossed = sharding.tracked_axes(World.current().axes_crossed(kernel.program))
+    if avals and (missing := crossed - sharding.varying_axes(*avals)):
+        raise KernelError(
+            f"its results vary along the mesh axes {sorted(map(str, missing))}, but no argument "
+            "does; say so in out_shape's manual_axis_type, or jax.lax.pcast an argument",
+            kernel.name,
+        )
+
+
+def _choose(
+    ctx: mlir.LoweringRuleContext,
+    platform: str,
+    *,
+    kernel: Specialization,
+    lanes: Lanes,
+    mode: Mode,
+    **_: Any,
+) -> Callable[..., Any]:
+    if lanes.total == 0:
+        return functools.partial(_no_lanes, ctx.avals_out)
+    if kernel.reference is not None and not runs_kernel(platform, mode):
+        return _reference
+    if platform == "cpu":
+        if kernel.has_out_shape:
+            _check_declared_axes(kernel, ctx.avals_out)
+        return _on_cpu
+    if platform != "neuron":
+        raise NotImplementedError(
+            f"kernel '{kernel.name}' runs on Neuron and on CPU, not on {platform}; pass "
+            "reference= to jax_nki.kernel, or place its arguments on a CPU device"
+        )
+    mode.require_target()
+    if not kernel.has_out_shape and (uses := kernel.program.rank_uses):
+        groups = [use.groups for use in uses if use.groups and not use.are_pairs]
+        neuron.check_mesh(ctx, World.current(), mode.target, groups)
+    return _on_neuron
+
+
+batching.fancy_primitive_batchers[kernel_p] = _batch
+ad.primitive_jvps[kernel_p] = _jvp
+register_lowering(kernel_p, _choose)

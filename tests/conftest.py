@@ -1,0 +1,17 @@
+"""Every test runs on 8 CPU devices, with JAX's strictest promotion rules."""
+
+import jax
+import pytest
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+import jax_nki  # noqa: E402, F401 (makes `import nki` work in every test module)
+
+
+@pytest.fixture(autouse=True)
+def no_neuron_variables(monkeypatch):
+    monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)
+    monkeypatch.delenv("NEURON_LOGICAL_NC_CONFIG", raising=False)

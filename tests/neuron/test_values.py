@@ -13,6 +13,10 @@ import nki.isa as nisa
 import nki.language as nl
 from jax_nki.backends import neuron
 from jax_nki.backends.world import World
+from jax_nki.ir.chips import CHIPS, Target
+from jax_nki.ir.lanes import Lanes
+from jax_nki.ir.printer import print_program
+from jax_nki.lang.recorder import record
 
 X = np.random.default_rng(0).integers(1, 99, (2, 3, 4, 8)).astype(np.float32)
 
@@ -168,3 +172,16 @@ def test_lanes_of_a_kernel_with_out_shape(double):
     kernel = jax_nki.kernel(difference, out_shape=jax.ShapeDtypeStruct((4, 8), jnp.float32))
     fun = jax.vmap(jax.vmap(kernel, (0, 0)), (0, None))
     assert_gives(double, fun, (X, X[1]), X - X[1])
+
+
+def test_a_batched_print_stands_alone():
+    def body(x, shared):
+        return [x.reshape((32,)), shared, stored(nl.load(x)).view(nl.uint16)]
+
+    program = record("alone", body, [((4, 8), nl.float32)] * 2, Target(CHIPS["trn2"], 1))
+    module = {}
+    exec(print_program(program, Lanes((3,), ((True,), (False,)))), module)
+    flat, repeated, halves = jax_nki.kernel(module["alone"])(X[0], X[1, 0])
+    np.testing.assert_array_equal(flat, X[0].reshape(3, 32), strict=True)
+    np.testing.assert_array_equal(repeated, np.stack([X[1, 0]] * 3), strict=True)
+    np.testing.assert_array_equal(halves, X[0].view(np.uint16), strict=True)

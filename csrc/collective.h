@@ -1,0 +1,46 @@
+// A device's side of a collective: packing what it sends and unpacking what arrives. XLA moves the
+// bytes, so who sends to whom is known only to `jax_nki/backends/cpu/exchanges.py`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "arguments.h"
+#include "core.h"
+#include "operators.h"
+
+namespace jax_nki {
+
+struct Bytes {
+  std::byte* data;
+  int64_t size;
+};
+
+class Collective {
+ public:
+  explicit Collective(const Arguments& args);
+
+  void Send(Core& core, Bytes outbox) const;
+  void Receive(Core& core, Bytes inbox) const;
+
+  int64_t exchange;    // Which movement of bytes it waits for.
+  int64_t sharing;     // If not 0, cores that meet with the same value do it once between them.
+  int64_t sent_bytes;  // For the profile.
+
+ private:
+  struct Transfer {
+    View source;
+    std::optional<View> second_source;
+    View dst;
+    const Operator<float>* combine;
+    const Operator<float>* fold;
+    int64_t parts;  // How many times as large as `dst` the arrival is.
+    int64_t outbox_offset, inbox_offset;
+  };
+
+  std::vector<Transfer> transfers_;
+};
+
+}  // namespace jax_nki

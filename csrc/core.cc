@@ -1,0 +1,112 @@
+#include "core.h"
+
+#include <algorithm>
+#include <string>
+
+#include "errors.h"
+
+namespace jax_nki {
+namespace {
+
+std::string Subject(const View& view, int64_t row, int64_t index) {
+  const std::string which = view.has_index_per_row() ? Concat("row ", row, " of ") : "";
+  return Concat(which, view.name, " is out of bounds: index ", index);
+}
+
+// Whether a guard lets the row be copied.
+bool Admits(const View& view, const Guard& guard, int64_t row, int64_t index, OutOfBounds mode) {
+  if (0 <= index && index <= guard.extent - guard.length) return true;
+  if (mode == OutOfBounds::kSkip && (index < 0 || index >= guard.extent)) return false;
+  const std::string length = guard.length > 1 ? Concat(" with length ", guard.length) : "";
+  Throw<Fault>(Subject(view, row, index), length, ", dimension ", guard.dim, " of size ",
+               guard.extent, ", in ", view.addressing->tensor, "; keep the index from 0 to ",
+               guard.extent - guard.length);
+}
+
+// The element at which `pattern` starts for this index, or kSkipped.
+int64_t Start(const View& view, const Pattern& pattern, int64_t row, int64_t index,
+              OutOfBounds mode) {
+  const int64_t stride = view.addressing->index->stride, size = view.tensor_size();
+  int64_t shift;
+  const bool is_huge = __builtin_mul_overflow(index, stride, &shift) || shift < -4 * kMaxExtent ||
+                       shift > 4 * kMaxExtent;
+  const int64_t start = is_huge ? -1 : view.offset + shift;
+  if (mode == OutOfBounds::kSkip && (index < 0 || start < 0 || start >= size)) {
+    return Region::kSkipped;
+  }
+  const int64_t low = start + pattern.low(), high = start + pattern.high();
+  if (0 <= low && high < size) return start;
+  const std::string reach = is_huge ? "far outside" : Concat("elements ", low, " to ", high, " of");
+  Throw<Fault>(Subject(view, row, index), " reaches ", reach, " ", view.addressing->tensor,
+               ", which has ", size, " elements; ",
+               mode == OutOfBounds::kSkip
+                   ? "oob_mode.skip drops only what starts outside, so pad the tensor"
+                   : "keep the index in range, or give a DMA oob_mode=nisa.oob_mode.skip");
+}
+
+}  // namespace
+
+int64_t Core::Get(const Scalar& scalar) const {
+  const Register* reg = std::get_if<Register>(&scalar);
+  return reg ? Get(*reg) : std::get<int64_t>(scalar);
+}
+
+void Core::Set(Register reg, int64_t value) {
+  alignas(int64_t) std::byte narrow[sizeof(int64_t)];
+  reg.dtype->from_integer(&value, narrow, 1);
+  reg.dtype->to_integer(narrow, &device.registers[reg.id], 1);
+}
+
+// One index stands for all `n`. They are copied, since the instruction may overwrite them.
+const int64_t* Core::Indices(const IndexSource& source, int64_t n) {
+  int64_t* indices = scratch.Take<int64_t>(n);
+  const View* view = std::get_if<View>(&source);
+  if (view == nullptr) {
+    std::fill_n(indices, n, Get(std::get<Register>(source)));
+  } else if (view->size() == 1) {
+    std::fill_n(indices, n, int64_t{*Read(Resolve(*view), 0, 1, indices)});
+  } else if (const int64_t* read = Read(Resolve(*view), 0, n, indices); read != indices) {
+    std::copy_n(read, n, indices);
+  }
+  return indices;
+}
+
+Region Core::Resolve(const View& view, OutOfBounds mode) {
+  const bool per_row = view.has_index_per_row();
+  Region region = {Address(*view.tensor), view.dtype,
+                   per_row ? view.layout->row : view.layout->whole, view.tensor->writable};
+  if (!view.addressing) {
+    region.base += view.offset * view.dtype->itemsize;
+    return region;
+  }
+
+  const int64_t rows = per_row ? view.rows() : 1;
+  int64_t* starts = scratch.Take<int64_t>(rows);
+  std::fill_n(starts, rows, view.offset);
+  const auto for_each_kept_row = [&](const IndexSource& source, auto visit) {
+    const int64_t* indices = Indices(source, rows);
+    for (int64_t row = 0; row < rows; ++row) {
+      if (starts[row] != Region::kSkipped) visit(row, indices[row]);
+    }
+  };
+  for (const Guard& guard : view.addressing->guards) {
+    for_each_kept_row(guard.source, [&](int64_t row, int64_t index) {
+      if (!Admits(view, guard, row, index, mode)) starts[row] = Region::kSkipped;
+    });
+  }
+  if (view.addressing->index) {
+    for_each_kept_row(view.addressing->index->source, [&](int64_t row, int64_t index) {
+      starts[row] = Start(view, region.pattern, row, index, mode);
+    });
+  }
+
+  if (rows == 1 && starts[0] != Region::kSkipped) {
+    region.base += starts[0] * view.dtype->itemsize;
+  } else {
+    region.starts = starts;
+    region.repeats = rows;
+  }
+  return region;
+}
+
+}  // namespace jax_nki

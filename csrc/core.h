@@ -1,0 +1,65 @@
+// A NeuronCore, as an instruction sees it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "region.h"
+#include "scratch.h"
+#include "view.h"
+
+namespace jax_nki {
+
+inline constexpr int kPartitions = 128;
+
+// What a core keeps between instructions, beside tensors and registers. It lives in the workspace
+// buffer, and is zero when a lane begins.
+struct CoreState {
+  int64_t pc;  // The next instruction.
+  float scalar_accumulators[kPartitions];
+  float vector_accumulators[kPartitions];
+};
+
+// What the cores of one device share during a call.
+struct Device {
+  std::vector<std::byte*> buffers;  // By Tensor::buffer, for the current lane.
+  int64_t* registers = nullptr;
+  std::vector<int32_t> rank_answers;  // What each rank query returns here.
+  bool has_received_poison = false;
+  int64_t skipped_hbm_bytes = 0;
+};
+
+enum class OutOfBounds { kFault, kSkip };
+
+class Core {
+ public:
+  Core(Device& shared, CoreState& own) : device(shared), state(own) {}
+
+  // The memory that a view names now. This is where run-time addresses are checked.
+  Region Resolve(const View& view, OutOfBounds mode = OutOfBounds::kFault);
+
+  // The same, for an operand that is read while `dst` is written.
+  Region Source(const View& view, const Region& dst, OutOfBounds mode = OutOfBounds::kFault) {
+    return Unaliased(Resolve(view, mode), dst, scratch);
+  }
+
+  std::byte* Address(const Tensor& tensor) const {
+    return device.buffers[tensor.buffer] + tensor.offset;
+  }
+
+  int64_t Get(Register reg) const { return device.registers[reg.id]; }
+  int64_t Get(const Scalar& scalar) const;
+
+  // Wraps `value` to the register's dtype.
+  void Set(Register reg, int64_t value);
+
+  Device& device;
+  CoreState& state;
+  Scratch scratch;
+
+ private:
+  const int64_t* Indices(const IndexSource& source, int64_t n);
+};
+
+}  // namespace jax_nki

@@ -1,0 +1,186 @@
+// Instructions that make each element of a tile from the same element of others.
+
+#include <utility>
+
+#include "activations.h"
+#include "blocks.h"
+#include "instruction.h"
+
+namespace jax_nki {
+namespace {
+
+bool IsWordInSbuf(const View& view) {
+  return view.dtype->is_integer() && view.dtype->itemsize == 4 &&
+         view.tensor->space != Space::kPsum;
+}
+
+template <class T>
+Step TensorTensor(const Arguments& args, const Operator<T>* op, bool as_bits) {
+  const View dst = args.view("dst"), first = args.view("data1"), second = args.view("data2");
+  RequireSameTile(first, dst);
+  RequireSameTile(second, dst);
+  return [=](Core& core) {
+    const Region to = core.Resolve(dst), a = core.Source(first, to), b = core.Source(second, to);
+    Combine(*op, to, as_bits ? a.Bits() : a, as_bits ? b.Bits() : b, core.scratch);
+  };
+}
+
+// One of an instruction's `opN`, `operandN` and `reverseN`.
+template <class T>
+struct Stage {
+  Stage(const Arguments& args, int64_t n, const Operator<T>* function, int64_t rows)
+      : op(function),
+        operand(args[Concat("operand", n)], rows),
+        reverse(args[Concat("reverse", n)].flag() && !args[Concat("operand", n)].is_none()) {
+    Require(op != nullptr, "op", n, " is not of the same kind as op0");
+  }
+
+  const Operator<T>* op;
+  PerRow<T> operand;
+  bool reverse;
+};
+
+// The ALU is 32 bits wide, so what the first bitwise operator shifts out is lost to the second.
+void KeepLowWord(int64_t* values, int64_t n) {
+  for (int64_t i = 0; i < n; ++i) values[i] &= 0xffffffff;
+}
+
+template <class T, class Find>
+Step TensorScalar(const Arguments& args, Find find) {
+  const View dst = args.view("dst"), data = args.view("data");
+  RequireSameTile(data, dst);
+  std::vector<Stage<T>> stages = {{args, 0, find(args["op0"].text()), dst.rows()}};
+  if (const std::string_view op1 = args["op1"].text(); !op1.empty() && op1 != "bypass") {
+    stages.emplace_back(args, 1, find(op1), dst.rows());
+  }
+  return [=](Core& core) {
+    constexpr bool kIsBitwise = std::is_integral_v<T>;
+    const Region to = core.Resolve(dst), source = core.Source(data, to);
+    const Region from = kIsBitwise ? source.Bits() : source;
+    T* operands[2] = {};
+    for (size_t i = 0; i < stages.size(); ++i) operands[i] = stages[i].operand.Load(core);
+    Blocks blocks(dst, core.scratch);
+    T* buffer = blocks.Buffer<T>();
+    blocks.ForEach([&](const Block& block) {
+      const T* in = Read(from, block, buffer);
+      T* out = Destination(to, block, buffer);
+      for (size_t i = 0; i < stages.size(); ++i, in = out) {
+        ApplyByRow(*stages[i].op, stages[i].reverse, block, in, operands[i], out);
+        if constexpr (kIsBitwise) {
+          if (data.dtype->itemsize <= 4) KeepLowWord(out, block.size);
+        }
+      }
+      Write(to, block, out);
+    });
+  };
+}
+
+NKI_INSTRUCTION(tensor_copy) {
+  const View dst = args.view("dst"), src = args.view("src");
+  RequireSameTile(src, dst);
+  return [=](Core& core) {
+    const Region to = core.Resolve(dst);
+    Copy(to, core.Source(src, to));
+  };
+}
+
+NKI_INSTRUCTION(memset) {
+  const View dst = args.view("dst");
+  return [=, bits = args["value"].bits(*dst.dtype)](Core& core) { Fill(core.Resolve(dst), bits); };
+}
+
+NKI_INSTRUCTION(tensor_tensor) {
+  const std::string_view name = args["op"].text();
+  if (const auto* bitwise = BitwiseOperator(name)) return TensorTensor(args, bitwise, true);
+  const bool is_exact = IsWordInSbuf(args.view("dst")) && IsWordInSbuf(args.view("data1")) &&
+                        IsWordInSbuf(args.view("data2")) && args["engine"].text() != "vector";
+  if (is_exact && IntegerOperator(name)) return TensorTensor(args, IntegerOperator(name), false);
+  return TensorTensor(args, &FloatOperator(name), false);
+}
+
+NKI_INSTRUCTION(tensor_scalar) {
+  if (BitwiseOperator(args["op0"].text())) return TensorScalar<int64_t>(args, BitwiseOperator);
+  return TensorScalar<float>(args, [](std::string_view name) { return &FloatOperator(name); });
+}
+
+NKI_INSTRUCTION(scalar_tensor_tensor) {
+  const View dst = args.view("dst"), data = args.view("data"), other = args.view("operand1");
+  RequireSameTile(data, dst);
+  RequireSameTile(other, dst);
+  const Stage<float> first(args, 0, &FloatOperator(args["op0"].text()), dst.rows());
+  const Operator<float>* second = &FloatOperator(args["op1"].text());
+  return [=, reverse = args["reverse1"].flag()](Core& core) {
+    const Region to = core.Resolve(dst), from = core.Source(data, to),
+                 with = core.Source(other, to);
+    const float* operand = first.operand.Load(core);
+    Blocks blocks(dst, core.scratch);
+    float *partial = blocks.Buffer<float>(), *buffer = blocks.Buffer<float>();
+    blocks.ForEach([&](const Block& block) {
+      ApplyByRow(*first.op, first.reverse, block, Read(from, block, partial), operand, partial);
+      const float* tile = Read(with, block, buffer);
+      float* out = Destination(to, block, buffer);
+      second->pairwise(reverse ? tile : partial, reverse ? partial : tile, out, block.size);
+      Write(to, block, out);
+    });
+  };
+}
+
+NKI_INSTRUCTION(activation) {
+  const View dst = args.view("dst"), data = args.view("data");
+  RequireSameTile(data, dst);
+  const Activation function = ActivationNamed(args["op"].text());
+  const PerRow<float> scale(args["scale"], dst.rows(), 1), bias(args["bias"], dst.rows());
+  const bool has_scale = !scale.is_constant(1), has_bias = !args["bias"].is_none();
+  const Operator<float>*multiply = &FloatOperator("multiply"), *add = &FloatOperator("add");
+
+  const std::string_view command = args["reduce_cmd"].text();
+  const bool resets = command == "reset" || command == "reset_reduce";
+  const bool reduces = command == "reduce" || command == "reset_reduce";
+  const std::optional<View> result = args["reduce_res"].optional_view();
+  if (result) RequireTile(*result, dst.rows(), 1);
+  Require(dst.rows() <= kPartitions || !(reduces || result), "it reduces over ", kPartitions,
+          " partitions");
+
+  return [=](Core& core) {
+    const Region to = core.Resolve(dst), from = core.Source(data, to);
+    const std::optional<Region> totals_to =
+        result ? core.Resolve(*result) : std::optional<Region>();
+    const float *scales = scale.Load(core), *biases = bias.Load(core);
+    float* totals = core.state.scalar_accumulators;
+    if (resets) std::fill_n(totals, kPartitions, 0.0f);
+    Blocks blocks(dst, core.scratch);
+    float* buffer = blocks.Buffer<float>();
+    blocks.ForEach([&](const Block& block) {
+      const float* in = Read(from, block, buffer);
+      if (has_scale) ApplyByRow(*multiply, false, block, std::exchange(in, buffer), scales, buffer);
+      if (has_bias) ApplyByRow(*add, false, block, std::exchange(in, buffer), biases, buffer);
+      float* out = Destination(to, block, buffer);
+      function(in, out, block.size);
+      if (reduces) {
+        float sums[kPartitions];
+        add->reduce(out, sums, block.rows, block.columns);
+        add->pairwise(totals + block.row, sums, totals + block.row, block.rows);
+      }
+      Write(to, block, out);
+    });
+    if (totals_to) Write(*totals_to, 0, dst.rows(), totals);
+  };
+}
+
+NKI_INSTRUCTION(reciprocal) {
+  const View dst = args.view("dst"), data = args.view("data");
+  RequireSameTile(data, dst);
+  return [=, function = ActivationNamed("reciprocal")](Core& core) {
+    const Region to = core.Resolve(dst), from = core.Source(data, to);
+    Blocks blocks(dst, core.scratch);
+    float* buffer = blocks.Buffer<float>();
+    blocks.ForEach([&](const Block& block) {
+      float* out = Destination(to, block, buffer);
+      function(Read(from, block, buffer), out, block.size);
+      Write(to, block, out);
+    });
+  };
+}
+
+}  // namespace
+}  // namespace jax_nki

@@ -1,0 +1,71 @@
+#include "journal.h"
+
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <utility>
+
+namespace jax_nki {
+
+void Segment::Add(int64_t core, int64_t begin, int64_t end) {
+  if (begin == end) return;
+  Span* last = spans.empty() ? nullptr : &spans.back();
+  if (last && last->core == core && last->begin == begin && last->end == end) {
+    ++last->repeat;
+  } else {
+    spans.push_back({core, begin, end, 1});
+  }
+}
+
+namespace journal {
+namespace {
+
+// Faults that nobody collects must not fill memory, or the terminal.
+constexpr size_t kMaxFaults = 256;
+
+struct Journal {
+  std::mutex mutex;
+  std::vector<std::string> faults;
+  std::vector<int64_t> segments;
+  std::atomic<bool> recording = false;
+  std::atomic<int64_t> calls = 0;
+};
+
+// Never destroyed, since XLA's threads may outlive static destructors.
+Journal& shared = *new Journal;
+
+}  // namespace
+
+void RecordFault(const std::string& message) {
+  const std::lock_guard lock(shared.mutex);
+  if (shared.faults.size() == kMaxFaults) return;
+  shared.faults.push_back(message);
+  std::fprintf(stderr, "jax_nki: %s\n", message.c_str());
+}
+
+std::vector<std::string> TakeFaults() {
+  const std::lock_guard lock(shared.mutex);
+  return std::exchange(shared.faults, {});
+}
+
+int64_t NewCall() { return shared.calls++; }
+void SetRecording(bool on) { shared.recording = on; }
+bool IsRecording() { return shared.recording; }
+
+void RecordSegment(const Segment& segment) {
+  const std::lock_guard lock(shared.mutex);
+  std::vector<int64_t>& out = shared.segments;
+  out.insert(out.end(), {segment.call, segment.digest, segment.device, segment.skipped_hbm_bytes,
+                         segment.sent_bytes, static_cast<int64_t>(segment.spans.size())});
+  for (const Span& span : segment.spans) {
+    out.insert(out.end(), {span.core, span.begin, span.end, span.repeat});
+  }
+}
+
+std::vector<int64_t> TakeSegments() {
+  const std::lock_guard lock(shared.mutex);
+  return std::exchange(shared.segments, {});
+}
+
+}  // namespace journal
+}  // namespace jax_nki

@@ -1,0 +1,43 @@
+// What the executor tells Python about the calls that it has run: faults, and for a profile, which
+// instructions ran. Results never depend on any of it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace jax_nki {
+
+// One core ran instructions `begin` to `end`, `repeat` times over.
+struct Span {
+  int64_t core, begin, end, repeat;
+};
+
+// What one device did between two collectives.
+struct Segment {
+  int64_t call = 0;  // The same for all the segments of one kernel call.
+  int64_t digest = 0;
+  int64_t device = 0;
+  int64_t skipped_hbm_bytes = 0;
+  int64_t sent_bytes = 0;
+  std::vector<Span> spans;
+
+  void Add(int64_t core, int64_t begin, int64_t end);
+};
+
+namespace journal {
+
+// Prints the message, and keeps it for TakeFaults.
+void RecordFault(const std::string& message);
+std::vector<std::string> TakeFaults();
+
+int64_t NewCall();
+void SetRecording(bool on);
+bool IsRecording();
+void RecordSegment(const Segment& segment);
+
+// For each segment: its five integers, how many spans it has, and those spans.
+std::vector<int64_t> TakeSegments();
+
+}  // namespace journal
+}  // namespace jax_nki

@@ -1,0 +1,285 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <string>
+
+#include "errors.h"
+#include "journal.h"
+
+namespace jax_nki {
+namespace {
+
+// The head of the workspace. The registers follow it, and then the arena.
+struct State {
+  int64_t digest;
+  int64_t call;
+  int64_t lane;
+  int64_t pending;
+  int64_t sender;  // The core whose collective is pending.
+  int64_t has_received_poison;
+  CoreState cores[kMaxCores];
+};
+
+int64_t ArenaOffset(const Program& program) {
+  return (sizeof(State) + program.register_count * sizeof(int64_t) + 63) / 64 * 64;
+}
+
+int64_t CountLanes(const Program& program, const Call& call) {
+  int64_t lanes = 1;
+  for (int64_t size : call.lane_shape) {
+    Require(1 <= size && size <= INT32_MAX / lanes, "the number of lanes is out of range");
+    lanes *= size;
+  }
+  Require(call.lane_strides.size() == program.input_count * call.lane_shape.size(),
+          "the lanes do not suit the inputs");
+  for (int64_t stride : call.lane_strides) {
+    Require(0 <= stride && stride <= lanes, "a lane's stride is out of range");
+  }
+  return lanes;
+}
+
+// Which of a buffer's per-lane tensors a lane uses.
+int64_t Slot(const Program& program, const Call& call, int64_t buffer, int64_t lane) {
+  if (buffer >= program.input_count) return lane;
+  const int64_t rank = call.lane_shape.size();
+  int64_t slot = 0;
+  for (int64_t dim = rank - 1; dim >= 0; lane /= call.lane_shape[dim--]) {
+    slot += lane % call.lane_shape[dim] * call.lane_strides[buffer * rank + dim];
+  }
+  return slot;
+}
+
+State& CheckedState(const Program& program, const Call& call, int64_t lanes) {
+  Require(call.workspace.size >= WorkspaceBytes(program), "the workspace is too small");
+  Require(call.buffers.size() == program.buffers.size(), "the number of buffers is wrong");
+  for (size_t i = 0; i < call.buffers.size(); ++i) {
+    const int64_t each = program.buffers[i].lane_bytes, size = call.buffers[i].size;
+    Require(each == 0 || Slot(program, call, i, lanes - 1) < size / each, "buffer ", i, " has ",
+            size, " bytes, too few for its lanes of ", each);
+  }
+  State& state = *reinterpret_cast<State*>(call.workspace.data);
+  if (call.command == Command::kStart) {
+    state = {program.digest, journal::NewCall(), 0, kFinished, 0, false, {}};
+  }
+  const int64_t cores = program.cores.size();
+  bool is_sound = state.digest == program.digest && 0 <= state.lane && state.lane < lanes &&
+                  0 <= state.sender && state.sender < cores;
+  for (int64_t i = 0; i < cores; ++i) {
+    is_sound &= static_cast<uint64_t>(state.cores[i].pc) <= program.cores[i].size();
+  }
+  Require(is_sound, "the workspace does not hold this program's state");
+  return state;
+}
+
+class Machine {
+ public:
+  Machine(const Program& program, const Call& call)
+      : program_(program),
+        call_(call),
+        lanes_(CountLanes(program, call)),
+        state_(CheckedState(program, call, lanes_)) {
+    device_.registers = reinterpret_cast<int64_t*>(call.workspace.data + sizeof(State));
+    device_.rank_answers = call.rank_answers;
+    for (size_t i = 0; i < program.cores.size(); ++i) cores_.emplace_back(device_, state_.cores[i]);
+    if (journal::IsRecording())
+      segment_ = Segment{state_.call, program.digest, call.device, 0, 0, {}};
+  }
+
+  Status Run() {
+    try {
+      Obey(call_.command);
+    } catch (const std::bad_alloc&) {
+      Stop("it ran out of memory; use smaller tiles");
+    } catch (const std::exception& error) {
+      Stop(error.what());
+    }
+    // All ones are NaN in every float type.
+    if (state_.pending == kStopped) std::fill_n(call_.outbox.data, call_.outbox.size, ~std::byte{});
+    if (segment_) {
+      segment_->skipped_hbm_bytes = device_.skipped_hbm_bytes;
+      journal::RecordSegment(*segment_);
+    }
+    return {static_cast<int32_t>(state_.pending), static_cast<int32_t>(state_.lane)};
+  }
+
+ private:
+  void Obey(Command command) {
+    if (command == Command::kStart) {
+      BeginLane(0);
+      return Advance();
+    }
+    if (state_.pending < 0) return;
+    state_.has_received_poison |= command == Command::kReceivePoison;
+    PointAtLane();
+    const Collective& collective = CollectiveAt(state_.sender);
+    if (command == Command::kWait) return Send(state_.sender);
+    if (command == Command::kAbandon) {
+      Throw<Fault>(
+          "ranks disagree on which collective comes next, which would hang a chip: this one "
+          "waits here for a rank that has finished or waits elsewhere; give the ranks of a "
+          "group the same trip counts and branches around their collectives");
+    }
+    Receive(collective);
+  }
+
+  void BeginLane(int64_t lane) {
+    state_.lane = lane;
+    for (CoreState& core : state_.cores) core = {};
+    std::fill_n(device_.registers, program_.register_count, 0);
+    PointAtLane();
+  }
+
+  void PointAtLane() {
+    device_.has_received_poison = state_.has_received_poison;
+    device_.buffers = {call_.workspace.data + ArenaOffset(program_)};
+    for (size_t i = 0; i < call_.buffers.size(); ++i) {
+      const int64_t slot = Slot(program_, call_, i, state_.lane);
+      device_.buffers.push_back(call_.buffers[i].data + slot * program_.buffers[i].lane_bytes);
+    }
+  }
+
+  // Runs until a collective is pending, or every lane is done.
+  void Advance() {
+    while (true) {
+      for (size_t i = 0; i < cores_.size(); ++i) RunUntilBlocked(i);
+      const Op* meeting = Meeting();
+      if (meeting && std::holds_alternative<Rendezvous>(meeting->action)) {
+        Meet();
+      } else if (meeting) {
+        return Send(0);
+      } else if (state_.lane + 1 < lanes_) {
+        BeginLane(state_.lane + 1);
+      } else {
+        state_.pending = kFinished;
+        return;
+      }
+    }
+  }
+
+  void RunUntilBlocked(int64_t i) {
+    Core& core = cores_[i];
+    int64_t& pc = core.state.pc;
+    int64_t begin = pc;
+    while ((current_ = Next(i))) {
+      const Step* step = std::get_if<Step>(&current_->action);
+      if (step == nullptr) break;
+      const int64_t following = ++pc;
+      core.scratch.Release();
+      (*step)(core);
+      if (pc != following) {
+        if (segment_) segment_->Add(i, begin, following);
+        begin = pc;
+      }
+    }
+    if (segment_) segment_->Add(i, begin, pc);
+    core.scratch.Release();
+  }
+
+  // Null if the core has finished.
+  const Op* Next(int64_t core) const {
+    const size_t pc = state_.cores[core].pc;
+    return pc < program_.cores[core].size() ? &program_.cores[core][pc] : nullptr;
+  }
+
+  void Pass(int64_t core) {
+    const int64_t pc = state_.cores[core].pc++;
+    if (segment_) segment_->Add(core, pc, pc + 1);
+  }
+
+  // The instruction at which the cores are all blocked, or null if they have all finished.
+  const Op* Meeting() {
+    const Op *first = Next(0), *last = Next(cores_.size() - 1);
+    current_ = first ? first : last;
+    if (first == last || (first && last && first->name == last->name)) return first;
+    const std::string other =
+        first && last ? Concat("waits in ", last->name, " at ", Describe(*last->location))
+                      : "has finished";
+    Throw<Fault>("core ", first ? 0 : 1, " waits here, but the other ", other,
+                 ", which would hang a chip; give both cores the same barriers and collectives, "
+                 "and the same trip counts around them");
+  }
+
+  void Meet() {
+    const int64_t n = cores_.size();
+    std::optional<Region> offers[kMaxCores];
+    for (int64_t i = 0; i < n; ++i) {
+      const Rendezvous& own = std::get<Rendezvous>((current_ = Next(i))->action);
+      if (own.offer) offers[i] = Staged(own.offer(cores_[i]), cores_[i].scratch);
+    }
+    for (int64_t i = 0; i < n; ++i) {
+      const Rendezvous& own = std::get<Rendezvous>((current_ = Next(i))->action);
+      if (own.accept) own.accept(cores_[i], offers[n - 1 - i].value());
+      Pass(i);
+    }
+  }
+
+  const Collective& CollectiveAt(int64_t core) {
+    using Pointer = std::shared_ptr<const Collective>;
+    current_ = Next(core);
+    Require(current_ && std::holds_alternative<Pointer>(current_->action),
+            "no collective is pending");
+    return *std::get<Pointer>(current_->action);
+  }
+
+  void Send(int64_t core) {
+    const Collective& collective = CollectiveAt(core);
+    collective.Send(cores_[core], call_.outbox);
+    state_.sender = core;
+    state_.pending = collective.exchange;
+  }
+
+  void Receive(const Collective& collective) {
+    collective.Receive(cores_[state_.sender], call_.inbox);
+    if (segment_) segment_->sent_bytes += collective.sent_bytes;
+    Pass(state_.sender);
+    for (size_t core = state_.sender + 1; core < cores_.size(); ++core) {
+      if (collective.sharing == 0 || collective.sharing != CollectiveAt(core).sharing) {
+        return Send(core);
+      }
+      Pass(core);
+    }
+    Advance();
+  }
+
+  void Stop(std::string_view problem) {
+    std::string message = Concat("kernel '", program_.name, "'");
+    if (current_) message += Concat(" at ", Describe(*current_->location));
+    message += Concat(": ", problem);
+    if (lanes_ > 1) message += Concat(" (in lane ", state_.lane, " of vmap)");
+    if (call_.faults_raise) throw Fault(message);
+    journal::RecordFault(Concat(message, " (on device ", call_.device, ")"));
+    state_.pending = kStopped;
+    for (size_t i = 0; i < call_.buffers.size(); ++i) {
+      const DType& dtype = *program_.buffers[i].dtype;
+      const int64_t n = call_.buffers[i].size / dtype.itemsize;
+      if (program_.buffers[i].is_result && n > 0) {
+        Fill(Region::Dense(call_.buffers[i].data, dtype, n), dtype.fresh);
+      }
+    }
+  }
+
+  static std::string Describe(const Location& location) {
+    return Concat(location.file, ":", location.line);
+  }
+
+  const Program& program_;
+  const Call& call_;
+  const int64_t lanes_;
+  State& state_;
+  Device device_;
+  std::vector<Core> cores_;
+  const Op* current_ = nullptr;  // The one to blame for a fault.
+  std::optional<Segment> segment_;
+};
+
+}  // namespace
+
+int64_t WorkspaceBytes(const Program& program) {
+  return ArenaOffset(program) + program.arena_bytes;
+}
+
+Status Execute(const Program& program, const Call& call) { return Machine(program, call).Run(); }
+
+}  // namespace jax_nki

@@ -1,0 +1,46 @@
+// Runs a program on one device, from its start or a collective to the next collective or its end.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "collective.h"
+#include "program.h"
+
+namespace jax_nki {
+
+// These two match `jax_nki/backends/cpu/calls.py`.
+enum class Command : int32_t {
+  kStart,
+  kReceive,        // The inbox holds what the pending collective was waiting for.
+  kReceivePoison,  // The same, but a rank of the group has faulted.
+  kWait,           // Other ranks were served; send again.
+  kAbandon,        // The ranks that the pending collective needs will never come.
+};
+
+// What a device waits for: one of these, or the number of an exchange.
+enum Pending : int32_t { kFinished = -1, kStopped = -2 };
+
+struct Status {
+  int32_t pending;
+  int32_t lane;
+};
+
+struct Call {
+  Command command;
+  std::vector<Bytes> buffers;  // As in Program::buffers, with all their lanes.
+  Bytes workspace, inbox, outbox;
+  std::vector<int32_t> rank_answers;
+  std::vector<int64_t> lane_shape;
+  std::vector<int64_t> lane_strides;  // For each input, for each dimension of `lane_shape`.
+  int64_t device;
+  // Under `shard_map`, a device that raised would leave the others waiting for it.
+  bool faults_raise;
+};
+
+int64_t WorkspaceBytes(const Program& program);
+
+// All state is in `call.workspace`. Throws Malformed if the buffers do not suit the program.
+Status Execute(const Program& program, const Call& call);
+
+}  // namespace jax_nki

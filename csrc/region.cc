@@ -1,0 +1,245 @@
+#include "region.h"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "errors.h"
+#include "simd.h"
+
+namespace jax_nki {
+namespace {
+
+// Evenly spaced elements. `data` is null in a skipped row.
+struct Run {
+  std::byte* data;
+  int64_t stride;
+};
+
+// Walks a range of a region, a run at a time.
+class Cursor {
+ public:
+  Cursor(const Region& region, int64_t begin, int64_t n) : region_(region) {
+    Require(0 <= begin && 0 <= n && n <= region.size() - begin, "elements ", begin, " to ",
+            begin + n, " lie outside an operand of ", region.size());
+    for (int i = region.pattern.rank() - 1; i >= 0 && begin > 0; --i) {
+      const Dim& dim = region.pattern[i];
+      position_[i] = begin % dim.count;
+      offset_ += position_[i] * dim.stride;
+      begin /= dim.count;
+    }
+    repeat_ = begin;
+  }
+
+  int64_t available() const {
+    return region_.pattern.inner().count - position_[region_.pattern.rank() - 1];
+  }
+
+  // The next `n` elements, which must be available.
+  Run Take(int64_t n) {
+    const int64_t start = region_.starts ? region_.starts[repeat_] : 0;
+    Run run = {nullptr, region_.pattern.inner().stride};
+    if (start != Region::kSkipped) {
+      run.data = region_.base + (start + offset_) * region_.dtype->itemsize;
+    }
+    for (int i = region_.pattern.rank() - 1; i >= 0; --i, n = 1) {
+      const Dim& dim = region_.pattern[i];
+      offset_ += n * dim.stride;
+      if ((position_[i] += n) < dim.count) return run;
+      offset_ -= dim.count * dim.stride;
+      position_[i] = 0;
+    }
+    ++repeat_;
+    return run;
+  }
+
+ private:
+  const Region& region_;
+  int64_t position_[Pattern::kMaxRank] = {};
+  int64_t offset_ = 0, repeat_ = 0;
+};
+
+template <class Word>
+void MoveWords(Run dst, Run src, int64_t n) {
+  Word* out = reinterpret_cast<Word*>(dst.data);
+  const Word* in = reinterpret_cast<const Word*>(src.data);
+  if (dst.stride == 1 && src.stride == 0) {
+    VectorMap(n, [word = *in] { return word; }, out);
+  } else {
+    for (int64_t i = 0; i < n; ++i) out[i * dst.stride] = in[i * src.stride];
+  }
+}
+
+void Move(Run dst, Run src, int64_t n, int64_t itemsize) {
+  if (dst.stride == 1 && src.stride == 1) {
+    std::memmove(dst.data, src.data, n * itemsize);
+    return;
+  }
+  switch (itemsize) {
+    case 1:
+      return MoveWords<uint8_t>(dst, src, n);
+    case 2:
+      return MoveWords<uint16_t>(dst, src, n);
+    case 4:
+      return MoveWords<uint32_t>(dst, src, n);
+    default:
+      return MoveWords<uint64_t>(dst, src, n);
+  }
+}
+
+constexpr int64_t kCastChunk = 1024;
+
+// Casts adjacent elements. Given `exact`, integers go to integers without passing through float.
+void CastChunk(const DType& to, std::byte* out, const DType& from, const std::byte* in, int64_t n,
+               bool exact) {
+  if (exact && to.is_integer() && from.is_integer()) {
+    if (&to == &kInt64) return from.to_integer(in, reinterpret_cast<int64_t*>(out), n);
+    return to.from_integer(reinterpret_cast<const int64_t*>(in), out, n);
+  }
+  if (&to == &kFloat32) return from.to_float(in, reinterpret_cast<float*>(out), n);
+  if (&from == &kFloat32) return to.from_float(reinterpret_cast<const float*>(in), out, n);
+  alignas(64) float values[kCastChunk];
+  from.to_float(in, values, n);
+  to.from_float(values, out, n);
+}
+
+void Cast(const DType& to, Run dst, const DType& from, Run src, int64_t n, bool exact) {
+  if (to.from_float == nullptr || from.to_float == nullptr) {
+    Throw<Fault>("it casts ", from.name, " to ", to.name,
+                 ", but a packed type can only be moved; reinterpret it with .view(dtype)");
+  }
+  alignas(64) std::byte gathered[kCastChunk * 8], converted[kCastChunk * 8];
+  for (int64_t done = 0; done < n; done += kCastChunk) {
+    const int64_t count = std::min(kCastChunk, n - done);
+    const Run in = {src.data + done * src.stride * from.itemsize, src.stride};
+    const Run out = {dst.data + done * dst.stride * to.itemsize, dst.stride};
+    if (in.stride != 1) Move({gathered, 1}, in, count, from.itemsize);
+    CastChunk(to, out.stride == 1 ? out.data : converted, from, in.stride == 1 ? in.data : gathered,
+              count, exact);
+    if (out.stride != 1) Move(out, {converted, 1}, count, to.itemsize);
+  }
+}
+
+void RequireWritable(const Region& dst) {
+  Require(dst.writable, "it writes to an input that was declared read-only");
+}
+
+// `exact` needs one of the two to be int64. Returns how many elements were skipped.
+int64_t CopyRange(const Region& dst, int64_t dst_begin, const Region& src, int64_t src_begin,
+                  int64_t n, bool exact) {
+  RequireWritable(dst);
+  Cursor to(dst, dst_begin, n), from(src, src_begin, n);
+  int64_t skipped = 0;
+  while (n > 0) {
+    const int64_t count = std::min({n, to.available(), from.available()});
+    const Run out = to.Take(count), in = from.Take(count);
+    if (out.data == nullptr || in.data == nullptr) {
+      skipped += count;
+    } else if (dst.dtype == src.dtype) {
+      Move(out, in, count, dst.dtype->itemsize);
+    } else {
+      Cast(*dst.dtype, out, *src.dtype, in, count, exact);
+    }
+    n -= count;
+  }
+  return skipped;
+}
+
+// The first byte that a region touches, and the one after its last.
+std::pair<uintptr_t, uintptr_t> Extent(const Region& region) {
+  int64_t first = region.starts ? kMaxExtent : 0, last = region.starts ? -kMaxExtent : 0;
+  for (int64_t i = 0; region.starts && i < region.repeats; ++i) {
+    if (region.starts[i] == Region::kSkipped) continue;
+    first = std::min(first, region.starts[i]);
+    last = std::max(last, region.starts[i]);
+  }
+  if (first > last) return {0, 0};
+  const auto base = reinterpret_cast<uintptr_t>(region.base);
+  return {base + (first + region.pattern.low()) * region.dtype->itemsize,
+          base + (last + region.pattern.high() + 1) * region.dtype->itemsize};
+}
+
+// Whether strides alone show that no element is visited twice.
+bool VisitsOnce(const Pattern& pattern) {
+  int64_t reach = 0;
+  for (int i = pattern.rank() - 1; i >= 0; --i) {
+    const int64_t stride = std::abs(pattern[i].stride);
+    if (stride <= reach) return false;
+    reach += stride * (pattern[i].count - 1);
+  }
+  return true;
+}
+
+template <class T>
+const DType& DTypeOf() {
+  return std::is_same_v<T, float> ? kFloat32 : kInt64;
+}
+
+// The range itself, if it is stored as adjacent values of T.
+template <class T>
+T* InPlace(const Region& region, int64_t begin, int64_t n) {
+  if (region.dtype != &DTypeOf<T>() || region.pattern.inner().stride != 1) return nullptr;
+  Cursor cursor(region, begin, n);
+  return 0 < n && n <= cursor.available() ? reinterpret_cast<T*>(cursor.Take(n).data) : nullptr;
+}
+
+}  // namespace
+
+int64_t Copy(const Region& dst, const Region& src) {
+  Require(dst.size() == src.size(), "it copies ", src.size(), " elements to ", dst.size());
+  return CopyRange(dst, 0, src, 0, dst.size(), false);
+}
+
+void Fill(const Region& dst, uint64_t bits) {
+  Copy(dst, {reinterpret_cast<std::byte*>(&bits), dst.dtype, Pattern{{dst.size(), 0}}});
+}
+
+Region Staged(const Region& src, Scratch& scratch) {
+  Region copy = Region::Temporary(scratch, *src.dtype, src.size());
+  if (Copy(copy, src) == 0) return copy;
+  int64_t* starts = scratch.Take<int64_t>(src.repeats);
+  for (int64_t i = 0; i < src.repeats; ++i) {
+    starts[i] = src.starts[i] == Region::kSkipped ? Region::kSkipped : i * src.pattern.size();
+  }
+  return {copy.base, copy.dtype, Pattern{{src.pattern.size(), 1}}, true, starts, src.repeats};
+}
+
+Region Unaliased(const Region& src, const Region& dst, Scratch& scratch) {
+  const auto [src_begin, src_end] = Extent(src);
+  const auto [dst_begin, dst_end] = Extent(dst);
+  if (src_end <= dst_begin || dst_end <= src_begin) return src;
+  const bool in_step = src.base == dst.base && src.dtype->itemsize == dst.dtype->itemsize &&
+                       !src.starts && !dst.starts && src.pattern == dst.pattern;
+  return in_step && VisitsOnce(dst.pattern) ? src : Staged(src, scratch);
+}
+
+template <class T>
+const T* Read(const Region& src, int64_t begin, int64_t n, T* buffer) {
+  if (const T* values = InPlace<T>(src, begin, n)) return values;
+  CopyRange(Region::Dense(buffer, DTypeOf<T>(), n), 0, src, begin, n, std::is_integral_v<T>);
+  return buffer;
+}
+
+template <class T>
+T* Destination(const Region& dst, int64_t begin, int64_t n, T* buffer) {
+  RequireWritable(dst);
+  T* values = InPlace<T>(dst, begin, n);
+  return values ? values : buffer;
+}
+
+template <class T>
+void Write(const Region& dst, int64_t begin, int64_t n, const T* values) {
+  if (values == InPlace<T>(dst, begin, n)) return;
+  const Region src = Region::Dense(const_cast<T*>(values), DTypeOf<T>(), n);
+  CopyRange(dst, begin, src, 0, n, std::is_integral_v<T>);
+}
+
+template const float* Read(const Region&, int64_t, int64_t, float*);
+template const int64_t* Read(const Region&, int64_t, int64_t, int64_t*);
+template float* Destination(const Region&, int64_t, int64_t, float*);
+template int64_t* Destination(const Region&, int64_t, int64_t, int64_t*);
+template void Write(const Region&, int64_t, int64_t, const float*);
+template void Write(const Region&, int64_t, int64_t, const int64_t*);
+
+}  // namespace jax_nki

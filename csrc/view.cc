@@ -1,0 +1,27 @@
+#include "view.h"
+
+#include <algorithm>
+
+#include "errors.h"
+
+namespace jax_nki {
+
+bool View::has_index_per_row() const {
+  return addressing && addressing->index && addressing->index->per_row;
+}
+
+View View::Transposed() const {
+  Require(!has_index_per_row(), name, " has an index for each row");
+  std::vector<Dim> dims = layout->dims;
+  std::rotate(dims.begin(), dims.begin() + 1, dims.end());
+  View result = *this;
+  result.layout = std::make_shared<Layout>(std::move(dims));
+  return result;
+}
+
+void RequireTile(const View& view, int64_t rows, int64_t columns) {
+  Require(view.rows() == rows && view.columns() == columns, view.name, " has ", view.rows(),
+          " rows of ", view.columns(), ", not ", rows, " of ", columns);
+}
+
+}  // namespace jax_nki

@@ -1,0 +1,87 @@
+// What instructions operate on, as `jax_nki/ir/values.py` describes it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "dtype.h"
+#include "pattern.h"
+
+namespace jax_nki {
+
+enum class Space { kSbuf, kPsum, kHbm };
+
+// Some PSUM tensors come with a record of which elements a matmul has reached: a summary, and
+// then, this many bytes on, a byte for every two of the tensor's.
+inline constexpr int64_t kReachedHeaderBytes = 64;
+
+struct Tensor {
+  int64_t buffer;  // 0 for the arena; otherwise one more than its place in Program::buffers.
+  int64_t offset;  // In bytes, like the next two.
+  int64_t nbytes;
+  int64_t reached;  // Where in the arena that record is, or -1.
+  Space space;
+  bool writable;
+};
+
+struct Register {
+  int64_t id;
+  const DType* dtype;
+};
+
+using Scalar = std::variant<int64_t, Register>;
+
+struct Addressing;
+
+struct View {
+  const Tensor* tensor;
+  const DType* dtype;
+  int64_t offset;
+  std::shared_ptr<const Layout> layout;
+  std::shared_ptr<const Addressing> addressing;  // Null if it was bounds-checked when decoded.
+  std::string_view name;                         // Of the parameter that it was passed as.
+
+  int rank() const { return static_cast<int>(layout->dims.size()); }
+  int64_t size() const { return layout->whole.size(); }
+  int64_t nbytes() const { return size() * dtype->itemsize; }
+  int64_t rows() const { return layout->dims[0].count; }
+  int64_t columns() const { return layout->row.size(); }
+  int64_t tensor_size() const { return tensor->nbytes / dtype->itemsize; }
+  bool has_index_per_row() const;
+
+  // The same elements, with the first dimension visited last.
+  View Transposed() const;
+};
+
+using IndexSource = std::variant<Register, View>;
+
+struct Index {
+  IndexSource source;
+  int64_t stride;
+  bool per_row;
+};
+
+struct Guard {
+  IndexSource source;
+  int64_t dim, length, extent;
+};
+
+// The part of a view that only a run can check.
+struct Addressing {
+  std::string_view tensor;  // As a message shows it.
+  std::optional<Index> index;
+  std::vector<Guard> guards;
+};
+
+// Engines pair elements by partition and position, whatever the shapes.
+void RequireTile(const View& view, int64_t rows, int64_t columns);
+
+inline void RequireSameTile(const View& view, const View& like) {
+  RequireTile(view, like.rows(), like.columns());
+}
+
+}  // namespace jax_nki

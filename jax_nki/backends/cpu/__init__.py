@@ -1,0 +1,6 @@
+"""Runs a `Program` on CPU devices, through an XLA FFI call into the executor in `csrc/`."""
+
+from jax_nki.backends.cpu.calls import run
+from jax_nki.backends.cpu.journal import Run, recorded_runs, take_faults
+
+__all__ = ["Run", "recorded_runs", "run", "take_faults"]

@@ -1,0 +1,220 @@
+"""The JAX code that runs a program: calls of the executor, with XLA's collectives between them.
+
+The executor stops at each collective with its payload in an outbox, and is called again with an
+inbox. All that it remembers is in buffers that each call passes to the next, in place. There are
+two call sites, however many collectives run.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_nki.backends.cpu import library
+from jax_nki.backends.cpu.encoding import encode
+from jax_nki.backends.cpu.exchanges import count_ranks, own_rank
+from jax_nki.backends.world import World
+from jax_nki.ir.lanes import Lanes
+from jax_nki.ir.program import Program
+from jax_nki.ir.values import View
+
+# What a rank reports, in place of the number of an exchange, after a fault. It is -1 if finished.
+_STOPPED = -2
+
+
+class _Command(enum.IntEnum):
+    """As in `csrc/machine.h`."""
+
+    START = 0
+    RECEIVE = 1
+    RECEIVE_POISON = 2
+    WAIT = 3
+    ABANDON = 4
+
+
+class _Pause(NamedTuple):
+    """The results of one call."""
+
+    status: jax.Array  # The exchange that this rank waits for, and in which lane.
+    outbox: jax.Array
+    workspace: jax.Array
+    written: list[jax.Array]
+
+
+def run(
+    program: Program,
+    operands: Sequence[jax.Array],
+    *,
+    lanes: Lanes,
+    world: World,
+    ring_seed: int | None,
+) -> list[jax.Array]:
+    """Runs `program` once for each lane, and returns its outputs, each led by `lanes.shape`.
+
+    A fault raises, unless `world` has manual axes; then it is kept for `take_faults`.
+    """
+    runner = _Runner(program, operands, lanes, world, ring_seed)
+    pause = runner.start()
+    schedule = runner.encoding.schedule
+    if schedule is None:
+        pause = runner.serve_by_agreement(pause)
+    elif schedule:
+        pause = runner.serve_in_order(pause, schedule)
+
+    written = iter(pause.written)
+    arrays = {
+        buffer.tensor.id: next(written) if buffer.is_result else _every_lane(operands[i], i, lanes)
+        for i, buffer in enumerate(runner.encoding.buffers)
+    }
+    return [_as_output(arrays[view.tensor.id], view, lanes) for view in program.outputs]
+
+
+def _every_lane(operand: jax.Array, i: int, lanes: Lanes) -> jax.Array:
+    shared = [dim for dim, is_mapped in enumerate(lanes.mapped[i]) if not is_mapped]
+    if not shared:
+        return operand
+    operand = lax.expand_dims(operand, shared)
+    return jnp.broadcast_to(operand, lanes.shape + operand.shape[len(lanes.shape) :])
+
+
+def _as_output(array: jax.Array, view: View, lanes: Lanes) -> jax.Array:
+    if array.dtype != view.dtype.storage:
+        array = array.reshape(*lanes.shape, -1).view(view.dtype.storage)
+    return array.reshape(lanes.shape + view.shape)
+
+
+class _Runner:
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[jax.Array],
+        lanes: Lanes,
+        world: World,
+        ring_seed: int | None,
+    ) -> None:
+        self.encoding = encoding = encode(program)
+        self._operands, self._lanes, self._world = list(operands), lanes, world
+        self._ring_seed = ring_seed
+        # Where each result comes from among the executor's buffers, which begin with the inputs.
+        self._written = [i for i, buffer in enumerate(encoding.buffers) if buffer.is_result]
+        outbox_bytes = max((each.outbox_offsets[-1] for each in encoding.exchanges), default=0)
+        self._types = [
+            jax.ShapeDtypeStruct((2,), np.int32),
+            jax.ShapeDtypeStruct((outbox_bytes,), np.uint8),
+            jax.ShapeDtypeStruct((encoding.workspace_bytes,), np.uint8),
+            *(self._result_type(i) for i in self._written),
+        ]
+        self._rank_answers: ArrayLike = np.zeros(0, np.int32)
+        if encoding.rank_queries:
+            answers = [query.answers(world, ring_seed) for query in encoding.rank_queries]
+            self._rank_answers = jnp.asarray(np.array(answers, np.int32).T)[own_rank(world)]
+
+    def start(self) -> _Pause:
+        return self._call(np.int32(_Command.START), np.zeros(0, np.uint8), self._operands)
+
+    def serve_in_order(self, pause: _Pause, schedule: list[int]) -> _Pause:
+        """Every rank goes through the same exchanges, even one that has faulted."""
+
+        def serve(turn: jax.Array, pause: _Pause) -> _Pause:
+            exchange: ArrayLike = schedule[0]
+            if len(self.encoding.exchanges) > 1:
+                exchange = jnp.asarray(np.array(schedule, np.int32))[turn % len(schedule)]
+            return self._resume(pause, np.int32(_Command.RECEIVE), exchange)
+
+        # A `fori_loop` would become a scan, which `jax.disable_jit` unrolls.
+        return lax.while_loop(
+            lambda state: state[0] < len(schedule) * self._lanes.total,
+            lambda state: (state[0] + 1, serve(*state)),
+            (jnp.int32(0), pause),
+        )[1]
+
+    def serve_by_agreement(self, pause: _Pause) -> _Pause:
+        """Each round, the ranks tell one another what they wait for, and all choose alike."""
+        world = self._world
+        parties = np.array([each.parties(world) for each in self.encoding.exchanges], np.int32)
+
+        def poll(pause: _Pause) -> tuple[jax.Array, _Pause]:
+            if count_ranks(world) == 1:
+                return pause.status[None], pause
+            return lax.all_gather(pause.status, world.manual), pause
+
+        def serve(state: tuple[jax.Array, _Pause]) -> tuple[jax.Array, _Pause]:
+            statuses, pause = state
+            exchange, commands = _agree(statuses, parties)
+            return poll(self._resume(pause, commands[own_rank(world)], exchange))
+
+        return lax.while_loop(lambda state: state[0][:, 0].max() >= 0, serve, poll(pause))[1]
+
+    def _result_type(self, i: int) -> jax.ShapeDtypeStruct:
+        if i < len(self._operands):
+            return jax.ShapeDtypeStruct(self._operands[i].shape, self._operands[i].dtype)
+        buffer = self.encoding.buffers[i]
+        return jax.ShapeDtypeStruct(self._lanes.shape + buffer.shape, buffer.dtype.storage)
+
+    def _resume(self, pause: _Pause, command: ArrayLike, exchange: ArrayLike) -> _Pause:
+        exchanges = self.encoding.exchanges
+        size = max(each.inbox_offsets[-1] for each in exchanges)
+        moves = [
+            functools.partial(
+                each.move, inbox_bytes=size, world=self._world, ring_seed=self._ring_seed
+            )
+            for each in exchanges
+        ]
+        move = moves[0] if len(moves) == 1 else functools.partial(lax.switch, exchange, moves)
+        arrays = dict(enumerate(self._operands)) | dict(
+            zip(self._written, pause.written, strict=True)
+        )
+        return self._call(command, move(pause.outbox), list(arrays.values()), pause.workspace)
+
+    def _call(
+        self,
+        command: ArrayLike,
+        inbox: ArrayLike,
+        arrays: list[jax.Array],
+        workspace: jax.Array | None = None,
+    ) -> _Pause:
+        """`arrays` are the executor's buffers; at the start, only the inputs exist."""
+        operands = [command, self._rank_answers, inbox]
+        results = enumerate(self._written, _Pause._fields.index("written"))
+        aliases = {len(operands) + i: result for result, i in results if i < len(arrays)}
+        operands += arrays
+        if workspace is not None:
+            aliases[len(operands)] = _Pause._fields.index("workspace")
+            operands.append(workspace)
+        lanes = self._lanes
+        strides = [stride for i in range(len(self._operands)) for stride in lanes.strides(i)]
+        call = jax.ffi.ffi_call(library.FFI_TARGET, self._types, input_output_aliases=aliases)
+        status, outbox, workspace, *written = call(
+            *operands,
+            program=self.encoding.data,
+            lanes=np.array([len(lanes.shape), *lanes.shape, *strides], np.int64),
+            faults_raise=not self._world.manual,
+        )
+        return _Pause(status, outbox, workspace, written)
+
+
+def _agree(statuses: jax.Array, parties: np.ndarray) -> tuple[jax.Array, jax.Array]:
+    """The exchange to carry out next, and each rank's command.
+
+    A rank is ready when each of its party waits for the same exchange in the same lane, or has
+    faulted and will send poison. If ranks are waiting and none is ready, none ever will be.
+    """
+    pending = statuses[:, 0]
+    labels = jnp.asarray(parties)[jnp.maximum(pending, 0)]
+    needs = labels == jnp.diagonal(labels)[:, None]  # Whether rank i needs rank j.
+    stopped = (pending == _STOPPED)[None, :]
+    agrees = (statuses[:, None] == statuses[None, :]).all(-1)
+    ready = (pending >= 0) & (~needs | agrees | stopped).all(1)
+    exchange = jnp.where(ready, pending, -1).max()
+    receive = jnp.where((needs & stopped).any(1), _Command.RECEIVE_POISON, _Command.RECEIVE)
+    otherwise = jnp.where(exchange < 0, _Command.ABANDON, _Command.WAIT)
+    commands = jnp.where(ready & (pending == exchange), receive, otherwise)
+    return exchange, commands.astype(np.int32)

@@ -1,0 +1,257 @@
+"""Turns a `Program` into what the executor runs: flat code with jumps, over planned memory."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from jax_nki.backends.cpu import library, wire
+from jax_nki.backends.cpu.exchanges import Exchange, Leg, RankQuery
+from jax_nki.backends.cpu.storage import Buffer, Storage, plan
+from jax_nki.backends.cpu.wire import Op, Table
+from jax_nki.ir import dtypes, liveness
+from jax_nki.ir.enums import SHARED_HBM
+from jax_nki.ir.errors import KernelError, Location
+from jax_nki.ir.program import (
+    Block,
+    ForLoop,
+    IfElse,
+    Instruction,
+    NoReorder,
+    Program,
+    WhileLoop,
+)
+from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.values import Register, RegisterKind, Tensor, View
+
+_NOWHERE = Location("<start of the kernel>", 0)
+
+
+@dataclasses.dataclass
+class Encoding:
+    """A program, ready for the executor.
+
+    Attributes:
+      instructions: For each core, what each of the executor's ops stands for, if anything.
+      exchanges: The distinct movements of data, by the numbers that the executor reports.
+      schedule: The exchanges that one lane goes through, unless run-time values decide that.
+    """
+
+    program: weakref.ref[Program]
+    data: bytes
+    digest: int
+    buffers: list[Buffer]
+    instructions: list[list[Instruction | None]]
+    exchanges: list[Exchange]
+    schedule: list[int] | None
+    rank_queries: list[RankQuery]
+
+    @functools.cached_property
+    def workspace_bytes(self) -> int:
+        try:
+            return library.validate(self.data)
+        except ValueError as error:
+            program = self.program()
+            problem = f"the CPU executor cannot run it: {error}"
+            raise KernelError(problem, program and program.name) from None
+
+
+_ENCODINGS: dict[int, Encoding] = {}
+# Each of these lists gains every program that is encoded, and so keeps it alive.
+keepers: dict[int, list[Program]] = {}
+
+
+def encode(program: Program) -> Encoding:
+    """The same `Encoding` for as long as `program` lives."""
+    key = id(program)
+    if key not in _ENCODINGS:
+        _ENCODINGS[key] = _encode(program)
+        weakref.finalize(program, _ENCODINGS.pop, key, None)
+        for keeper in list(keepers.values()):
+            keeper.append(program)
+    return _ENCODINGS[key]
+
+
+def live_programs() -> Iterator[Program]:
+    """Every program that has been encoded and is still in use."""
+    programs = (encoding.program() for encoding in _ENCODINGS.copy().values())
+    return (program for program in programs if program is not None)
+
+
+def _encode(program: Program) -> Encoding:
+    lifetimes = [liveness.lifetimes(block) for block in program.cores]
+    storage = plan(program, lifetimes)
+    shared = _Numbering()
+    cores = [_Core(shared, storage, lives) for lives in lifetimes]
+    for tensor in storage.lasting:  # The first core runs first.
+        cores[0].initialize(tensor, _NOWHERE)
+    for core, block in zip(cores, program.cores, strict=True):
+        core.block(block)
+    data, digest = wire.serialize(program.name, storage, [core.ops for core in cores])
+    return Encoding(
+        weakref.ref(program),
+        data,
+        digest,
+        storage.buffers,
+        [core.instructions for core in cores],
+        list(shared.exchanges),
+        None if any(core.has_dynamic_collective for core in cores) else _schedule(cores),
+        list(shared.rank_queries),
+    )
+
+
+def _schedule(cores: list[_Core]) -> list[int]:
+    """Cores meet at each collective, and go through it in turn unless it is one they share."""
+    schedule = []
+    for first, *others in zip(*(core.collectives for core in cores), strict=False):
+        own = [op for op in others if not op["sharing"] or op["sharing"] != first["sharing"]]
+        schedule += [op["exchange"] for op in (first, *own)]
+    return schedule
+
+
+@dataclasses.dataclass
+class _Numbering:
+    """What the cores number alike."""
+
+    exchanges: Table[Exchange] = dataclasses.field(default_factory=Table)
+    rank_queries: Table[RankQuery] = dataclasses.field(default_factory=Table)
+    shared_transfers: Table[Hashable] = dataclasses.field(default_factory=Table)
+
+
+class _Core:
+    """Flattens one core's block. The ops that are not NKI calls are in `control.cc`."""
+
+    def __init__(
+        self, numbering: _Numbering, storage: Storage, lifetimes: dict[int, liveness.Lifetime]
+    ) -> None:
+        self.ops: list[Op] = []
+        self.instructions: list[Instruction | None] = []
+        self.collectives: list[dict[str, Any]] = []
+        self.has_dynamic_collective = False
+        self._numbering = numbering
+        self._position = -1
+        self._fresh: dict[int, list[Tensor]] = collections.defaultdict(list)
+        self._accumulators: dict[int, list[Tensor]] = collections.defaultdict(list)
+        ready = {tensor.id for tensor in storage.lasting}
+        ready |= {buffer.tensor.id for buffer in storage.buffers[: storage.inputs]}
+        for key, life in lifetimes.items():
+            if key not in ready and not life.overwritten:
+                self._fresh[life.first].append(life.tensor)
+            if storage.places[key].reached >= 0:
+                self._accumulators[max(life.allocated, life.first)].append(life.tensor)
+
+    def initialize(self, tensor: Tensor, at: Location) -> None:
+        if tensor.constant is not None:
+            dst = View(tensor, dtypes.uint8, 0, (tensor.nbytes,), (1,))
+            self._emit("fill_constant", at, dst=dst, bytes=tensor.constant)
+        elif tensor.nbytes:
+            self._emit("fill_fresh", at, dst=_flat(tensor))
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self._position += 1
+            at = statement.location
+            for tensor in self._fresh.get(self._position, ()):
+                self.initialize(tensor, at)
+            for tensor in self._accumulators.get(self._position, ()):
+                self._emit("start_accumulation", at, dst=_flat(tensor))
+            match statement:
+                case Instruction():
+                    self.ops.append(self._call(statement))
+                    self.instructions.append(statement)
+                case NoReorder():
+                    self.block(statement.body)
+                case ForLoop():
+                    self._for(statement)
+                case WhileLoop():
+                    self._while(statement)
+                case IfElse():
+                    self._if(statement)
+
+    def _emit(self, name: str, at: Location, **arguments: Any) -> dict[str, Any]:
+        """Returns the arguments, so that a jump's target can be filled in once it is known."""
+        self.ops.append(Op(name, at, arguments))
+        self.instructions.append(None)
+        return arguments
+
+    def _dynamic(self, block: Block) -> None:
+        before = len(self.collectives)
+        self.block(block)
+        self.has_dynamic_collective |= len(self.collectives) > before
+
+    def _for(self, loop: ForLoop) -> None:
+        at, index = loop.location, loop.index
+        limit = Register(-1 - index.id, dtypes.int64, RegisterKind.SCALAR)
+        head = self._emit(
+            "for_begin", at, index=index, limit=limit, lower=loop.lower, upper=loop.upper
+        )
+        body = len(self.ops)
+        self._dynamic(loop.body)
+        self._emit("for_next", at, index=index, limit=limit, step=loop.step, body=body)
+        head["exit"] = len(self.ops)
+
+    def _while(self, loop: WhileLoop) -> None:
+        at, condition = loop.location, loop.condition
+        self._emit("register_move", at, dst=condition, src=loop.initial)
+        head = self._emit("jump_if_zero", at, condition=condition)
+        body = len(self.ops)
+        self._dynamic(loop.body)
+        self._emit("register_move", at, dst=condition, src=loop.following)
+        self._emit("while_next", at, condition=condition, body=body)
+        head["target"] = len(self.ops)
+
+    def _if(self, branch: IfElse) -> None:
+        head = self._emit("jump_if_zero", branch.location, condition=branch.condition)
+        self._dynamic(branch.then)
+        middle = self._emit("jump", branch.location)
+        head["target"] = len(self.ops)
+        self._dynamic(branch.otherwise)
+        middle["target"] = len(self.ops)
+
+    def _call(self, call: Instruction) -> Op:
+        spec, arguments = call.spec, call.arguments
+        if spec.transfers is not None:
+            self.collectives.append(self._collective(spec.transfers(arguments)))
+            return Op("collective", call.location, self.collectives[-1])
+        if spec.module == "collectives":
+            query = RankQuery(
+                arguments.get("replica_group"),
+                arguments.get("channel_id", 0),
+                arguments.get("iteration_id", 0),
+            )
+            number = self._numbering.rank_queries[query]
+            return Op("rank_query", call.location, {"query": number}, call.result)
+        return Op(spec.name, call.location, arguments, call.result)
+
+    def _collective(self, transfers: list[Transfer]) -> dict[str, Any]:
+        exchange = Exchange(tuple(Leg(each.route, each.payload_bytes) for each in transfers))
+        views = [view for each in transfers for view in (*each.sources, each.dst)]
+        sharing = 0
+        if all(view.space is SHARED_HBM for view in views):
+            operands = tuple((v.tensor.id, v.dtype, v.offset, v.shape, v.strides) for v in views)
+            operators = tuple((each.combine, each.fold) for each in transfers)
+            sharing = 1 + self._numbering.shared_transfers[exchange, operands, operators]
+        slots = zip(transfers, exchange.outbox_offsets, exchange.inbox_offsets, strict=False)
+        return {
+            "exchange": self._numbering.exchanges[exchange],
+            "sharing": sharing,
+            "sent_bytes": sum(each.sent_bytes for each in transfers),
+            "transfers": tuple(_transfer(*slot) for slot in slots),
+        }
+
+
+def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tuple[Any, ...]:
+    """As `csrc/collective.cc` reads it."""
+    first, second = (*transfer.sources, None)[:2]
+    parts = len(transfer.route.groups[0]) if transfer.fold else 1
+    operators = transfer.combine, transfer.fold
+    return first, second, transfer.dst, *operators, parts, outbox_offset, inbox_offset
+
+
+def _flat(tensor: Tensor) -> View:
+    return View(tensor, tensor.dtype, 0, (math.prod(tensor.shape),), (1,))

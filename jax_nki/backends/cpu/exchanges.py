@@ -1,0 +1,118 @@
+"""The bytes that XLA moves between ranks for a collective, and the answers to rank queries."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_nki.backends.cpu.storage import aligned
+from jax_nki.backends.world import World, ring_order
+from jax_nki.ir.transfers import Pattern, Route
+from jax_nki.ir.values import Groups
+
+
+class Leg(NamedTuple):
+    """One transfer, as XLA sees it."""
+
+    route: Route
+    sent: int
+
+    @property
+    def received(self) -> int:
+        gathers = self.route.pattern is Pattern.GATHER
+        return self.sent * len(self.route.groups[0]) if gathers else self.sent
+
+
+class Exchange(NamedTuple):
+    """The transfers of one collective. Their payloads lie side by side in an outbox or an inbox."""
+
+    legs: tuple[Leg, ...]
+
+    @property
+    def outbox_offsets(self) -> list[int]:
+        """Where each leg starts, and then where the last one ends."""
+        return _offsets(leg.sent for leg in self.legs)
+
+    @property
+    def inbox_offsets(self) -> list[int]:
+        return _offsets(leg.received for leg in self.legs)
+
+    def move(
+        self, outbox: jax.Array, inbox_bytes: int, world: World, ring_seed: int | None
+    ) -> jax.Array:
+        """This rank's inbox. Every rank of the world must call it."""
+        ends = [*self.inbox_offsets[1:-1], inbox_bytes]
+        parts = []
+        for leg, at, start, end in zip(
+            self.legs, self.outbox_offsets, self.inbox_offsets, ends, strict=False
+        ):
+            arrival = _deliver(outbox[at : at + leg.sent], leg.route, world, ring_seed)
+            parts.append(lax.pad(arrival, np.uint8(0), [(0, end - start - leg.received, 0)]))
+        return jnp.concatenate(parts)
+
+    def parties(self, world: World) -> list[int]:
+        """A label for each rank, shared by the ranks that must arrive together."""
+        labels = np.arange(count_ranks(world))
+        for groups in {leg.route.groups for leg in self.legs}:
+            for group in world.manual_groups(groups):
+                joined = labels[list(group)]
+                labels[np.isin(labels, joined)] = joined.min()
+        return list(labels.tolist())
+
+
+class RankQuery(NamedTuple):
+    """The rank whose data is here after `hops` hops of a ring; with no `groups`, this rank."""
+
+    groups: Groups | None
+    channel: int
+    hops: int
+
+    def answers(self, world: World, ring_seed: int | None) -> list[int]:
+        """What it returns on each rank."""
+        if self.groups is None:
+            return list(world.groups(world.manual)[0])
+        answers = {}
+        for group in world.manual_groups(self.groups):
+            order = ring_order(len(group), self.channel, ring_seed)
+            for place, member in enumerate(order):
+                answers[group[member]] = order[(place - self.hops) % len(order)]
+        return [answers[rank] for rank in range(count_ranks(world))]
+
+
+def count_ranks(world: World) -> int:
+    """How many ranks there are along the manual axes."""
+    return len(world.groups(world.manual)[0])
+
+
+def own_rank(world: World) -> jax.Array:
+    return lax.axis_index(world.manual) if world.manual else jnp.int32(0)
+
+
+def _offsets(sizes: Iterable[int]) -> list[int]:
+    *others, last = sizes
+    return [0, *itertools.accumulate([*map(aligned, others), last])]
+
+
+def _deliver(payload: jax.Array, route: Route, world: World, ring_seed: int | None) -> jax.Array:
+    if count_ranks(world) == 1:
+        return payload
+    axes, groups = world.manual, world.manual_groups(route.groups)
+    if route.pattern is Pattern.GATHER:
+        return lax.all_gather(payload, axes, axis_index_groups=groups, tiled=True)
+    if route.pattern is Pattern.SCATTER:
+        return lax.all_to_all(payload, axes, 0, 0, axis_index_groups=groups, tiled=True)
+    if route.pattern is Pattern.PAIRS:
+        return lax.ppermute(payload, axes, groups)
+    hops = [hop for group in groups for hop in _ring(group, route.channel, ring_seed)]
+    return lax.ppermute(payload, axes, hops)
+
+
+def _ring(group: Sequence[int], channel: int, seed: int | None) -> Iterable[tuple[int, int]]:
+    ranks = [group[member] for member in ring_order(len(group), channel, seed)]
+    return itertools.pairwise([*ranks, ranks[0]])

@@ -1,0 +1,98 @@
+"""What the executor reports about the calls that it has run: faults, and what was executed.
+
+JAX runs kernels asynchronously, so wait for their results before reading either.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from jax_nki.backends.cpu import encoding, library
+from jax_nki.ir.program import Instruction, Program
+
+
+@dataclasses.dataclass(eq=False)
+class Run:
+    """One call of a kernel on one device, over all its lanes.
+
+    Attributes:
+      spans: The order of execution, a row `(core, begin, end, repeat)` for each time that a core
+        ran `code(core)[begin:end]`, `repeat` times over.
+      skipped_hbm_bytes: What DMA did not read or write because of `oob_mode.skip`.
+      sent_bytes: What its collectives sent, counting once a collective that the cores share.
+    """
+
+    program: Program
+    device: int
+    spans: np.ndarray
+    skipped_hbm_bytes: int
+    sent_bytes: int
+
+    def code(self, core: int) -> list[Instruction | None]:
+        """A core's instructions as the executor numbers them; None stands for a jump or a fill."""
+        return encoding.encode(self.program).instructions[core]
+
+    def executed(self) -> Iterator[tuple[int, Instruction, int]]:
+        """Each instruction that ran, after its core and before the number of times."""
+        for core in range(len(self.program.cores)):
+            code = self.code(core)
+            _, begin, end, repeat = self.spans[self.spans[:, 0] == core].T
+            changes = np.zeros(len(code) + 1, np.int64)
+            np.add.at(changes, begin, repeat)
+            np.subtract.at(changes, end, repeat)
+            for instruction, count in zip(code, changes.cumsum()[:-1].tolist(), strict=True):
+                if instruction is not None and count:
+                    yield core, instruction, count
+
+
+def take_faults() -> list[str]:
+    """Returns and clears the faults that kernels under `shard_map` have recorded."""
+    return [fault.decode(errors="replace") for fault in library.take_faults()]
+
+
+_lock = threading.Lock()
+_recordings: dict[int, list[bytes]] = {}
+
+
+@contextlib.contextmanager
+def recorded_runs() -> Iterator[list[Run]]:
+    """Yields a list that, on exit, holds every run that the process made meanwhile."""
+    runs: list[Run] = []
+    key = id(runs)
+    with _lock:
+        _distribute(keep_recording=True)
+        _recordings[key] = []
+        encoding.keepers[key] = list(encoding.live_programs())
+    try:
+        yield runs
+    finally:
+        with _lock:
+            _distribute(keep_recording=len(_recordings) > 1)
+            segments, programs = _recordings.pop(key), encoding.keepers.pop(key)
+        runs += _assemble(np.frombuffer(b"".join(segments), np.int64), programs)
+
+
+def _distribute(keep_recording: bool) -> None:
+    segments = library.take_segments(keep_recording)
+    for recording in _recordings.values():
+        recording.append(segments)
+
+
+def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
+    """Joins the segments into which collectives cut each call."""
+    by_digest = {encoding.encode(program).digest: program for program in programs}
+    calls: dict[tuple[int, int, int], list[tuple[np.ndarray, int, int]]] = {}
+    while len(words):
+        call, digest, device, skipped, sent, count = words[:6].tolist()
+        spans, words = words[6 : 6 + 4 * count], words[6 + 4 * count :]
+        calls.setdefault((call, digest, device), []).append((spans, skipped, sent))
+    for (_, digest, device), segments in calls.items():
+        if digest in by_digest:  # Otherwise it was lowered by another process, and exported.
+            pieces, skips, sends = zip(*segments, strict=True)
+            order = np.concatenate(pieces).reshape(-1, 4)
+            yield Run(by_digest[digest], device, order, sum(skips), sum(sends))

@@ -1,0 +1,88 @@
+"""The compiled executor, loaded on first use. Its side of these calls is `csrc/c_api.cc`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+FFI_TARGET = "jax_nki_execute"
+PATH = Path(__file__).with_name("libexecutor.so")
+
+_Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_PARAMETERS = {
+    "jax_nki_initialize": [ctypes.c_void_p],
+    "jax_nki_validate": [ctypes.c_char_p, ctypes.c_size_t],
+    "jax_nki_take_faults": [],
+    "jax_nki_take_segments": [ctypes.c_bool],
+}
+
+
+class _Library(NamedTuple):
+    functions: ctypes.CDLL
+    cpu_level: str
+
+
+def cpu_level() -> str:
+    """The vector instructions in use: the CPU's best, unless `JAX_NKI_CPU_LEVEL` names less."""
+    return _load().cpu_level
+
+
+def validate(encoded: bytes) -> int:
+    """Decodes a program without running it, and returns how many bytes of workspace it needs.
+
+    Raises:
+      ValueError: The program is malformed.
+    """
+    return _call(_load().functions, "jax_nki_validate", encoded, len(encoded))[0]
+
+
+def take_faults() -> list[bytes]:
+    if not _load.cache_info().currsize:  # Nothing has run, and a Neuron user may never load it.
+        return []
+    return _call(_load().functions, "jax_nki_take_faults")[1]
+
+
+def take_segments(keep_recording: bool) -> bytes:
+    """What has run since the last call, as `csrc/journal.h` lays it out."""
+    return _call(_load().functions, "jax_nki_take_segments", keep_recording)[1][0]
+
+
+def _call(functions: ctypes.CDLL, name: str, *arguments: object) -> tuple[int, list[bytes]]:
+    given: list[bytes] = []
+    sink = _Sink(lambda data, size: given.append(ctypes.string_at(data, size) if size else b""))
+    result = getattr(functions, name)(sink, *arguments)
+    if result < 0:
+        raise ValueError(given[-1].decode(errors="replace"))
+    return result, given
+
+
+@functools.cache
+def _load() -> _Library:
+    if not PATH.exists():
+        raise ImportError(
+            f"jax_nki's CPU executor has not been built ({PATH} is missing); "
+            "run `pip install -e .` in the source tree"
+        )
+    functions = ctypes.CDLL(str(PATH))
+    for name, parameters in _PARAMETERS.items():
+        function = getattr(functions, name)
+        function.argtypes, function.restype = [_Sink, *parameters], ctypes.c_int64
+    _, (level,) = _call(functions, "jax_nki_initialize", _sgemm())
+    handler = jax.ffi.pycapsule(getattr(functions, FFI_TARGET))
+    jax.ffi.register_ffi_target(FFI_TARGET, handler, platform="cpu")
+    return _Library(functions, level.decode())
+
+
+def _sgemm() -> int:
+    """The address of SciPy's `sgemm`, which is also where jaxlib finds its BLAS."""
+    from scipy.linalg import cython_blas
+
+    capsule = cython_blas.__pyx_capi__["sgemm"]
+    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return int(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))

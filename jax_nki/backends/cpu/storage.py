@@ -1,0 +1,142 @@
+"""Where each tensor lives during a CPU run: in one of XLA's buffers, or in the arena."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.enums import SHARED_HBM
+from jax_nki.ir.liveness import Lifetime
+from jax_nki.ir.program import Program
+from jax_nki.ir.values import Shape, Tensor
+
+ALIGNMENT = 64
+_REACHED_HEADER_BYTES = 64  # As in `csrc/view.h`.
+
+
+class Buffer(NamedTuple):
+    """An input, or an output that is not one, with the type that XLA knows it by."""
+
+    tensor: Tensor
+    shape: Shape
+    dtype: DType
+    is_result: bool
+
+
+class Place(NamedTuple):
+    """`buffer` is 0 for the arena, and otherwise counts from 1.
+
+    `reached` is where in the arena to record which elements a matmul has reached, or -1.
+    """
+
+    tensor: Tensor
+    buffer: int
+    offset: int = 0
+    reached: int = -1
+
+
+@dataclasses.dataclass
+class Storage:
+    """The memory of one program.
+
+    Attributes:
+      buffers: The inputs, then the other outputs.
+      inputs: How many of them are inputs.
+      places: By tensor id.
+      lasting: The tensors that are set up before either core starts, and are never reused.
+    """
+
+    buffers: list[Buffer]
+    inputs: int
+    places: dict[int, Place]
+    lasting: list[Tensor]
+    arena_bytes: int = 0
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def plan(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Storage:
+    """Tensors share memory unless they are live together, or belong to different cores."""
+    buffers = {
+        tensor.id: Buffer(tensor, tensor.shape, tensor.dtype, i in program.written_inputs)
+        for i, tensor in enumerate(program.inputs)
+    }
+    for view in program.outputs:
+        buffers.setdefault(view.tensor.id, Buffer(view.tensor, view.shape, view.dtype, True))
+    places = {key: Place(each.tensor, i) for i, (key, each) in enumerate(buffers.items(), 1)}
+    storage = Storage(list(buffers.values()), len(program.inputs), places, [])
+    for buffer in storage.buffers[storage.inputs :]:
+        if len(lifetimes) > 1 or buffer.tensor.id not in lifetimes[0]:
+            storage.lasting.append(buffer.tensor)
+
+    if len(lifetimes) > 1:
+        for key, life in (lifetimes[0] | lifetimes[1]).items():
+            is_shared = life.tensor.space is SHARED_HBM or all(key in each for each in lifetimes)
+            if is_shared and key not in places:
+                places[key] = Place(life.tensor, 0, storage.arena_bytes)
+                storage.arena_bytes += aligned(life.tensor.nbytes)
+                storage.lasting.append(life.tensor)
+
+    inferring = {
+        each.arguments["dst"].tensor.id
+        for each in program.instructions()
+        if each.arguments.get("accumulate", False) is None
+    }
+    for lives in lifetimes:
+        _pack(storage, [life for key, life in lives.items() if key not in places], inferring)
+    return storage
+
+
+def _pack(storage: Storage, lives: Iterable[Lifetime], inferring: set[int]) -> None:
+    starting: dict[int, list[Lifetime]] = collections.defaultdict(list)
+    ending: dict[int, list[tuple[int, int]]] = {}
+    for life in lives:
+        starting[life.first].append(life)
+        ending[life.last] = []
+    heap = _Heap(storage.arena_bytes)
+    for position in sorted(starting.keys() | ending.keys()):
+        for life in starting[position]:
+            tensor = life.tensor
+            data = aligned(tensor.nbytes)
+            record = _REACHED_HEADER_BYTES + aligned(data // 2) if tensor.id in inferring else 0
+            offset = heap.take(data + record)
+            storage.places[tensor.id] = Place(tensor, 0, offset, offset + data if record else -1)
+            ending[life.last].append((offset, offset + data + record))
+        for start, end in ending.get(position, ()):
+            heap.give_back(start, end)
+    storage.arena_bytes = heap.end
+
+
+class _Heap:
+    """First fit, so that a kernel keeps coming back to the same few cache lines."""
+
+    def __init__(self, start: int) -> None:
+        self.end = start
+        self._holes: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        for i, (start, end) in enumerate(self._holes):
+            if start + size <= end or end == self.end:
+                self._holes[i : i + 1] = [(start + size, end)] if start + size < end else []
+                break
+        else:
+            start = self.end
+        self.end = max(self.end, start + size)
+        return start
+
+    def give_back(self, start: int, end: int) -> None:
+        holes = self._holes
+        first = last = bisect.bisect(holes, (start, end))
+        if first > 0 and holes[first - 1][1] == start:
+            first -= 1
+            start = holes[first][0]
+        if last < len(holes) and holes[last][0] == end:
+            end = holes[last][1]
+            last += 1
+        holes[first:last] = [(start, end)]

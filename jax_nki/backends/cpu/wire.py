@@ -1,0 +1,185 @@
+"""The bytes that carry a program to `csrc/program.cc`.
+
+They end up in JAX's compilation cache, so they depend on nothing but the program, and any change
+of layout or meaning needs a new `VERSION`.
+
+After `MAGIC`, everything but the strings' own bytes is a zigzag varint. `[x]` is a count and that
+many `x`; a name, dtype, tensor, layout or the like is a position in its table.
+
+    VERSION, digest, [string's length], the strings' bytes
+    kernel's name, arena's size, [buffer: bytes a lane, dtype, is a result], number of inputs
+    [tensor: buffer, offset, size, offset of its matmul record, space]
+    [location: file, line]  [register: dtype]  [layout: [count, stride]]  [opcode: name, [name]]
+    [core: [instruction: opcode, location, result, a value for each of the opcode's names]]
+
+A value is a `Tag` and its content. A view is its tensor, dtype, offset, layout, and whether it is
+addressed at run time; if so, the tensor's description, its index if any, and its guards.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import itertools
+import struct
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jax_nki.backends.cpu.storage import Storage
+from jax_nki.ir.errors import Location
+from jax_nki.ir.values import Register, Shape, View
+
+MAGIC = b"JNKI"
+VERSION = 1
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Tag(enum.IntEnum):
+    NONE = 0
+    INTEGER = 1
+    FLOAT = 2  # The bits of a float64.
+    TEXT = 3  # Also bytes, and the name of an operator or of an enumeration's member.
+    REGISTER = 4
+    VIEW = 5
+    LIST = 6
+
+
+_NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = map(int, Tag)
+
+
+class Op(NamedTuple):
+    """A call of the function of this name in `csrc/instructions/`."""
+
+    name: str
+    location: Location
+    arguments: Mapping[str, Any]
+    result: Register | None = None
+
+
+class Table(dict[_Key, int]):
+    """Numbers its keys in the order in which they are first looked up."""
+
+    def __missing__(self, key: _Key) -> int:
+        self[key] = position = len(self)
+        return position
+
+
+def varints(values: Sequence[int]) -> bytes:
+    signed = np.array(values, np.int64)
+    zigzag = ((signed << 1) ^ (signed >> 63)).view(np.uint64)
+    thresholds = np.uint64(1) << np.arange(7, 64, 7, dtype=np.uint64)
+    lengths = np.searchsorted(thresholds, zigzag, side="right") + 1
+    ends = np.cumsum(lengths)
+    within = np.arange(lengths.sum()) - np.repeat(ends - lengths, lengths)
+    digits = (np.repeat(zigzag, lengths) >> (7 * within).astype(np.uint64)).astype(np.uint8) | 0x80
+    digits[ends - 1] &= 0x7F
+    return digits.tobytes()
+
+
+def serialize(name: str, storage: Storage, cores: Sequence[Sequence[Op]]) -> tuple[bytes, int]:
+    """The encoded program, and the digest that identifies it."""
+    return _Writer().program(name, storage, cores)
+
+
+def _counted(rows: Iterable[Iterable[int]]) -> list[int]:
+    listed = list(rows)
+    return [len(listed), *itertools.chain.from_iterable(listed)]
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self._code: list[int] = []
+        # By plain `str`, since a `DType` is slow to compare.
+        self._strings: Table[str | bytes] = Table()
+        self._tensors: Table[int] = Table()
+        self._locations: Table[Location] = Table()
+        self._registers: Table[Register] = Table()
+        self._layouts: Table[tuple[Shape, Shape]] = Table()
+        self._opcodes: Table[tuple[str, ...]] = Table()
+
+    def program(
+        self, name: str, storage: Storage, cores: Sequence[Sequence[Op]]
+    ) -> tuple[bytes, int]:
+        for ops in cores:
+            self._code.append(len(ops))
+            for op in ops:
+                self._op(op)
+        body = varints([self._text(name), *self._tables(storage), len(cores), *self._code])
+        strings = [
+            each if isinstance(each, bytes) else each.encode(errors="backslashreplace")
+            for each in self._strings
+        ]
+        content = b"".join([varints([len(strings), *map(len, strings)]), *strings, body])
+        digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+        return MAGIC + varints([VERSION, digest]) + content, digest
+
+    def _tables(self, storage: Storage) -> list[int]:
+        text = self._text
+        places = (storage.places[tensor] for tensor in self._tensors)
+        return [
+            storage.arena_bytes,
+            *_counted((b.tensor.nbytes, text(b.dtype), b.is_result) for b in storage.buffers),
+            storage.inputs,
+            *_counted(
+                (p.buffer, p.offset, p.tensor.nbytes, p.reached, text(p.tensor.space.name))
+                for p in places
+            ),
+            *_counted((text(file), line) for file, line in self._locations),
+            *_counted((text(register.dtype),) for register in self._registers),
+            *_counted(_counted(zip(*layout, strict=True)) for layout in self._layouts),
+            *_counted(
+                (text(name), len(names), *map(text, names)) for name, *names in self._opcodes
+            ),
+        ]
+
+    def _text(self, text: str) -> int:
+        return self._strings[str(text)]
+
+    def _op(self, op: Op) -> None:
+        self._code += self._opcodes[op.name, *op.arguments], self._locations[op.location]
+        self._values((op.result, *op.arguments.values()))
+
+    def _values(self, values: Iterable[Any]) -> None:
+        code = self._code
+        for value in values:
+            if value is None:
+                code.append(_NONE)
+            elif type(value) is View:
+                self._view(value)
+            elif isinstance(value, enum.Enum):
+                code += _TEXT, self._strings[value._name_]
+            elif isinstance(value, int) and -(2**63) <= value < 2**63:
+                code += _INTEGER, value
+            elif isinstance(value, tuple):
+                code += _LIST, len(value)
+                self._values(value)
+            elif isinstance(value, str):
+                code += _TEXT, self._text(value)
+            elif isinstance(value, int | float):
+                code += _FLOAT, *struct.unpack("q", struct.pack("d", value))
+            elif isinstance(value, Register):
+                code += _REGISTER, self._registers[value]
+            elif isinstance(value, bytes):
+                code += _TEXT, self._strings[value]
+            else:
+                raise TypeError(f"an instruction's argument cannot be encoded: {value!r}")
+
+    def _view(self, view: View) -> None:
+        code, index = self._code, view.index
+        is_dynamic = index is not None or bool(view.guards)
+        layout = self._layouts[view.shape or (1,), view.strides or (1,)]
+        tensor = self._tensors[view.tensor.id]
+        code += _VIEW, tensor, self._text(view.dtype), view.offset, layout, is_dynamic
+        if not is_dynamic:
+            return
+        code += self._text(str(view.tensor)), index is not None
+        if index is not None:
+            self._values((index.source,))
+            code += index.stride, index.per_row
+        code.append(len(view.guards))
+        for guard in view.guards:
+            self._values((guard.source,))
+            code += guard.dim, guard.length, guard.extent

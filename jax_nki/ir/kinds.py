@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 import numbers
 from collections.abc import Collection
 from typing import Annotated, Any
@@ -32,7 +33,8 @@ def _number(value: Any, expected: str) -> int | float:
     if isinstance(value, numbers.Integral | np.bool_):
         return int(value)
     if isinstance(value, numbers.Real | np.generic):
-        return float(value)
+        # One NaN object for all, so that equal programs compare equal.
+        return math.nan if math.isnan(value) else float(value)
     raise Mismatch(expected)
 
 

@@ -129,7 +129,7 @@ def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -
     copies = list(operands)
     if not kernel.has_out_shape:
         copies, lanes = _with_own_copies(kernel, operands, lanes)
-    return neuron.run(kernel, copies, lanes=lanes, world=World.current())
+    return neuron.run(kernel, copies, lanes=lanes)
 
 
 def _no_lanes(avals: Sequence[Any], *_: Any, **__: Any) -> list[Any]:

@@ -50,7 +50,9 @@ def refuse_sharded(op: str, operands: Sequence[Any]) -> None:
     """XLA would silently gather an operand that an explicit mesh has split, onto every device."""
     for position, aval in enumerate(operands):
         sharding = aval.sharding
-        if sharding.spec.unreduced or sharding.shard_shape(aval.shape) != aval.shape:
+        entries = [*(getattr(sharding.spec, "partitions", sharding.spec)), *sharding.spec.unreduced]
+        split_over = [axis for entry in entries if entry is not None for axis in axis_names(entry)]
+        if any(sharding.mesh.shape[axis] > 1 for axis in split_over):
             raise ValueError(
                 f"{op}: array argument {position}, {aval.str_short()}, is sharded as "
                 f"{sharding.spec}, but a kernel runs on one device's data; call it inside "

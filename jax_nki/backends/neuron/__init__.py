@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 
 from jax_nki.backends.neuron import direct, sdk
 from jax_nki.backends.neuron.mesh import check_mesh
 from jax_nki.backends.neuron.printed import run_printed
-from jax_nki.backends.world import World
 from jax_nki.ir.lanes import Lanes
 
 if TYPE_CHECKING:
@@ -21,11 +19,7 @@ __all__ = ["check_mesh", "run"]
 
 
 def run(
-    specialization: Specialization,
-    operands: Sequence[jax.Array],
-    *,
-    lanes: Lanes | None,
-    world: World,
+    specialization: Specialization, operands: Sequence[jax.Array], *, lanes: Lanes
 ) -> list[jax.Array]:
     """The kernel's results, as JAX code for `mlir.lower_fun`.
 
@@ -35,12 +29,7 @@ def run(
       ImportError: The SDK is missing or unsupported.
       KernelError: The SDK cannot run this kernel, or disagrees about its results.
     """
-    del world  # The runtime moves the data between ranks, so the mesh changes nothing here.
     sdk.require()
-    lanes = lanes or Lanes.single(len(operands))
-    if lanes.total == 0:
-        types = specialization.output_types
-        return [jnp.zeros(lanes.shape + shape, dtype.storage) for shape, dtype in types]
     if specialization.has_out_shape:
         return direct.run_unrecorded(specialization, operands, lanes)
     program = specialization.program

@@ -84,7 +84,8 @@ struct Float8E8m0 {
 
   static Bits Encode(float value) {
     const uint32_t bits = BitCast<uint32_t>(value);
-    return bits == 0 || bits >= kInfinityBits ? 0xff : bits <= kHalf ? 0 : (bits + kHalf) >> 23;
+    const uint32_t code = bits < kHalf + kHalf / 2 ? 0 : (bits + kHalf) >> 23;
+    return bits == 0 || bits >= kInfinityBits ? 0xff : code;
   }
 
  private:

@@ -58,7 +58,7 @@ class Encoding:
         except ValueError as error:
             program = self.program()
             problem = f"the CPU executor cannot run it: {error}"
-            raise KernelError(problem, program and program.name) from None
+            raise KernelError(problem, program.name if program else None) from None
 
 
 _ENCODINGS: dict[int, Encoding] = {}

@@ -13,7 +13,7 @@ FFI_TARGET = "jax_nki_execute"
 PATH = Path(__file__).with_name("libexecutor.so")
 
 _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_PARAMETERS = {
+_PARAMETERS: dict[str, list[type]] = {
     "jax_nki_initialize": [ctypes.c_void_p],
     "jax_nki_validate": [ctypes.c_char_p, ctypes.c_size_t],
     "jax_nki_take_faults": [],

@@ -1,0 +1,104 @@
+"""The tensor engine, against NumPy."""
+
+import numpy as np
+import pytest
+from on_chip import assert_same, bits, computed, integers, rounded
+
+import jax_nki
+import nki.isa as nisa
+import nki.language as nl
+
+A, B = integers(20, 8), integers(20, 12, seed=1)
+PRODUCT = A.T @ B
+
+
+def in_psum(body, a=A, b=B, dtype=nl.float32):
+    return computed(body, a, b, shape=PRODUCT.shape, dtype=dtype, buffer=nl.psum)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3"])
+def test_each_input_type(dtype):
+    np.testing.assert_array_equal(
+        in_psum(nisa.nc_matmul, A.astype(dtype), B.astype(dtype)), PRODUCT
+    )
+
+
+def test_strided_operands():
+    a, b = integers(20, 16), integers(20, 30, seed=1)
+    found = in_psum(lambda dst, a, b: nisa.nc_matmul(dst, a[:, ::2], b[:, 3:15]), a, b)
+    np.testing.assert_array_equal(found, a[:, ::2].T @ b[:, 3:15])
+
+
+def test_double_row_contracts_two_rows_a_partition():
+    a, b = (x.astype("float8_e5m2").reshape(10, 2, -1) for x in (A, B))
+    mode = nisa.matmul_perf_mode.double_row
+    found = in_psum(lambda dst, a, b: nisa.nc_matmul(dst, a, b, perf_mode=mode), a, b)
+    np.testing.assert_array_equal(found, PRODUCT)
+
+
+@pytest.mark.parametrize(
+    "flags, times",
+    [
+        ((None, None, None), 3),
+        ((False, True, None), 3),
+        ((None, None, False), 1),
+        ((True,), np.nan),
+    ],
+)
+def test_accumulate(flags, times):
+    def body(dst, a, b):
+        for flag in flags:
+            nisa.nc_matmul(dst, a, b, accumulate=flag)
+
+    np.testing.assert_array_equal(in_psum(body), times * PRODUCT)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_first_matmul_to_reach_each_element_overwrites_it(dtype):
+    windows = [slice(0, 4), slice(6, 8), slice(2, 7), slice(0, 4), slice(1, 11, 3)]
+
+    def body(dst, a, b):
+        for window in windows:
+            nisa.nc_matmul(dst[:, window], a, b[:, window])
+
+    times = np.zeros(12, np.float32)
+    for window in windows:
+        times[window] += 1
+    with jax_nki.target("trn3"):
+        found = in_psum(body, dtype=dtype)
+    expected = rounded(PRODUCT * np.where(times, times, np.nan), dtype)
+    np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
+
+
+def test_an_allocation_in_a_loop_starts_a_new_accumulation_each_trip():
+    def body(dst, a, b):
+        for _ in nl.dynamic_range(3):
+            fresh = nl.ndarray(dst.shape, nl.float32, nl.psum)
+            nisa.nc_matmul(fresh, a, b)
+            nisa.nc_matmul(dst, a, b)
+            last = nl.copy(fresh)
+            nisa.tensor_tensor(dst, dst, last, nl.add)
+
+    np.testing.assert_array_equal(in_psum(body), 6 * PRODUCT)
+
+
+@pytest.mark.parametrize("by_matmul", [False, True])
+def test_a_transpose_keeps_every_bit(by_matmul):
+    x = np.random.default_rng(0).integers(0, 2**16, (100, 3, 40), np.uint16).view("bfloat16")
+
+    def body(dst, x, identity):
+        if by_matmul:
+            nisa.nc_matmul(dst, x, identity, is_transpose=True)
+        else:
+            nisa.nc_transpose(dst, x)
+
+    found = computed(body, x, np.eye(100, dtype=x.dtype), shape=(120, 100), buffer=nl.psum)
+    assert_same(bits(found), bits(x.reshape(100, 120).T))
+
+
+def test_a_transpose_in_place():
+    def body(dst, x):
+        nisa.tensor_copy(dst, x)
+        nisa.nc_transpose(dst, dst)
+
+    assert_same(computed(body, A[:8]), A[:8].T)

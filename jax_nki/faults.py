@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
-import contextlib
+import sys
 
 import jax
 import numpy as np
@@ -14,6 +15,15 @@ from jax_nki.ir.errors import KernelError
 
 class KernelFault(KernelError, RuntimeError):
     """A kernel went wrong while it ran."""
+
+
+_recorded: collections.deque[str] = collections.deque()
+
+
+def record_fault(message: str) -> None:
+    """Prints and keeps a fault that was found outside the executor."""
+    print(message, file=sys.stderr)
+    _recorded.append(message)
 
 
 def check_faults() -> None:
@@ -27,7 +37,10 @@ def check_faults() -> None:
       RuntimeError: With each fault's kernel, file, line and values. It is also a `KernelError`.
     """
     wait_for_devices()
-    if faults := cpu.take_faults():
+    faults = cpu.take_faults()
+    while _recorded:
+        faults.append(_recorded.popleft())
+    if faults:
         raise KernelFault("\n".join(dict.fromkeys(faults)))
 
 
@@ -46,11 +59,7 @@ def _wait() -> None:
         devices = jax.local_devices(backend="cpu")
     except RuntimeError:  # JAX_PLATFORMS leaves out the CPU, so the executor never ran.
         return
-    for array in jax.live_arrays("cpu"):
-        # An array that holds an error raises it for whoever reads it; it may also be donated.
-        with contextlib.suppress(RuntimeError, ValueError):
-            array.block_until_ready()
-    # Work whose results were dropped is still ahead of this in each device's queue.
-    mesh = jax.sharding.Mesh(devices, "devices")
-    everywhere = jax.sharding.NamedSharding(mesh, jax.P())
-    _increment(jax.device_put(np.int32(0), everywhere)).block_until_ready()
+    # XLA runs each device's own work in order, and so too all the work that spans devices.
+    everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
+    places = [everywhere, *devices]
+    jax.block_until_ready([_increment(jax.device_put(np.int32(0), place)) for place in places])

@@ -34,7 +34,8 @@ def _number(value: Any, expected: str) -> int | float:
         return int(value)
     if isinstance(value, numbers.Real | np.generic):
         # One NaN object for all, so that equal programs compare equal.
-        return math.nan if math.isnan(value) else float(value)
+        is_plain_nan = math.isnan(value) and math.copysign(1, value) > 0
+        return math.nan if is_plain_nan else float(value)
     raise Mismatch(expected)
 
 

@@ -153,6 +153,10 @@ class Program:
         return uses
 
     @functools.cached_property
+    def communicates(self) -> bool:
+        return any(each.spec.transfers is not None for each in self.instructions())
+
+    @functools.cached_property
     def size(self) -> int:
         """How many instructions there are, over all cores."""
         return sum(1 for _ in self.instructions())

@@ -12,7 +12,6 @@ import jax_nki
 import nki.isa as nisa
 import nki.language as nl
 from jax_nki.backends import neuron
-from jax_nki.backends.world import World
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer import print_program
@@ -36,7 +35,7 @@ def through_neuron(fun, *args):
             inputs = [x.val if hasattr(x, "val") else values[x] for x in eqn.invars]
             if eqn.primitive is jax_nki.primitives.kernel_p:
                 kernel, lanes = eqn.params["kernel"], eqn.params["lanes"]
-                results = neuron.run(kernel, inputs, lanes=lanes, world=World())
+                results = neuron.run(kernel, inputs, lanes=lanes)
             else:
                 results = jax.tree.leaves(eqn.primitive.bind(*inputs, **eqn.params))
             values.update(zip(eqn.outvars, results, strict=True))

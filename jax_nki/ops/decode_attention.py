@@ -1,0 +1,276 @@
+"""`decode_attention`: one query for each head, over the live part of a KV cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad, batching
+from jax.typing import ArrayLike
+
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.kernels.flash_decode import POSITION_ELEMENTS, flash_decode
+from jax_nki.modes import Mode, current_mode
+from jax_nki.ops import ragged, sharding
+from jax_nki.ops.kernel_function import kernel
+from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.ragged import Shape
+
+decode_attention_p = new_primitive("nki_decode_attention")
+
+_kernel = kernel(flash_decode)
+_REFERENCE_TILE = 256
+
+
+def decode_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    lengths: ArrayLike | Sequence[int],
+    *,
+    scale: float | None = None,
+) -> jax.Array:
+    """Grouped-query attention of one new token for each sequence, over its cached positions.
+
+    >>> import jax.numpy as jnp
+    >>> import jax_nki
+    >>> q, k = jnp.ones((2, 1, 1)), jnp.ones((2, 1, 3, 1))
+    >>> v = k * jnp.array([2.0, 4.0, jnp.nan]).reshape(1, 1, 3, 1)
+    >>> jax_nki.decode_attention(q, k, v, jnp.array([2, 0])).ravel().tolist()
+    [3.0, 0.0]
+
+    The work follows the lengths, and new lengths need no new compilation. The unused part of the
+    cache may hold anything, even NaN. Scores, softmax and sums are float32; if all three arrays
+    share a 16-bit dtype, the kernel rounds the softmax's weights to it before they meet `v`. It
+    works under `jit`, `vmap` and `shard_map`. It is for inference, and has no derivative.
+
+    Args:
+      q: `[B, H, D]`, in float32, bfloat16 or float16.
+      k: `[B, Hkv, S, D]`, in one of those dtypes too. Query head `h` uses KV head
+        `h // (H // Hkv)`.
+      v: Shaped like `k`.
+      lengths: `[B]` integers, clamped to `0..S`. Sequence `b` attends to its first `lengths[b]`
+        positions.
+      scale: A number that multiplies the scores, known when tracing. By default, `D ** -0.5`.
+
+    Returns:
+      `[B, H, D]` in the dtype of `q`. A sequence of length 0 gets zeros.
+    """
+    op = "decode_attention"
+    q = ragged.float_operand(op, "q", q, "B, H, D")
+    k = ragged.float_operand(op, "k", k, "B, Hkv, S, D")
+    v = ragged.float_operand(op, "v", v, "B, Hkv, S, D")
+    clamped = ragged.clamped_sizes(op, "lengths", lengths, k.shape[2])
+    _check_shapes(q.shape, k.shape, v.shape, clamped.shape)
+    scale = max(q.shape[2], 1) ** -0.5 if scale is None else _static_scale(scale)
+    operands = ragged.varying_alike(q, k, v, clamped)
+    return decode_attention_p.bind(*operands, scale=scale, mode=current_mode())
+
+
+def _check_shapes(q: Shape, k: Shape, v: Shape, lengths: Shape) -> None:
+    (batch, heads, depth), kv_heads = q, k[1]
+    if k != v:
+        problem = f"k has shape {k} and v {v}; give them the same shape"
+    elif (k[0], k[3]) != (batch, depth):
+        problem = f"q has shape {q} and k {k}; as [B, H, D] and [B, Hkv, S, D], give them the same B and D"
+    elif heads % kv_heads if kv_heads else heads:
+        problem = f"q has {heads} heads and k has {kv_heads}; give q a multiple of k's number"
+    elif lengths != (batch,):
+        problem = f"lengths has shape {lengths}; pass one length for each of the {batch} sequences"
+    else:
+        return
+    raise ValueError(f"decode_attention: {problem}")
+
+
+def _static_scale(scale: Any) -> float:
+    if isinstance(scale, jax.core.Tracer):
+        raise TypeError(
+            "decode_attention: scale is traced, but the kernel holds it as a constant; pass a "
+            "Python number (under jit, with static_argnames), or multiply q by it and pass scale=1"
+        )
+    if np.ndim(scale) or not hasattr(scale, "__float__") or not math.isfinite(scale):
+        raise ValueError(f"decode_attention: scale is {scale!r}; pass one finite number, or None")
+    return float(scale)
+
+
+@decode_attention_p.def_abstract_eval
+def _result_type(q: Any, k: Any, v: Any, lengths: Any, **_: Any) -> Any:
+    operands = q, k, v, lengths
+    sharding.refuse_sharded("decode_attention", operands)
+    lanes = ragged.lanes_of(lengths, q, k, v)
+    ragged.require_indexable("decode_attention", "cache rows", math.prod(lanes + k.shape[-4:-1]))
+    shape = lanes + q.shape[-3:]
+    return sharding.result_type(shape, q.dtype, operands, sharding.varying_axes(*operands))
+
+
+def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
+    if all(dim is None for dim in dims):
+        return decode_attention_p.bind(*operands, **params), None
+    return decode_attention_p.bind(*ragged.with_new_lanes(operands, dims), **params), 0
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "decode_attention is for inference, and has no derivative; train with "
+        "jax.nn.dot_product_attention, or wrap its arguments in jax.lax.stop_gradient"
+    )
+
+
+class _Windows(NamedTuple):
+    """Windows on the cache that cover each stream's live positions, and never pass its end.
+
+    Attributes:
+      tiles: The live positions in tiles, with each stream as a segment.
+      start: The position at which each tile's window starts. The last one may have moved back.
+      lower, upper: Which part of the window is the tile.
+    """
+
+    tiles: ragged.Tiles
+    start: jax.Array
+    lower: jax.Array
+    upper: jax.Array
+
+
+def _windows(lengths: jax.Array, cache_length: int, height: int, capacity: int) -> _Windows:
+    tiles = ragged.cut_into_tiles(lengths, height, capacity)
+    start = jnp.minimum(tiles.offset, cache_length - height)
+    lower = tiles.offset - start
+    return _Windows(tiles, start, lower, lower + tiles.size)
+
+
+def _normalized(values: jax.Array, sums: jax.Array) -> jax.Array:
+    return values / jnp.where(sums == 0, 1, sums)
+
+
+def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) -> jax.Array:
+    sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
+    kv_heads, length, depth = k.shape[-3:]
+    out_shape, count, height = sequences + q.shape[-2:], math.prod(sequences), _REFERENCE_TILE
+    height = min(height, length)
+    capacity = count * -(-length // height)
+    work = _windows(jnp.broadcast_to(lengths, sequences), length, height, capacity)
+    queries = jnp.broadcast_to(q, out_shape).reshape(count, kv_heads, -1, depth).astype(jnp.float32)
+    position = jnp.arange(height, dtype=jnp.int32)
+
+    def window(cache: jax.Array, i: jax.Array) -> jax.Array:
+        sequence = ragged.lane_numbers(cache.shape, sequences).ravel()[work.tiles.segment[i]]
+        zero, shape = jnp.int32(0), (1, kv_heads, height, depth)
+        cache = cache.reshape(-1, kv_heads, length, depth)
+        tile = lax.dynamic_slice(cache, (sequence, zero, work.start[i], zero), shape)
+        return tile[0].astype(jnp.float32)
+
+    def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        sequence = work.tiles.segment[i]
+        old_peak, old_sum, old_values = (each[sequence] for each in state)
+        is_live = (work.lower[i] <= position) & (position < work.upper[i])
+        scores = jnp.einsum("hgd,hsd->hgs", queries[sequence], window(k, i), precision="highest")
+        scores = jnp.where(is_live[None, None, :], scale * scores, -jnp.inf)
+        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+        values = jnp.where(is_live[None, :, None], window(v, i), 0)
+        values = jnp.einsum("hgs,hsd->hgd", weights, values, precision="highest")
+        new = peak, decay * old_sum + weights.sum(-1, keepdims=True), decay * old_values + values
+        return tuple(each.at[sequence].set(x) for each, x in zip(state, new, strict=True))
+
+    initial = tuple(
+        ragged.full_like_operand((*queries.shape[:-1], columns), value, jnp.float32, q)
+        for columns, value in ((1, float(jnp.finfo(jnp.float32).min)), (1, 0), (depth, 0))
+    )
+    _, sums, values = lax.fori_loop(jnp.int32(0), work.tiles.count, absorb, initial)
+    return _normalized(values, sums).astype(q.dtype).reshape(out_shape)
+
+
+class _Streams(NamedTuple):
+    """How heads are dealt into the kernel's streams, each of which fits the partitions.
+
+    Attributes:
+      shape: `(*lanes, B, sets of KV heads, parts of a KV head's group of queries)`.
+      heads: The KV heads in a set.
+      part: The queries in a part. The last part is padded.
+    """
+
+    shape: Shape
+    heads: int
+    part: int
+
+    @classmethod
+    def of(cls, sequences: Shape, query_heads: int, kv_heads: int, depth: int) -> _Streams:
+        group = query_heads // kv_heads
+        parts = -(-group // PARTITIONS)
+        part = -(-group // parts)
+        most = max(1, min(PARTITIONS // part, POSITION_ELEMENTS // depth))
+        heads = max(n for n in range(1, most + 1) if kv_heads % n == 0)
+        return cls((*sequences, kv_heads // heads, parts), heads, part)
+
+    def pack(self, q: jax.Array) -> jax.Array:
+        """`[..., H, D]` as the kernel takes it: `[depth in a block, stream, block * query]`."""
+        *sequences, sets, parts = self.shape
+        depth, rows = q.shape[-1], min(q.shape[-1], PARTITIONS)
+        q = jnp.broadcast_to(q, (*sequences, *q.shape[-2:]))
+        q = q.reshape(math.prod(sequences) * sets, self.heads, -1, depth)
+        q = jnp.pad(q, [(0, 0), (0, 0), (0, -q.shape[2] % self.part), (0, -depth % rows)])
+        q = q.reshape(len(q), self.heads, parts, self.part, -1, rows).transpose(5, 0, 2, 4, 1, 3)
+        return q.reshape(rows, math.prod(self.shape), -1)
+
+    def unpack(self, out: jax.Array, query_heads: int) -> jax.Array:
+        """`[query, stream, D]` as `[..., H, D]`."""
+        *sequences, sets, parts = self.shape
+        depth = out.shape[-1]
+        out = out.reshape(self.heads, self.part, -1, parts, depth).transpose(2, 0, 3, 1, 4)
+        out = out.reshape(-1, parts * self.part, depth)[:, : query_heads // (sets * self.heads)]
+        return out.reshape(*sequences, query_heads, depth)
+
+    def first_rows(self, cache: Shape) -> jax.Array:
+        """For each stream, its first row in a cache of this shape, seen as `[rows, D]`."""
+        sets = (*cache[:-3], self.shape[-2], 1)
+        return ragged.lane_numbers(sets, self.shape) * (self.heads * cache[-2])
+
+
+def _slots(tiles: int, cores: int) -> int:
+    """How many tiles a core takes in a trip, for a cache that would hold `tiles`.
+
+    More of them hide the cost of a trip, but the last trip reads all its slots, filled or not.
+    So beyond 8 tiles, a trip covers no more than 1/128 of the cache.
+    """
+    return min(max(tiles // 128, 8) // cores, -(-tiles // cores), 32)
+
+
+def _kernel_form(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, mode: Mode) -> jax.Array:
+    kv_heads, length, depth = k.shape[-3:]
+    sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
+    streams = _Streams.of(sequences, q.shape[-2], kv_heads, depth)
+    height, cores = min(length, PARTITIONS), mode.target.lnc
+    most_tiles = math.prod(streams.shape) * -(-length // height)
+    slots = _slots(most_tiles, cores)
+    trips = -(-most_tiles // (cores * slots))
+
+    lengths = jnp.broadcast_to(lengths[..., None, None], streams.shape)
+    tiles, start, lower, upper = _windows(lengths, length, height, trips * cores * slots)
+    rows = [tiles.look_up(streams.first_rows(cache.shape)) + start for cache in (k, v)]
+    peaks, sums, values = _kernel(
+        streams.pack(q if q.dtype == k.dtype == v.dtype else q.astype(jnp.float32)),
+        k.reshape(-1, length, depth),
+        v.reshape(-1, length, depth),
+        jnp.stack([tiles.segment, *rows], axis=-1).reshape(trips, cores, -1),
+        jnp.concatenate([each.reshape(trips, cores, slots) for each in (lower, upper)], axis=-1),
+        ragged.ceil_divide(tiles.count, cores * slots).reshape(1, 1),
+        streams.heads,
+        scale,
+    )
+    shares = jnp.exp(peaks - peaks.max(0, keepdims=True))
+    out = _normalized((shares * values).sum(0), (shares * sums).sum(0))
+    return streams.unpack(out.astype(q.dtype), q.shape[-2])
+
+
+batching.fancy_primitive_batchers[decode_attention_p] = _batch
+ad.primitive_jvps[decode_attention_p] = _refuse_derivative
+register_op(
+    decode_attention_p,
+    reference=ragged.zeros_if_empty(_result_type, _reference),
+    kernel_form=ragged.zeros_if_empty(_result_type, _kernel_form),
+)

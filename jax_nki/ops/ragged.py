@@ -1,0 +1,153 @@
+"""What the ragged ops share: run-time sizes, work lists, and the lanes that `vmap` adds.
+
+An op's primitive takes operands with equally many leading dimensions of lanes, where a dimension
+of 1 is shared by all its lanes. A work list spans the lanes, so `vmap` adds no loop and no copy.
+Everything here is int32 arithmetic that Neuron's compiler accepts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_nki.ops import sharding
+
+Shape = tuple[int, ...]
+
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# Leaves room to round a row number up to whole tiles in int32.
+_MOST_ROWS = 2**31 - 2**16
+
+
+def float_operand(op: str, name: str, value: Any, dimensions: str) -> jax.Array:
+    """`value` as an array that the tensor engine takes, with the rank that `dimensions` spells."""
+    array = jnp.asarray(value)
+    if array.dtype not in _FLOATS:
+        raise TypeError(f"{op}: {name} is {array.dtype}; cast it to float32, bfloat16 or float16")
+    if array.ndim != len(dimensions.split(",")):
+        raise ValueError(
+            f"{op}: {name} has shape {array.shape}; give it the dimensions [{dimensions}], and "
+            "use jax.vmap for any others"
+        )
+    return array
+
+
+def clamped_sizes(op: str, name: str, sizes: Any, limit: int) -> jax.Array:
+    """Integers of any width, clamped to `0..limit` before they are narrowed to int32."""
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes))
+    module: Any = np if on_host else jnp  # JAX would wrap a 64-bit value before it was clamped.
+    array = module.asarray(sizes)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} is {array.dtype}; pass an array of integers")
+    if jnp.iinfo(array.dtype).bits < 32:
+        array = array.astype(jnp.int32)
+    return jnp.asarray(module.clip(array, 0, min(limit, _MOST_ROWS)).astype(jnp.int32))
+
+
+def require_indexable(op: str, what: str, count: int) -> None:
+    if count > _MOST_ROWS:
+        raise ValueError(
+            f"{op}: there are {count} {what}, but the chip's indices reach {_MOST_ROWS}; "
+            "split the call"
+        )
+
+
+def varying_alike(*operands: jax.Array) -> list[jax.Array]:
+    """The operands, each typed as varying along every mesh axis that one of them does."""
+    axes = sharding.varying_axes(*map(jax.typeof, operands))
+    return [sharding.vary(operand, axes) for operand in operands]
+
+
+def full_like_operand(shape: Shape, value: float, dtype: Any, operand: jax.Array) -> jax.Array:
+    """A constant that varies as `operand` does, so that a loop over that operand can carry it."""
+    return sharding.vary(jnp.full(shape, value, dtype), sharding.varying_axes(jax.typeof(operand)))
+
+
+def lanes_of(sizes: Any, *others: Any) -> Shape:
+    """The lanes of a call, given its one-dimensional sizes and its other operands."""
+    rank = sizes.ndim - 1
+    return np.broadcast_shapes(*(operand.shape[:rank] for operand in (sizes, *others)))
+
+
+def lane_numbers(own: Shape, lanes: Shape) -> jax.Array:
+    """For each of `lanes`, which lane it reads of an operand that leads with the shape `own`."""
+    own = own[: len(lanes)]
+    return jnp.broadcast_to(jnp.arange(math.prod(own), dtype=jnp.int32).reshape(own), lanes)
+
+
+def with_new_lanes(operands: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """A batching rule's operands, with the mapped dimension first, or a dimension of 1."""
+    return [
+        jnp.expand_dims(operand, 0) if dim is None else jnp.moveaxis(operand, dim, 0)
+        for operand, dim in zip(operands, dims, strict=True)
+    ]
+
+
+def zeros_if_empty(result_type: Callable[..., Any], form: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends one form of an op to operands without elements, which no kernel takes."""
+
+    def extended(*operands: jax.Array, **params: Any) -> Any:
+        if all(operand.size for operand in operands):
+            return form(*operands, **params)
+        result = result_type(*map(jax.typeof, operands), **params)
+        return full_like_operand(result.shape, 0, result.dtype, operands[0])
+
+    return extended
+
+
+def running_totals(sizes: jax.Array, limit: int) -> jax.Array:
+    """The cumulative sums along the last axis of sizes in `0..limit`, stopping at `limit`."""
+    return lax.associative_scan(
+        lambda a, b: a + jnp.minimum(b, limit - a), sizes, axis=-1 % sizes.ndim
+    )
+
+
+class Tiles(NamedTuple):
+    """Segments cut into tiles, in order. Entries from `count` on are spare, and have no elements.
+
+    Attributes:
+      count: How many tiles there are.
+      segment: For each entry, the segment that it is part of.
+      offset: Where in the segment it starts.
+      size: How many of the segment's elements it holds.
+    """
+
+    count: jax.Array
+    segment: jax.Array
+    offset: jax.Array
+    size: jax.Array
+
+    def look_up(self, values: jax.Array) -> jax.Array:
+        """For each entry, its segment's value."""
+        return _take(values.ravel(), self.segment)
+
+
+def _take(values: jax.Array, indices: jax.Array) -> jax.Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def ceil_divide(x: jax.Array, divisor: int) -> jax.Array:
+    return lax.div(x + (divisor - 1), jnp.int32(divisor))
+
+
+def cut_into_tiles(sizes: jax.Array, tile: int, capacity: int) -> Tiles:
+    """Cuts segments of these sizes, in row-major order, into at most `capacity` tiles."""
+    sizes = sizes.ravel()
+    counts = ceil_divide(sizes, tile)
+    ends = running_totals(counts, capacity)
+    entry = jnp.arange(capacity, dtype=jnp.int32)
+    # An unrolled binary search for the last segment that starts no later than each entry.
+    starts, segment = ends - counts, jnp.zeros_like(entry)
+    for bit in reversed(range((sizes.size - 1).bit_length())):
+        further = jnp.minimum(segment + (1 << bit), sizes.size - 1)
+        segment = jnp.where(_take(starts, further) <= entry, further, segment)
+    is_live = entry < ends[-1]
+    offset = jnp.where(is_live, entry - _take(starts, segment), 0) * tile
+    size = jnp.where(is_live, jnp.minimum(_take(sizes, segment) - offset, tile), 0)
+    return Tiles(ends[-1], segment, offset, size)

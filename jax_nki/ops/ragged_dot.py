@@ -1,0 +1,286 @@
+"""`ragged_dot`, and the grouped outer product that is its weight gradient.
+
+The two primitives are bilinear, and each one's transposes are again one of the two.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+from jax.typing import ArrayLike
+
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.kernels.grouped_matmul import grouped_matmul, grouped_outer_product
+from jax_nki.modes import Mode, current_mode
+from jax_nki.ops import ragged, sharding
+from jax_nki.ops.kernel_function import kernel
+from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.ragged import Shape
+
+# [..., m, k] by [..., g, k, n] (or [..., g, n, k], if `transposed`) gives [..., m, n].
+ragged_dot_p = new_primitive("nki_ragged_dot")
+# [..., m, k] by [..., m, n] gives [*out_lanes, g, k, n], summed over lanes where that has a 1.
+ragged_outer_p = new_primitive("nki_ragged_outer")
+
+_matmul_kernel = kernel(grouped_matmul)
+_outer_kernel = kernel(grouped_outer_product)
+
+
+def ragged_dot(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence[int]) -> jax.Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
+
+    >>> import jax.numpy as jnp
+    >>> import jax_nki
+    >>> weights = jnp.array([1.0, 10.0, 100.0]).reshape(3, 1, 1)
+    >>> jax_nki.ragged_dot(jnp.ones((6, 1)), weights, jnp.array([2, 0, 3])).ravel().tolist()
+    [1.0, 1.0, 100.0, 100.0, 100.0, 0.0]
+
+    The work follows the sizes, and new sizes need no new compilation. Rows past the last group and
+    the weights of an empty group are never read. Products are summed in float32 and rounded once.
+    It works under `jit`, `vmap` and `shard_map`, and has derivatives of any order in both modes.
+
+    Args:
+      lhs: `[m, k]`, in float32, bfloat16 or float16.
+      rhs: `[g, k, n]`, in one of those dtypes too.
+      group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at row `m`.
+
+    Returns:
+      `[m, n]`, in the dtype that `lax.ragged_dot` gives. Rows past the last group are zero.
+    """
+    lhs = ragged.float_operand("ragged_dot", "lhs", lhs, "m, k")
+    rhs = ragged.float_operand("ragged_dot", "rhs", rhs, "g, k, n")
+    sizes = ragged.clamped_sizes("ragged_dot", "group_sizes", group_sizes, lhs.shape[0])
+    if lhs.shape[1] != rhs.shape[1]:
+        raise ValueError(
+            f"ragged_dot: lhs has shape {lhs.shape} and rhs {rhs.shape}; as [m, k] and [g, k, n], "
+            "give them the same k"
+        )
+    if sizes.shape != rhs.shape[:1]:
+        raise ValueError(
+            f"ragged_dot: group_sizes has shape {sizes.shape} and rhs {rhs.shape}; "
+            f"pass one size for each of its {rhs.shape[0]} groups"
+        )
+    dtype = jax.eval_shape(
+        lax.dot, *(jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
+    ).dtype
+    operands = ragged.varying_alike(lhs, rhs, sizes)
+    return ragged_dot_p.bind(*operands, transposed=False, dtype=dtype, mode=current_mode())
+
+
+def _result_type(shape: Shape, dtype: Any, *operands: Any) -> Any:
+    sharding.refuse_sharded("ragged_dot", operands)
+    lhs, _, sizes = operands
+    lanes = math.prod(ragged.lanes_of(sizes, *operands))
+    ragged.require_indexable("ragged_dot", "rows", lanes * lhs.shape[-2])
+    return sharding.result_type(shape, dtype, operands, sharding.varying_axes(*operands))
+
+
+def _dot_type(lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any) -> Any:
+    matrix = (lhs.shape[-2], rhs.shape[-2 if transposed else -1])
+    return _result_type(ragged.lanes_of(sizes, lhs, rhs) + matrix, dtype, lhs, rhs, sizes)
+
+
+def _outer_type(lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any) -> Any:
+    shape = (*out_lanes, sizes.shape[-1], lhs.shape[-1], rhs.shape[-1])
+    return _result_type(shape, dtype, lhs, rhs, sizes)
+
+
+class _Work(NamedTuple):
+    """Tiles of rows, each within one group. Those that share weights are consecutive.
+
+    Attributes:
+      count: How many tiles there are; the other fields have spare entries after them.
+      first, second: `[tile, row]`: rows of the two matrices, with lanes flattened. A tile that its
+        group does not fill repeats its last row.
+      is_own: `[tile, row]`: whether the row is not such a repeat.
+      weights: `[tile]`: which weights, with lanes flattened.
+    """
+
+    count: jax.Array
+    first: jax.Array
+    second: jax.Array
+    is_own: jax.Array
+    weights: jax.Array
+
+    def for_kernel(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The work list, as `kernels.grouped_matmul` describes it."""
+        tiles, rows = self.first.shape
+        height = min(rows, PARTITIONS)
+        fields = jnp.stack([self.first, self.second, -self.is_own.astype(jnp.int32)], axis=-1)
+        fields = fields.reshape(tiles, -1, height, 3).swapaxes(1, 2).reshape(tiles, height, -1)
+        previous = jnp.pad(self.weights[:-1], (1, 0), constant_values=-1)
+        groups = jnp.stack([self.weights, -(self.weights == previous).astype(jnp.int32)], axis=-1)
+        return fields, groups[:, None], self.count.reshape(1, 1)
+
+
+def _tile_rows(m: int, groups: int) -> int:
+    """Taller tiles fetch the weights less often, and pay where a group averages four of them."""
+    taller = [rows for rows in (4 * PARTITIONS, 2 * PARTITIONS) if m >= 4 * rows * groups]
+    return taller[0] if taller else min(m, PARTITIONS)
+
+
+def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape) -> _Work:
+    """The work for groups of `m` rows, given the shapes of the two matrices and the weights."""
+    rank, groups = sizes.ndim - 1, sizes.shape[-1]
+    lanes = jnp.broadcast_shapes(*(shape[:rank] for shape in (sizes.shape, first, second, weights)))
+    ends = ragged.running_totals(sizes, m)
+    starts = jnp.pad(ends[..., :-1], [(0, 0)] * rank + [(1, 0)])
+
+    # Lanes that share their weights go last, after the groups.
+    order = sorted(range(rank + 1), key=lambda axis: axis < rank and weights[axis] == 1)
+
+    def ordered(values: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(values, (*lanes, groups)).transpose(order)
+
+    height = _tile_rows(m, groups)
+    capacity = math.prod(lanes) * (m // height + min(groups, m))
+    tiles = ragged.cut_into_tiles(ordered(ends - starts), height, capacity)
+    row = jnp.arange(height, dtype=jnp.int32)[None, :]
+    within_group = tiles.offset[:, None] + jnp.clip(row, 0, jnp.maximum(tiles.size - 1, 0)[:, None])
+
+    def rows_in(shape: Shape) -> jax.Array:
+        first_rows = ragged.lane_numbers(shape, lanes)[..., None] * m + jnp.minimum(starts, m - 1)
+        return tiles.look_up(ordered(first_rows))[:, None] + within_group
+
+    which = tiles.look_up(ordered(ragged.lane_numbers(weights, (*lanes, groups))))
+    return _Work(tiles.count, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
+
+
+def _dot_plan(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[_Work, Shape]:
+    rows = (*ragged.lanes_of(sizes, lhs, rhs), lhs.shape[-2])
+    return _plan(sizes, rows[-1], lhs.shape, rows, rhs.shape), rows
+
+
+def _outer_plan(lhs: Any, rhs: Any, sizes: jax.Array, out_lanes: Shape) -> tuple[_Work, Shape]:
+    groups = (*out_lanes, sizes.shape[-1])
+    return _plan(sizes, lhs.shape[-2], lhs.shape, rhs.shape, groups), groups
+
+
+def _stacked(x: jax.Array, kept: int) -> jax.Array:
+    """`x` with all but its last `kept` dimensions merged."""
+    return x.reshape(-1, *x.shape[-kept:])
+
+
+def _dot_kernel_form(
+    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
+) -> Any:
+    work, rows = _dot_plan(lhs, rhs, sizes)
+    operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
+    return _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed).reshape(*rows, -1)
+
+
+def _outer_kernel_form(
+    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
+) -> Any:
+    work, groups = _outer_plan(lhs, rhs, sizes, out_lanes)
+    operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
+    out = _outer_kernel(*operands, math.prod(groups), dtype.name)
+    return out.reshape(groups + out.shape[1:])
+
+
+def _contract(x: jax.Array, y: jax.Array, axes: tuple[int, int]) -> jax.Array:
+    if x.dtype != y.dtype:
+        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+    return jnp.tensordot(x, y, axes, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _dot_reference(
+    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
+) -> Any:
+    work, rows = _dot_plan(lhs, rhs, sizes)
+    lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
+
+    def multiply_tile(i: jax.Array, out: jax.Array) -> jax.Array:
+        product = _contract(lhs[work.first[i]], rhs[work.weights[i]], (1, int(transposed)))
+        return out.at[work.second[i]].set(product.astype(dtype))
+
+    zeros = ragged.full_like_operand((math.prod(rows), n), 0, dtype, lhs)
+    return lax.fori_loop(jnp.int32(0), work.count, multiply_tile, zeros).reshape(*rows, n)
+
+
+def _outer_reference(
+    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
+) -> Any:
+    work, groups = _outer_plan(lhs, rhs, sizes, out_lanes)
+    lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
+
+    def add_tile(i: jax.Array, out: jax.Array) -> jax.Array:
+        is_own = work.is_own[i][:, None]
+        left = jnp.where(is_own, lhs[work.first[i]], 0)
+        right = jnp.where(is_own, rhs[work.second[i]], 0)
+        return out.at[work.weights[i]].add(_contract(left, right, (0, 0)))
+
+    zeros = ragged.full_like_operand((math.prod(groups), *matrix), 0, jnp.float32, lhs)
+    out = lax.fori_loop(jnp.int32(0), work.count, add_tile, zeros)
+    return out.astype(dtype).reshape(groups + matrix)
+
+
+def _rows_cotangent(
+    of: Any, rows: jax.Array, weights: jax.Array, sizes: jax.Array, transposed: bool, mode: Mode
+) -> jax.Array:
+    """The cotangent of the matrix `of`: a ragged product, summed over the lanes that share it."""
+    lanes = ragged.lanes_of(sizes, rows, weights)
+    shared = tuple(axis for axis, size in enumerate(lanes) if size != of.aval.shape[axis])
+    dtype = jnp.dtype(jnp.float32) if shared else of.aval.dtype
+    product = ragged_dot_p.bind(rows, weights, sizes, transposed=transposed, dtype=dtype, mode=mode)
+    return product.sum(shared, keepdims=True).astype(of.aval.dtype) if shared else product
+
+
+def _dot_transpose(
+    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, mode: Mode, **_: Any
+) -> tuple[Any, Any, None]:
+    if type(cotangent) is ad.Zero:
+        return None, None, None
+    if ad.is_undefined_primal(lhs):
+        return _rows_cotangent(lhs, cotangent, rhs, sizes, not transposed, mode), None, None
+    factors = (cotangent, lhs) if transposed else (lhs, cotangent)
+    params = {"out_lanes": rhs.aval.shape[:-3], "dtype": rhs.aval.dtype, "mode": mode}
+    return None, ragged_outer_p.bind(*factors, sizes, **params), None
+
+
+def _outer_transpose(
+    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, mode: Mode, **_: Any
+) -> tuple[Any, Any, None]:
+    if type(cotangent) is ad.Zero:
+        return None, None, None
+    if ad.is_undefined_primal(lhs):
+        return _rows_cotangent(lhs, rhs, cotangent, sizes, True, mode), None, None
+    return None, _rows_cotangent(rhs, lhs, cotangent, sizes, False, mode), None
+
+
+def _batch(primitive: Any, axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        return primitive.bind(*operands, **params), None
+    if primitive is ragged_outer_p:
+        params["out_lanes"] = (axis.size, *params["out_lanes"])
+    return primitive.bind(*ragged.with_new_lanes(operands, dims), **params), 0
+
+
+def _register(
+    primitive: Any, result_type: Any, reference: Any, kernel_form: Any, transpose: Any
+) -> None:
+    primitive.def_abstract_eval(result_type)
+    ad.defjvp(
+        primitive,
+        lambda tangent, _, rhs, sizes, **params: primitive.bind(tangent, rhs, sizes, **params),
+        lambda tangent, lhs, _, sizes, **params: primitive.bind(lhs, tangent, sizes, **params),
+        None,
+    )
+    ad.primitive_transposes[primitive] = transpose
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    register_op(
+        primitive,
+        reference=ragged.zeros_if_empty(result_type, reference),
+        kernel_form=ragged.zeros_if_empty(result_type, kernel_form),
+    )
+
+
+_register(ragged_dot_p, _dot_type, _dot_reference, _dot_kernel_form, _dot_transpose)
+_register(ragged_outer_p, _outer_type, _outer_reference, _outer_kernel_form, _outer_transpose)

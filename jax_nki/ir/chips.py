@@ -19,6 +19,7 @@ class Chip:
     name: str
     generation: int
     sbuf_bytes: int
+    hbm_bytes: int  # Of the whole chip.
     cores_per_node: int
     tensor_hertz: float
     vector_hertz: float
@@ -30,9 +31,9 @@ class Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("trn1", 2, 192 << 10, 32, 2.8e9, 1.12e9, 1.4e9, 1.4e9, 272e9),
-        Chip("trn2", 3, 224 << 10, 128, 2.4e9, 0.96e9, 1.2e9, 1.2e9, 368e9),
-        Chip("trn3", 4, 256 << 10, 128, 2.4e9, 1.2e9, 1.2e9, 1.2e9, 528e9),
+        Chip("trn1", 2, 192 << 10, 32 << 30, 32, 2.8e9, 1.12e9, 1.4e9, 1.4e9, 272e9),
+        Chip("trn2", 3, 224 << 10, 96 << 30, 128, 2.4e9, 0.96e9, 1.2e9, 1.2e9, 368e9),
+        Chip("trn3", 4, 256 << 10, 144 << 30, 128, 2.4e9, 1.2e9, 1.2e9, 1.2e9, 528e9),
     )
 }
 

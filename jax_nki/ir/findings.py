@@ -6,6 +6,8 @@ import enum
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax_nki.ir.errors import Location
+
 
 class Severity(enum.Enum):
     MEANINGLESS = enum.auto()  # Nothing could run it, so it is an error whatever `check` says.
@@ -14,15 +16,26 @@ class Severity(enum.Enum):
     NEEDS_NKI_08 = enum.auto()  # An error only when lowering with NKI 0.7.
 
 
+class Topic(enum.Enum):
+    """Hazards that generated code cannot always avoid; see `Recorder.accepted`."""
+
+    NESTED_LOOPS = enum.auto()
+    RING_IN_LOOP = enum.auto()
+    UNFENCED_LOOPS = enum.auto()
+
+
 class Finding(NamedTuple):
     """A message with the values and the remedy, for chips older than generation `before`."""
 
     severity: Severity
     message: str
     before: int | None = None
+    topic: Topic | None = None
 
 
 Findings = Iterator[Finding]
+Found = tuple[Finding, Location]
+Located = Iterator[Found]
 
 
 def meaningless(message: str) -> Finding:
@@ -33,8 +46,8 @@ def forbidden(message: str, *, before: int | None = None) -> Finding:
     return Finding(Severity.FORBIDDEN, message, before)
 
 
-def hazard(message: str, *, before: int | None = None) -> Finding:
-    return Finding(Severity.HAZARD, message, before)
+def hazard(message: str, *, before: int | None = None, topic: Topic | None = None) -> Finding:
+    return Finding(Severity.HAZARD, message, before, topic)
 
 
 def needs_nki_08(feature: str) -> Finding:

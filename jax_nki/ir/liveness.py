@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_nki.ir.enums import MemoryRegion
@@ -33,6 +34,9 @@ class Lifetime:
     Attributes:
       allocated: The position of its `Allocate`, or -1 if it has none, like an input.
       overwritten: Whether its first use always writes all of it, so nothing sees it fresh.
+      first_use, last_use: The instructions that touch it, whatever loops they are in.
+      loop: The position of the outermost dynamic loop around its first use, if any.
+      written: Whether anything writes to it.
     """
 
     tensor: Tensor
@@ -40,6 +44,10 @@ class Lifetime:
     first: int
     last: int
     overwritten: bool
+    first_use: int
+    last_use: int
+    loop: int | None
+    written: bool = False
 
 
 class Peak(NamedTuple):
@@ -55,6 +63,22 @@ def lifetimes(block: Block) -> dict[int, Lifetime]:
     analysis = _Analysis()
     analysis.visit(block)
     return analysis.lifetimes
+
+
+def steps(block: Block) -> Iterator[tuple[int, int, set[int]]]:
+    """Each outermost dynamic loop, and each instruction outside one.
+
+    Yields its first and last positions, and the ids of the tensors that it touches.
+    """
+    statements = enumerate(walk(block))
+    for start, statement in statements:
+        inside = [statement]
+        if isinstance(statement, ForLoop | WhileLoop):
+            inside += (next(statements)[1] for _ in walk(statement.body))
+        calls = (each for each in inside if isinstance(each, Instruction))
+        touched = {view.tensor.id for each in calls for view, _ in each.spec.accesses(each)}
+        if touched:
+            yield start, start + len(inside) - 1, touched
 
 
 def peak(program: Program, space: MemoryRegion) -> Peak:
@@ -114,7 +138,7 @@ class _Analysis:
 
     def _use(self, instruction: Instruction) -> None:
         accesses = list(instruction.spec.accesses(instruction))
-        for view, _ in accesses:
+        for view, how in accesses:
             tensor = view.tensor
             life = self.lifetimes.get(tensor.id)
             if life is None:
@@ -124,7 +148,9 @@ class _Analysis:
                     if each.tensor is tensor
                 )
                 life = self.lifetimes[tensor.id] = self._begin(tensor, overwrites)
-            life.last = self._position
+            life.last = life.last_use = self._position
+            if how is not Access.READ:
+                life.written = True
             if self._loop is not None:
                 self._in_loop.append(life)
 
@@ -132,4 +158,5 @@ class _Analysis:
         allocated = self._allocated.get(tensor.id, -1)
         entered = [start for start in self._regions if start > allocated]
         first = min([self._position if self._loop is None else self._loop, *entered])
-        return Lifetime(tensor, allocated, first, self._position, overwrites and not entered)
+        here, overwritten = self._position, overwrites and not entered
+        return Lifetime(tensor, allocated, first, here, overwritten, here, here, self._loop)

@@ -14,12 +14,12 @@ from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from jax_nki.ir import errors
-from jax_nki.ir.checks import check_program
+from jax_nki.ir.checks import check_program, limits
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
-from jax_nki.ir.findings import Finding, Severity, forbidden
+from jax_nki.ir.findings import Finding, Severity, Topic, forbidden
 from jax_nki.ir.program import Allocate, Block, Instruction, NoReorder, Program, Statement
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
@@ -68,6 +68,7 @@ class Recorder:
       core: Which core's body is running.
       regions: The blocks now open, outermost first.
       rewritten: See `Program`.
+      accepted: The hazards not to warn of. A generated kernel adds those that it cannot avoid.
     """
 
     def __init__(self, name: str, target: Target, check: Check) -> None:
@@ -78,6 +79,8 @@ class Recorder:
         self.regions: list[Region] = []
         self.rewritten = False
         self.needs_nki_08: dict[str, Location] = {}
+        self.accepted: set[Topic] = set()
+        self._counts: dict[type, int] = collections.defaultdict(int)
         self._ids = itertools.count()
         self._in_scope: dict[int, Tensor | Register] = {}
         self._shared: dict[tuple[Any, ...], list[Tensor]] = collections.defaultdict(list)
@@ -85,13 +88,16 @@ class Recorder:
         self._warned: set[tuple[str, Location]] = set()
 
     def new_input(self, shape: Shape, dtype: DType) -> Tensor:
-        return Tensor(next(self._ids), shape, dtype, SHARED_HBM)
+        tensor = Tensor(next(self._ids), shape, dtype, SHARED_HBM)
+        limits.check_tensor(tensor, self.target.chip)
+        return tensor
 
     def begin_core(self, core: int, inputs: Iterable[Tensor]) -> Block:
         self.core = core
         self.regions = [Region(None, [], [])]
         self._in_scope = {tensor.id: tensor for tensor in inputs}
         self._shared_seen.clear()
+        self._counts.clear()
         return self.regions[0].block
 
     def allocate(
@@ -113,6 +119,7 @@ class Recorder:
             tensor = alike[occurrence]
         else:
             tensor = Tensor(next(self._ids), shape, dtype, space, name, address, constant)
+        limits.check_tensor(tensor, self.target.chip)
         self.declare(tensor)
         self.append(Allocate(user_location(), tensor))
         return tensor
@@ -142,6 +149,9 @@ class Recorder:
             )
 
     def append(self, statement: Statement) -> None:
+        self._counts[type(statement)] += 1
+        if self._counts[type(statement)] > limits.MAX_STATEMENTS:
+            raise limits.too_many(statement)
         self.regions[-1].block.append(statement)
 
     def emit(self, spec: Spec, /, *args: Any, **kwargs: Any) -> Instruction:
@@ -158,8 +168,8 @@ class Recorder:
 
     def report(self, finding: Finding, location: Location | None = None, prefix: str = "") -> None:
         """Raises, warns or does nothing, as the finding's severity and `check` decide."""
-        severity, message, before = finding
-        if before is not None and self.target.chip.generation >= before:
+        severity, message, before, topic = finding
+        if topic in self.accepted or (before is not None and self.target.chip.generation >= before):
             return
         location = location or user_location()
         if severity is Severity.NEEDS_NKI_08:
@@ -177,6 +187,7 @@ class Recorder:
 
     def open(self, owner: Statement, block: Block) -> Region:
         """Sends what is recorded next to `block`, which belongs to `owner`."""
+        limits.check_nesting(len(self.regions), owner)
         if isinstance(owner, NoReorder):
             region = Region(owner, block, self.regions[-1].locals)
         else:
@@ -217,10 +228,10 @@ def record(
     from jax_nki.lang.tensor import NkiTensor
 
     recorder = Recorder(name, target, check)
-    inputs = tuple(recorder.new_input(*each) for each in input_types)
     cores, outputs = [], []
     enclosing, _active.recorder = getattr(_active, "recorder", None), recorder
     try:
+        inputs = tuple(recorder.new_input(*each) for each in input_types)
         for core in range(target.lnc):
             cores.append(recorder.begin_core(core, inputs))
             top = recorder.regions[0]

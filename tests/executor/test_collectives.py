@@ -17,6 +17,8 @@ from jax_nki.ir.spec import Spec
 from jax_nki.ir.transfers import Pattern, Route, Transfer
 from jax_nki.lang.calls import recording
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(ring inside a dynamic loop|has no name)")
+
 ALL, HALVES = ((0, 1, 2, 3),), ((0, 1), (2, 3))
 
 

@@ -21,6 +21,8 @@ from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.values import View
 from jax_nki.lang.recorder import record
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*keeps state only in")
+
 
 def varied(x):
     tile, total = nl.load(x), nl.ndarray((4, 4), nl.float32, nl.psum)

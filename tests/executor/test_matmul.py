@@ -45,6 +45,7 @@ def test_double_row_contracts_two_rows_a_partition():
         ((True,), np.nan),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*which nothing has written")
 def test_accumulate(flags, times):
     def body(dst, a, b):
         for flag in flags:
@@ -70,6 +71,7 @@ def test_the_first_matmul_to_reach_each_element_overwrites_it(dtype):
     np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps state only in")
 def test_an_allocation_in_a_loop_starts_a_new_accumulation_each_trip():
     def body(dst, a, b):
         for _ in nl.dynamic_range(3):

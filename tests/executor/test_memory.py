@@ -99,6 +99,7 @@ def test_reused_memory_is_fresh_again_even_if_a_branch_would_have_written_it():
     assert computed(body, np.zeros((1, 1), np.int32)).item() == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*is never written")
 def test_outputs_may_be_inputs_reinterpreted_repeated_or_untouched():
     @jax_nki.kernel
     def kernel(x, y):

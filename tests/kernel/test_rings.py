@@ -1,5 +1,7 @@
 """Hand-written ring kernels under `shard_map`."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +15,18 @@ import nki.language as nl
 from jax_nki import KernelError, replica_groups
 from jax_nki.kernels.ring_tile_sum import ring_tile_sum
 
+NAMES = (f"buffer_{i}" for i in itertools.count())
+
 
 def staged(x):
-    buffer = nl.ndarray(x.shape, x.dtype, nl.private_hbm)
+    buffer = nl.ndarray(x.shape, x.dtype, nl.private_hbm, next(NAMES))
     nisa.dma_copy(buffer, x)
     return buffer
 
 
 @jax_nki.kernel
 def step(a, b, groups, op=nl.add):
-    received = nl.ndarray(a.shape, a.dtype, nl.private_hbm)
+    received = nl.ndarray(a.shape, a.dtype, nl.private_hbm, "received")
     ncc.collective_permute_implicit_reduce(  # here
         [[staged(a)]], [[staged(b)]], [[received]], ncc.ReplicaGroup(groups), op
     )
@@ -146,6 +150,7 @@ def test_run_time_trip_counts_then_a_ring(lnc, seed):
     np.testing.assert_array_equal(found, own.reshape(2, 4, 3, 4).sum(1).repeat(4, 0))
 
 
+@pytest.mark.filterwarnings("ignore:.*ring inside a dynamic loop")
 def test_a_ring_inside_a_dynamic_loop_whose_count_differs_between_groups():
     @jax_nki.kernel
     def rotate(x, hops, groups):

@@ -237,6 +237,7 @@ def test_scalar_arithmetic_wraps_and_divides_toward_zero():
         np.testing.assert_array_equal(evaluate(*ints(a, b))[0], expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps state only in")
 def test_arithmetic_on_a_register_sees_its_latest_value():
     def doubling():
         total, value = cell(), nisa.register_alloc(1)

@@ -75,6 +75,7 @@ def test_random_chains_of_views_match_numpy(seed):
     np.testing.assert_array_equal(through(view, X), expected, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*SBUF view with a run-time offset")
 def test_run_time_offsets_count_along_indirect_dim():
     two, rows = np.array([[2]], np.int32), np.array([[5], [0], [5]], np.int32)
     for view, index, expected in [

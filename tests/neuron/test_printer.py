@@ -18,6 +18,8 @@ from jax_nki.ir.printer import function_name, print_program
 from jax_nki.ir.spec import SPECS
 from jax_nki.lang.recorder import record
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*enable-nested-dynamic-loop")
+
 TILE = ((4, 8), nl.float32)
 COUNT = ((1, 1), nl.int32)
 

@@ -1,0 +1,139 @@
+"""Rules on what each tensor is used for: outputs, collectives' buffers, accumulators, names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, engine
+from jax_nki.ir.errors import Location
+from jax_nki.ir.findings import Located, forbidden, hazard
+from jax_nki.ir.kinds import Access
+from jax_nki.ir.liveness import Lifetime
+from jax_nki.ir.program import Allocate, Block, Instruction, Program, walk
+from jax_nki.ir.values import Tensor
+
+REPLICA_GROUPS = 16
+
+
+def check(program: Program, block: Block) -> Located:
+    uses = _Uses(program)
+    for statement in walk(block):
+        if type(statement) is Allocate:
+            yield from uses.allocation(statement.tensor, statement.location)
+        elif type(statement) is Instruction:
+            spec = statement.spec
+            if spec.transfers is not None or spec.name in ("scalar_load", "scalar_store"):
+                yield from uses.own_buffers(statement)
+            elif spec.engine is engine.dma:
+                yield from _dynamic_sources(statement)
+            elif (dst := statement.arguments.get("dst")) and getattr(dst, "space", None) is PSUM:
+                yield from uses.psum_write(statement, dst.tensor)
+
+
+class _Uses:
+    """What one core has done with its tensors so far."""
+
+    def __init__(self, program: Program) -> None:
+        self._lnc = program.target.lnc
+        self._outputs = {view.tensor.id for view in program.outputs}
+        self._boundary = self._outputs | {tensor.id for tensor in program.inputs}
+        self._names: dict[str, Location] = {}
+        self._repeating: set[Location] = set()
+        self._unnamed: dict[int, Location] = {}
+        self._multiplied: set[int] = set()
+        self._filled_by: dict[int, str] = {}
+
+    def allocation(self, tensor: Tensor, location: Location) -> Located:
+        if tensor.id in self._outputs and tensor.space is PRIVATE_HBM:
+            yield hazard(f"the output {tensor} should be allocated in nl.shared_hbm"), location
+        if not tensor.name:
+            if not tensor.on_chip and tensor.constant is None:
+                self._unnamed[tensor.id] = location
+        elif tensor.name not in self._names:
+            self._names[tensor.name] = location
+        elif location not in self._repeating:
+            self._repeating.add(location)
+            message = (
+                f"the name '{tensor.name}' was already given to a tensor at "
+                f"{self._names[tensor.name]}, and AWS's compiler identifies tensors by name; "
+                "make each name unique, for instance with the loop's index"
+            )
+            yield hazard(message), location
+
+    def own_buffers(self, each: Instruction) -> Located:
+        """For the calls that may not touch the kernel's inputs and outputs."""
+        spec = each.spec
+        for name, _, view in spec.operands(each.arguments):
+            if view.tensor.id in self._boundary:
+                message = (
+                    f"{spec.name}: {name} is an input or output of the kernel; "
+                    "go through a tensor of your own with nisa.dma_copy"
+                )
+                yield forbidden(message), each.location
+            elif spec.transfers is not None:
+                if view.space is SHARED_HBM and self._lnc == 1:
+                    message = (
+                        f"{spec.name}: {name} is in shared_hbm, which NKI 0.7 and later may "
+                        "refuse at LNC1; allocate it in nl.private_hbm"
+                    )
+                    yield hazard(message), each.location
+                if allocated := self._unnamed.pop(view.tensor.id, None):
+                    message = (
+                        f"{view.tensor} is a buffer of {spec.name} and has no name, which has "
+                        "failed to compile (NCC_IBIR440); give it a unique name="
+                    )
+                    yield hazard(message), allocated
+
+    def psum_write(self, each: Instruction, tile: Tensor) -> Located:
+        if "accumulate" not in each.arguments:
+            if each.spec.engine is engine.tensor:  # A transpose is a matmul.
+                self._multiplied.add(tile.id)
+            self._filled_by[tile.id] = each.spec.name
+            return
+        # A placed tile may continue what another at its address began.
+        if each.arguments["accumulate"] and tile.id not in self._multiplied and not tile.address:
+            filler = self._filled_by.get(tile.id)
+            state = f"only {filler} has written" if filler else "nothing has written"
+            message = (
+                f"{each.spec.name}: accumulate=True adds to {tile}, which {state}, and that is "
+                f"undefined{' before trn3' if filler else ''}; pass accumulate=False to the first "
+                "matmul"
+            )
+            yield hazard(message, before=4 if filler else None), each.location
+        self._multiplied.add(tile.id)
+
+
+def _dynamic_sources(each: Instruction) -> Located:
+    for name, kind, view in each.spec.operands(each.arguments):
+        if view.index is not None and view.space is SBUF and kind.access is Access.READ:
+            message = (
+                f"{each.spec.name}: {name} is an SBUF view with a run-time offset, which has "
+                "crashed AWS's compiler; copy it to a tile with nisa.tensor_copy first"
+            )
+            yield hazard(message), each.location
+
+
+def unwritten_outputs(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Located:
+    unwritten = {
+        view.tensor.id
+        for view in program.outputs
+        if view.tensor.constant is None
+        and not any(view.tensor.id in each and each[view.tensor.id].written for each in lifetimes)
+    }
+    for statement in walk(program.cores[0]) if unwritten else ():
+        if isinstance(statement, Allocate) and statement.tensor.id in unwritten:
+            message = (
+                f"the output {statement.tensor} is never written, so it holds whatever was in "
+                "memory; store to it with nisa.dma_copy"
+            )
+            yield hazard(message), statement.location
+
+
+def replica_groups(program: Program) -> Located:
+    lines = [line for use, line in program.rank_uses.items() if use.groups is not None]
+    if len(lines) > REPLICA_GROUPS:
+        message = (
+            f"the kernel uses {len(lines)} different replica groups, but the Neuron runtime holds "
+            f"{REPLICA_GROUPS} for a whole program; use fewer"
+        )
+        yield hazard(message), lines[REPLICA_GROUPS]

@@ -1,0 +1,206 @@
+"""Whether what is live at once fits in SBUF, PSUM and HBM.
+
+Every size here is a lower bound on what any placement needs, so nothing that could fit is refused.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_nki.ir import liveness
+from jax_nki.ir.checks.limits import beyond_hbm
+from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
+from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
+from jax_nki.ir.errors import Location
+from jax_nki.ir.findings import Located, forbidden, hazard, meaningless
+from jax_nki.ir.liveness import Lifetime
+from jax_nki.ir.program import Block, Instruction, Program, walk
+from jax_nki.ir.values import Tensor
+
+# Outside dynamic loops AWS's compiler spills what does not fit, and AWS's Mamba tutorial runs a
+# kernel that needs 1.17 times the SBUF. Up to this multiple, an overflow of SBUF is only a warning.
+SPILLABLE = 1.25
+_TILES_LISTED = 8
+
+
+class _Span(NamedTuple):
+    life: Lifetime
+    first: int
+    last: int
+
+
+def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Located:
+    chip, lives = program.target.chip, lifetimes.values()
+    for space, size in ((SBUF, chip.sbuf_bytes), (PSUM, PSUM_BANKS * PSUM_BANK_BYTES)):
+        tiles = [life for life in lives if life.tensor.space is space]
+        yield from _Memory(space, size, chip, block).check(tiles)
+    yield from _hbm(program, block, [life for life in lives if not life.tensor.on_chip])
+
+
+def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> Located:
+    chip = program.target.chip
+    lasting = {each.id: each for each in (*program.inputs, *(v.tensor for v in program.outputs))}
+    spans = [_Span(x, x.first, x.last) for x in lives if x.tensor.id not in lasting]
+    scratch, at = _fullest(spans, [span.life.tensor.nbytes for span in spans])
+    total = int(scratch) + sum(tensor.nbytes for tensor in lasting.values())
+    if total > chip.hbm_bytes and block:
+        message = f"the kernel's tensors take {beyond_hbm(total, chip)}"
+        yield meaningless(message), list(walk(block))[at].location
+
+
+class _Memory:
+    """One core's SBUF or PSUM, of `size` bytes a partition."""
+
+    def __init__(self, space: MemoryRegion, size: int, chip: Chip, block: Block) -> None:
+        self.space, self.size, self.chip, self.block = space, size, chip, block
+
+    def check(self, lives: Sequence[Lifetime]) -> Located:
+        for life in lives:
+            tile = life.tensor
+            top, left = tile.address or (0, 0)
+            outside = min(top, left) < 0 or top + tile.shape[0] > PARTITIONS
+            if left + tile.partition_bytes > self.size or (tile.address and outside):
+                yield forbidden(self._too_large(tile)), self._lines()[life.allocated]
+                return
+        spans = [self._span(life) for life in lives]
+        at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
+        if _fullest(spans, at_most)[0] > self.size:
+            yield from self._overflow(spans)
+
+    def _span(self, life: Lifetime) -> _Span:
+        # AWS's kernels make many short-lived PSUM tiles in a loop's body, as its guides advise.
+        if self.space is PSUM and life.loop is not None and life.allocated > life.loop:
+            return _Span(life, life.first_use, life.last_use)
+        return _Span(life, life.first, life.last)
+
+    def _overflow(self, spans: Sequence[_Span]) -> Located:
+        statements = list(walk(self.block))
+        for at, tiles, holder in self._unspillable(spans):
+            if (needed := self._needed(tiles)) > self.size:
+                remedy = "use smaller tiles"
+                if not isinstance(statements[at], Instruction):
+                    remedy += ", or allocate fewer and reuse them"
+                message = self._message(f"the tiles {holder}", needed, tiles, remedy)
+                yield forbidden(message), statements[at].location
+                return
+        needed, at, tiles = self._worst(spans)
+        if needed > self.size:
+            remedy = "use smaller tiles, or finish with some before starting on others"
+            severity = forbidden
+            if self.space is SBUF and needed <= self.size * SPILLABLE:
+                severity = hazard
+                remedy = "AWS's compiler will spill some, which is slow, so " + remedy
+            message = self._message("the tiles live here", needed, tiles, remedy)
+            yield severity(message), statements[at].location
+
+    def _unspillable(self, spans: Sequence[_Span]) -> Iterator[tuple[int, list[Lifetime], str]]:
+        """The tiles that must be on chip together: a dynamic loop's, and an instruction's."""
+        by_id = {span.life.tensor.id: span for span in spans}
+        for start, end, touched in liveness.steps(self.block):
+            used = [by_id[key] for key in touched if key in by_id]
+            if start == end:
+                yield start, [span.life for span in used], "of this one instruction"
+            elif used:
+                holder = "that this dynamic loop touches, which are live throughout it,"
+                inside = [_Span(life, max(a, start), min(b, end)) for life, a, b in used]
+                yield start, self._worst(inside)[2], holder
+
+    def _worst(self, spans: Sequence[_Span]) -> tuple[int, int, list[Lifetime]]:
+        """The bytes needed, the position and the tiles, at the fullest point."""
+        tensors = [span.life.tensor for span in spans]
+        measures = (
+            [tile.nbytes for tile in tensors],
+            [0 if tile.address else tile.nbytes for tile in tensors],
+            [self._exclusive(tile) for tile in tensors],
+        )
+        candidates = []
+        for at in {_fullest(spans, weights)[1] for weights in measures}:
+            tiles = [life for life, first, last in spans if first <= at <= last]
+            candidates.append((self._needed(tiles), at, tiles))
+        return max(candidates, key=lambda each: (each[0], -each[1]))
+
+    def _needed(self, lives: Sequence[Lifetime]) -> int:
+        """Short tiles may lie one above another, and placed ones may lie on top of each other."""
+        tiles = [life.tensor for life in lives]
+        area = sum(tile.nbytes for tile in tiles if not tile.address)
+        area += _covered([tile for tile in tiles if tile.address])
+        return max(-(-area // PARTITIONS), sum(map(self._exclusive, tiles)))
+
+    def _exclusive(self, tile: Tensor) -> int:
+        """The columns that a tile cannot share with another for which this is not zero."""
+        if tile.address or 2 * tile.shape[0] <= PARTITIONS:
+            return 0
+        if self.space is SBUF:
+            return tile.partition_bytes
+        banks, rest = divmod(tile.partition_bytes, PSUM_BANK_BYTES)
+        return (banks + (2 * rest > PSUM_BANK_BYTES)) * PSUM_BANK_BYTES
+
+    def _lines(self) -> list[Location]:
+        return [statement.location for statement in walk(self.block)]
+
+    def _amount(self, nbytes: int) -> str:
+        banks = f" ({-(-nbytes // PSUM_BANK_BYTES)} banks)" if self.space is PSUM else ""
+        return f"{nbytes:,} bytes{banks}"
+
+    def _capacity(self) -> str:
+        return f"{self.chip.name}'s {self.space.name.upper()} has {self._amount(self.size)}"
+
+    def _too_large(self, tile: Tensor) -> str:
+        size = f"{self._amount(tile.partition_bytes)} a partition"
+        if tile.address is None:
+            return f"{tile} takes {size}, but {self._capacity()}; split it into smaller tiles"
+        return (
+            f"{tile} takes {size} at address {tile.address}, but {self._capacity()} in each of "
+            f"{PARTITIONS} partitions; move it, or leave out address="
+        )
+
+    def _message(self, subject: str, needed: int, lives: Iterable[Lifetime], remedy: str) -> str:
+        lines = self._lines()
+        alike = collections.Counter(
+            (life.tensor.partition_bytes, str(life.tensor), lines[life.allocated]) for life in lives
+        )
+        rows = sorted(alike.items(), key=lambda row: -row[0][0] * row[1])
+        listed = [
+            f"  {count} x {tile}, {nbytes:,} bytes a partition, from {line}"
+            for (nbytes, tile, line), count in rows[:_TILES_LISTED]
+        ]
+        if others := sum(count for _, count in rows[_TILES_LISTED:]):
+            listed.append(f"  and {others} more")
+        heading = f"{subject} need {self._amount(needed)} a partition, but {self._capacity()}"
+        return "\n".join([f"{heading}; {remedy}:", *listed])
+
+
+def _fullest(spans: Sequence[_Span], weights: Sequence[int]) -> tuple[float, int]:
+    """The largest total weight that is live at once, and its first position."""
+    if not spans:
+        return 0, 0
+    _, firsts, lasts = zip(*spans, strict=True)
+    start, amounts = min(firsts), np.array(weights, float)
+    changes = np.zeros(max(lasts) - start + 2)
+    np.add.at(changes, np.array(firsts) - start, amounts)
+    np.subtract.at(changes, np.array(lasts) - start + 1, amounts)
+    totals = changes.cumsum()
+    return totals.max(), start + int(totals.argmax())
+
+
+def _covered(placed: Sequence[Tensor]) -> int:
+    """The bytes under at least one of some placed tiles."""
+    boxes = sorted(
+        (left, left + tile.partition_bytes, top, top + tile.shape[0])
+        for tile in placed
+        for top, left in [tile.address or (0, 0)]
+    )
+    edges = sorted({edge for box in boxes for edge in box[2:]})
+    total = 0
+    for top, bottom in itertools.pairwise(edges):
+        reached = 0
+        for left, right, first_row, end_row in boxes:
+            if first_row <= top < end_row and right > reached:
+                total += (right - max(left, reached)) * (bottom - top)
+                reached = right
+    return total

@@ -1,0 +1,50 @@
+"""This package's own limits, far above real kernels, which stop a runaway recording early.
+
+They hold whatever `check` says.
+"""
+
+from __future__ import annotations
+
+from jax_nki.ir.chips import Chip
+from jax_nki.ir.errors import KernelError
+from jax_nki.ir.program import Allocate, Statement
+from jax_nki.ir.values import Tensor
+
+MAX_STATEMENTS = 400_000  # Of each kind, on each core.
+MAX_NESTING = 16
+MAX_RANK = 32
+
+
+def too_many(statement: Statement) -> KernelError:
+    what = "tensors" if isinstance(statement, Allocate) else "instructions"
+    return KernelError(
+        f"the kernel has more than {MAX_STATEMENTS:,} {what} on one core, because Python's loops "
+        "are unrolled; loop on the chip with nl.fori_loop, or use larger tiles",
+        location=statement.location,
+    )
+
+
+def check_nesting(depth: int, statement: Statement) -> None:
+    if depth > MAX_NESTING:
+        raise KernelError(
+            f"loops, branches and no_reorder blocks are nested more than {MAX_NESTING} deep; "
+            "flatten them",
+            location=statement.location,
+        )
+
+
+def check_tensor(tensor: Tensor, chip: Chip) -> None:
+    if len(tensor.shape) > MAX_RANK:
+        raise KernelError(
+            f"a tensor has {len(tensor.shape)} dimensions, but the limit is {MAX_RANK}; "
+            "merge some of them"
+        )
+    if tensor.nbytes > chip.hbm_bytes:
+        raise KernelError(f"{tensor} takes {beyond_hbm(tensor.nbytes, chip)}")
+
+
+def beyond_hbm(nbytes: int, chip: Chip) -> str:
+    return (
+        f"{nbytes / 2**30:,.1f} GiB, but a whole {chip.name} chip has {chip.hbm_bytes >> 30} GiB "
+        "of HBM; shard the work over more devices, or do it in pieces"
+    )

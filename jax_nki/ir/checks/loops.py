@@ -1,0 +1,210 @@
+"""What is hazardous in and around dynamic loops."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from jax_nki.ir.enums import PSUM
+from jax_nki.ir.errors import Location
+from jax_nki.ir.findings import Found, Located, Topic, hazard
+from jax_nki.ir.kinds import Access
+from jax_nki.ir.program import (
+    Allocate,
+    Block,
+    ForLoop,
+    IfElse,
+    Instruction,
+    Program,
+    Statement,
+    WhileLoop,
+    walk,
+)
+from jax_nki.ir.values import Register, Tensor, View
+
+Loop = ForLoop | WhileLoop
+State = Register | Tensor  # A register or a PSUM tile: what a loop may not keep its state in.
+
+
+def check(program: Program, block: Block) -> Located:
+    if any(isinstance(statement, Loop) for statement in walk(block)):
+        yield from _Loops(program.target.lnc).visit(block)
+
+
+@dataclasses.dataclass
+class _Open:
+    """A loop being visited, and the ids of the registers and PSUM tiles that its body uses."""
+
+    loop: Loop
+    made: set[int] = dataclasses.field(default_factory=set)
+    written: set[int] = dataclasses.field(default_factory=set)
+    read_first: dict[int, Location] = dataclasses.field(default_factory=dict)
+
+
+class _Loops:
+    def __init__(self, lnc: int) -> None:
+        self._lnc = lnc
+        self._open: list[_Open] = []
+        self._left_by: dict[int, Loop] = {}  # State whose last write was in a loop that has ended.
+        self._stored_by: dict[int, Loop] = {}  # HBM tensors, and the outermost loop that wrote one.
+        self._staged_by: dict[int, Loop] = {}  # Collectives' buffers.
+
+    def visit(self, block: Block) -> Located:
+        for statement in block:
+            match statement:
+                case Instruction():
+                    yield from self._instruction(statement)
+                case Allocate():
+                    self._make(statement.tensor)
+                case ForLoop() | WhileLoop():
+                    yield from self._loop(statement)
+                case _:
+                    if isinstance(statement, IfElse):
+                        yield from self._read(statement.condition, statement.location)
+                    for inner in statement.blocks:
+                        yield from self.visit(inner)
+
+    def _loop(self, loop: Loop) -> Located:
+        if self._open:
+            message = (
+                f"this dynamic loop is inside the one at {self._open[-1].loop.location}, which "
+                "AWS lists as a known issue; unroll one of them, or add "
+                "--internal-backend-options=--enable-nested-dynamic-loop to NEURON_CC_FLAGS"
+            )
+            yield hazard(message, topic=Topic.NESTED_LOOPS), loop.location
+        bounds = (loop.lower, loop.upper) if isinstance(loop, ForLoop) else (loop.initial,)
+        for bound in bounds:
+            yield from self._read(bound, loop.location)
+        self._open.append(state := _Open(loop))
+        self._make(loop.index if isinstance(loop, ForLoop) else loop.condition)
+        yield from self.visit(loop.body)
+        if isinstance(loop, WhileLoop):
+            yield from self._read(loop.following, loop.location)
+        self._open.pop()
+        self._left_by.update(dict.fromkeys(state.written - state.made, loop))
+
+    def _instruction(self, each: Instruction) -> Located:
+        spec, line = each.spec, each.location
+        written: list[State] = []
+        for name, value in each.arguments.items():
+            if type(value) is Register and name == "dst":
+                written.append(value)
+            elif type(value) is Register:
+                yield from self._read(value, line)
+        for view, access in spec.accesses(each):
+            if view.index is not None:
+                yield from self._read(view.index.source, line)
+            if view.space is PSUM:
+                infers = each.arguments.get("accumulate", False) is None
+                if access is not Access.WRITE or (infers and self._open):
+                    yield from self._read(view.tensor, line)
+                if access is not Access.READ:
+                    written.append(view.tensor)
+            elif not view.tensor.on_chip:
+                yield from self._hbm(each, view, access)
+        for value in written:
+            yield from self._write(value)
+        if each.result is not None:
+            self._make(each.result)
+        if self._open and spec.name.startswith("collective_permute_implicit") and spec.transfers:
+            message = (
+                f"{spec.name}: no AWS kernel or document has the implicit ring inside a dynamic "
+                "loop, so it may not compile; unroll the loop, or move the ring out of it"
+            )
+            yield hazard(message, topic=Topic.RING_IN_LOOP), line
+
+    def _make(self, value: State) -> None:
+        for state in self._open:
+            state.made.add(value.id)
+
+    def _read(self, value: object, line: Location) -> Located:
+        if not isinstance(value, Register | Tensor):
+            return
+        if loop := self._left_by.pop(value.id, None):
+            yield _misplaced_state(value, f"after the dynamic loop at {loop.location} wrote", line)
+        for state in self._open:
+            if value.id not in state.made and value.id not in state.written:
+                state.read_first.setdefault(value.id, line)
+
+    def _write(self, value: State) -> Located:
+        self._left_by.pop(value.id, None)
+        carried = None
+        for state in self._open:
+            state.written.add(value.id)
+            if line := state.read_first.pop(value.id, None):
+                carried = state.loop, line
+        if carried is not None:
+            loop, line = carried
+            when = f"after an earlier trip of the dynamic loop at {loop.location} wrote"
+            yield _misplaced_state(value, when, line)
+
+    def _hbm(self, each: Instruction, view: View, access: Access) -> Located:
+        tensor = view.tensor
+        if each.spec.name == "core_barrier":
+            self._stored_by.pop(tensor.id, None)
+            return
+        if not self._open:
+            return
+        loop = self._open[0].loop
+        if access is not Access.READ:
+            self._stored_by[tensor.id] = loop
+        elif (writer := self._stored_by.get(tensor.id, loop)) is not loop:
+            del self._stored_by[tensor.id]
+            message = (
+                f"this reads {tensor}, which the dynamic loop at {writer.location} wrote, and one "
+                "loop's stores may not have landed when the next loop reads; keep the data in "
+                "SBUF, merge the loops, or make them two kernels"
+            )
+            yield hazard(message, topic=Topic.UNFENCED_LOOPS), each.location
+        is_staged = each.spec.transfers is not None and self._lnc > 1
+        if is_staged and (other := self._staged_by.setdefault(tensor.id, loop)) is not loop:
+            message = (
+                f"{tensor} also serves a collective in the dynamic loop at {other.location}, "
+                "which fails to compile at LNC2 (NCC_IESL012); give each loop its own buffers"
+            )
+            yield hazard(message), each.location
+
+
+def _misplaced_state(value: State, when: str, line: Location) -> Found:
+    if isinstance(value, Register):
+        what, remedy = "a register", "keep the value in an SBUF tile, and load it where it is used"
+    else:
+        what, remedy = str(value), "allocate the PSUM tile in the body, and add it to an SBUF tile"
+    message = f"this uses {what} {when} it, but a loop keeps state only in SBUF and HBM; {remedy}"
+    return hazard(message), line
+
+
+def cores_agree(program: Program) -> Located:
+    """The two cores take each trip of a dynamic loop together."""
+    if len(program.cores) == 1:
+        return
+    for first, second in itertools.zip_longest(*map(_loops_with_depth, program.cores)):
+        if first is None or second is None:
+            problem = f"only core {int(first is None)} has this dynamic loop"
+        elif first[0] != second[0] or type(first[1]) is not type(second[1]):
+            problem = f"core 1's dynamic loop at {second[1].location} does not match this one"
+        elif None not in (trips := (_trips(first[1]), _trips(second[1]))) and trips[0] != trips[1]:
+            problem = f"this dynamic loop takes {trips[0]} trips on core 0 and {trips[1]} on core 1"
+        else:
+            continue
+        message = (
+            f"{problem}, and cores whose loops differ fail to compile (NCC_IXGM002) or hang; "
+            "give both the same loops, and split a static dimension between them"
+        )
+        yield hazard(message), (first or second)[1].location
+        return
+
+
+def _loops_with_depth(block: Block, depth: int = 0) -> Iterator[tuple[int, Statement]]:
+    for statement in block:
+        if is_loop := isinstance(statement, Loop):
+            yield depth, statement
+        for inner in statement.blocks:
+            yield from _loops_with_depth(inner, depth + is_loop)
+
+
+def _trips(loop: Statement) -> int | None:
+    if isinstance(loop, ForLoop) and isinstance(loop.lower, int) and isinstance(loop.upper, int):
+        return len(range(loop.lower, loop.upper, loop.step))
+    return None

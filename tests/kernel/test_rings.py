@@ -115,7 +115,7 @@ def trace_ring(x, groups):
         for channel in (0, 1):
             nisa.dma_copy(data[:, channel, hops], here[channel])
             nisa.register_store(named[:, channel, hops], query(hops, group, channel))
-        there = [nl.empty_like(each) for each in here]
+        there = [nl.empty_like(each, name=next(NAMES)) for each in here]
         ncc.collective_permute_implicit([[t] for t in here], [[t] for t in there], group, [0, 1])
         here = there
     rank = nl.ndarray((1, 1), nl.int32)

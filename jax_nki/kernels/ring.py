@@ -1,0 +1,123 @@
+"""The implicit ring: its buffers, its hops, and the two schedules that the kernels are built on.
+
+The runtime chooses each channel's order, so every choice of a chunk comes from the rank query.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import nki.collectives as ncc
+import nki.isa as nisa
+import nki.language as nl
+
+from .ring_memory import Place, combine, copy, operator
+
+Groups = tuple[tuple[int, ...], ...]
+# Given a count of hops, a channel and a buffer that it may fill: where this rank's part lies of
+# the chunk that belongs to `source(hops, channel)`.
+Contribution = Callable[[int, int, Any], Place]
+
+
+class Ring:
+    """One kernel's use of the ring. A list of buffers has one for each channel, from 0."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.size = len(groups[0])
+        self._group = ncc.ReplicaGroup(groups)
+        self._two_cores = nl.num_programs(0) > 1
+        self._names = itertools.count()
+
+    def buffer(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """An HBM tensor that collectives may use. At LNC2 the two cores share it."""
+        space = nl.shared_hbm if self._two_cores else nl.private_hbm
+        return nl.ndarray(shape, dtype=dtype, buffer=space, name=f"ring_{next(self._names)}")
+
+    def buffers(self, sizes: Sequence[int], dtype: Any) -> list[Any]:
+        return [self.buffer((1, size), dtype) for size in sizes]
+
+    def source(self, hops: int, channel: int = 0) -> Any:
+        """The index of the rank whose data is here after `hops` hops, as a `scalar_offset`."""
+        return ncc.collective_permute_implicit_current_processing_rank_id(
+            iteration_id=hops, replica_group=self._group, channel_id=channel
+        )
+
+    def barrier(self, *buffers: Any) -> None:
+        """Waits until the other core has finished with those of `buffers` that it shares."""
+        for buffer in buffers:
+            if self._two_cores and buffer.buffer == nl.shared_hbm:
+                nisa.core_barrier(buffer, (0, 1))
+
+    def hop(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
+        self.barrier(*sent, *received)
+        ncc.collective_permute_implicit(
+            srcs_by_channel=_by_channel(sent),
+            dsts_by_channel=_by_channel(received),
+            replica_group=self._group,
+            channel_ids=list(range(len(sent))),
+        )
+
+    def reducing_hop(
+        self, first: Sequence[Any], second: Sequence[Any], received: Sequence[Any], op: str
+    ) -> None:
+        """Sends `op(first, second)`, all in float32."""
+        self.barrier(*first, *second, *received)
+        ncc.collective_permute_implicit_reduce(
+            srcs0_by_channel=_by_channel(first),
+            srcs1_by_channel=_by_channel(second),
+            dsts_by_channel=_by_channel(received),
+            replica_group=self._group,
+            op=operator(op),
+            channel_ids=list(range(len(first))),
+        )
+
+    def circulate(self, here: Sequence[Any], spare: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Yields each count of hops from 0, and the buffers that then hold `source(hops)`'s data.
+
+        The next hop has always been issued, so whatever the caller does with them overlaps it.
+        """
+        for hops in range(self.size):
+            if hops + 1 < self.size:
+                self.hop(here, spare)
+            yield hops, here
+            here, spare = spare, here
+
+    def reduce(
+        self,
+        results: Sequence[Place],
+        sizes: Sequence[int],
+        contribution: Contribution,
+        carried: Any,
+        op: str,
+    ) -> None:
+        """Reduces this rank's chunk over the ring, into `results`, with one hop fewer than ranks.
+
+        A chunk starts at its owner's successor, and each rank on the way home adds its part.
+        Partial results travel as `carried`. The ring itself reduces only float32; anything else
+        is reduced on chip, between plain hops.
+        """
+        own, next_own, received, spare = (self.buffers(sizes, carried) for _ in range(4))
+        for hops in range(1, self.size):
+            reduces_on_chip = hops > 1 and carried != nl.float32
+            for channel, (buffer, size) in enumerate(zip(own, sizes, strict=True)):
+                part = contribution(hops, channel, buffer)
+                if reduces_on_chip:
+                    combine(Place(buffer), part, Place(received[channel]), size, op)
+                elif part.tensor is not buffer:
+                    copy(Place(buffer), part, size)
+            if hops == 1 or reduces_on_chip:
+                self.hop(own, spare)
+            else:
+                self.reducing_hop(own, received, spare, op)
+            own, next_own, received, spare = next_own, own, spare, received
+        for channel, (result, size) in enumerate(zip(results, sizes, strict=True)):
+            part = contribution(0, channel, own[channel])
+            if part.tensor is own[channel]:
+                self.barrier(part.tensor)
+            combine(result, part, Place(received[channel]), size, op)
+
+
+def _by_channel(buffers: Sequence[Any]) -> list[list[Any]]:
+    return [[buffer] for buffer in buffers]

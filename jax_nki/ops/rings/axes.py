@@ -1,0 +1,120 @@
+"""`Ring`: the named axes that a ring op runs over, and the checks of its arguments against them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_nki.backends.world import World, ring_order
+from jax_nki.ir.values import Groups
+from jax_nki.modes import Mode
+from jax_nki.ops import sharding
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Mesh or `vmap` axes, the slowest first, as in `lax.axis_index`.
+
+    Batching rules remove the `vmap` axes, so a lowering sees only the mesh's.
+    """
+
+    axes: tuple[Hashable, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def named(cls, caller: str, axis_name: sharding.AxisName) -> Ring:
+        axes = sharding.axis_names(axis_name)
+        if not axes or len(set(axes)) < len(axes):
+            raise ValueError(
+                f"{caller}: axis_name is {axis_name!r}; name at least one axis, and each only once"
+            )
+        try:
+            return cls(axes, tuple(lax.axis_size(axis) for axis in axes))
+        except NameError:
+            raise ValueError(
+                f"{caller}: axis_name is {axis_name!r}, but the manual mesh axes here are "
+                f"{World.current().manual}; call it inside jax.shard_map over that axis, or "
+                "inside jax.vmap with that axis_name"
+            ) from None
+
+    def __repr__(self) -> str:
+        return ",".join(f"{axis}:{size}" for axis, size in zip(self.axes, self.sizes, strict=True))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def groups(self) -> Groups:
+        return World.current().groups(self.axes)
+
+    def without(self, *axes: Hashable) -> Ring:
+        kept = [i for i, axis in enumerate(self.axes) if axis not in axes]
+        return Ring(tuple(self.axes[i] for i in kept), tuple(self.sizes[i] for i in kept))
+
+    def sources(self, hops: int, channel: int, mode: Mode) -> np.ndarray:
+        """Where JAX and not Neuron's runtime orders the ring: the rank `hops` before each rank."""
+        order = np.array(ring_order(self.size, channel, mode.ring_seed), np.int32)
+        return np.roll(order, hops)[np.argsort(order)]
+
+    def varied(self, *arrays: jax.Array) -> list[jax.Array]:
+        """The arrays, typed as varying along the ring and along whatever any of them does."""
+        axes = sharding.varying_axes(*map(jax.typeof, arrays)) | set(self.axes)
+        return [sharding.vary(x, axes) for x in arrays]
+
+    def check_channels(self, caller: str, found: str, count: int, mode: Mode) -> None:
+        """`found` tells which argument asks for `count` channels."""
+        most = mode.target.ring_channels(self.size)
+        if not 1 <= count <= most:
+            raise ValueError(
+                f"{caller}: {found}, but a ring of {self.size} ranks on {mode.target} has "
+                f"{most} channels (4 for whole nodes, otherwise 2); use 1 to {most} of them, "
+                "which are numbered from 0"
+            )
+
+    def channel_count(self, caller: str, channels: Any, mode: Mode) -> int:
+        count = static_int(caller, "channels", channels)
+        self.check_channels(caller, f"channels is {count}", count, mode)
+        return count
+
+
+def static_int(caller: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{caller}: {name} is {value!r}; pass a Python int")
+    return int(value)
+
+
+def dimension(caller: str, name: str, value: Any, rank: int) -> int:
+    """`value` as one of `rank` dimensions, counted from the end if it is negative."""
+    index = static_int(caller, name, value)
+    if not -rank <= index < rank:
+        remedy = f"pass {-rank} to {rank - 1}" if rank else "give x a dimension, with x[None]"
+        raise ValueError(f"{caller}: {name} is {index}, out of range for {rank} dims; {remedy}")
+    return index % rank
+
+
+def as_array(caller: str, name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
+        raise TypeError(f"{caller}: {name} holds {value!r}; pass arrays or numbers")
+    array = jnp.asarray(value)
+    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
+        raise TypeError(
+            f"{caller}: {name} has dtype {array.dtype}; pass plain numbers, such as those from "
+            "jax.random.key_data"
+        )
+    return array
+
+
+def batch_at(x: jax.Array, dim: int | None, size: int, at: int = 0) -> jax.Array:
+    """`x` with its `vmap` dimension at `at`, where it is repeated if it had none."""
+    if dim is None:
+        return jnp.broadcast_to(jnp.expand_dims(x, at), (*x.shape[:at], size, *x.shape[at:]))
+    return jnp.moveaxis(x, dim, at)

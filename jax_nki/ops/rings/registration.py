@@ -1,0 +1,53 @@
+"""What the ring primitives have in common: their types, and the cases that need no collective."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+
+from jax_nki.ops import sharding
+from jax_nki.ops.lowering import Implementation, register_op
+from jax_nki.ops.rings.numerics import check_chip_dtype
+
+
+def type_like(
+    primitive: Primitive, shape: Sequence[int], *operands: Any, invariant: Sequence[Hashable] = ()
+) -> ShapedArray:
+    """A result with the operands' dtype, which varies as they do except along `invariant`."""
+    sharding.refuse_sharded(primitive.name, operands)
+    varying = sharding.varying_axes(*operands) - set(invariant)
+    return sharding.result_type(shape, operands[0].dtype, operands, varying)
+
+
+def register_ring_op(
+    primitive: Primitive,
+    *,
+    alone: Implementation,
+    reference: Implementation,
+    kernel_form: Implementation,
+) -> None:
+    """As `register_op`. `alone` serves a ring of one rank; empty arrays reach none of the three."""
+
+    def lowered(form: Implementation, *operands: jax.Array, **params: Any) -> Any:
+        if form is kernel_form or params["mode"].collectives == "xla":
+            for x in operands:
+                check_chip_dtype(primitive.name, x.dtype)
+        # The leaves of a pytree are independent, but one empty factor makes a product zero.
+        is_empty = all if primitive.multiple_results else any
+        if operands and is_empty(x.size == 0 for x in operands):
+            types, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
+            return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), types)
+        return (alone if params["ring"].size == 1 else form)(*operands, **params)
+
+    register_op(
+        primitive,
+        reference=functools.partial(lowered, reference),
+        kernel_form=functools.partial(lowered, kernel_form),
+        is_collective=True,
+    )

@@ -82,8 +82,8 @@ def load_tiles(
     """`[lanes, *shape]`: one clamped tile of `x` for each lane, shared out between the cores.
 
     Args:
-      x: A tensor of two or more dimensions.
-      shape: The shape of one tile.
+      x: The source. A vector counts as a matrix of one row.
+      shape: The shape of one tile, of two or more dimensions.
       moved: The dimensions that have a start. The others start at 0.
       bounded: The dimensions that have a bound.
       fill: The fill's bits: the name of a signed integer type, and one element as words of it.
@@ -91,7 +91,7 @@ def load_tiles(
     """
     lanes = indices[0].shape[1] if indices else 1
     out = nl.ndarray((lanes, *shape), dtype=x.dtype, buffer=nl.shared_hbm)
-    x, tiles, (word_type, words) = _in_words(x), _in_words(out), fill
+    x, tiles, (word_type, words) = _in_words(_as_matrix(x)), _in_words(out), fill
     shape = tuple(tiles.shape[1:])
     for lane, blocks in _own_blocks(lanes, shape, nl.num_programs()):
         start, limits = _of_lane(x, shape, moved, bounded, indices, lane, blocks)
@@ -113,7 +113,7 @@ def store_tiles(
 
     The other arguments are those of `load_tiles`. Only tiles that are added may overlap.
     """
-    result = x
+    result, x = x, _as_matrix(x)
     if not accumulate:
         x, tiles = _in_words(x), _in_words(tiles)
     lanes, shape = tiles.shape[0], tuple(tiles.shape[1:])
@@ -123,6 +123,10 @@ def store_tiles(
         start, limits = _of_lane(x, shape, moved, bounded, indices, lane, blocks)
         _store_blocks(x, tiles, lane, start, limits, blocks, accumulate=accumulate)
     return result
+
+
+def _as_matrix(x: Any) -> Any:
+    return x.reshape((1, x.size)) if len(x.shape) == 1 else x
 
 
 def _in_words(x: Any) -> Any:

@@ -46,6 +46,12 @@ def test_the_source_is_never_padded_or_copied(form, op):
     ]
 
 
+def test_a_vector_is_stored_in_place_too(form):
+    run = jax.jit(lambda x, at: store_tile(x, load_tile(x, at, 128) + 1, at), donate_argnums=0)
+    compiled = run.lower(jax.ShapeDtypeStruct((10**6,), np.float32), 3).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
+
+
 def test_the_gradient_of_many_tiles_needs_only_one_source(form):
     def total(x, starts):
         return jax.vmap(lambda at: load_tile(x, at, 4))(starts).sum()

@@ -68,7 +68,9 @@ def one_lane_for_each(window: Window, indices: Sequence[jax.Array]) -> tuple[Win
 
 
 def for_kernel(x: jax.Array, window: Window, indices: Sequence[jax.Array]) -> tuple[Any, ...]:
-    """The same three, shaped as the kernels take them."""
-    window = window.as_matrix()
-    x = x.reshape((1,) * (len(window.shape) - x.ndim) + x.shape)
-    return x, window, [index.reshape(1, -1) for index in indices]
+    """The same three, as the kernels take them. XLA may copy an `x` that is reshaped."""
+    return (
+        x.reshape(x.shape or (1,)),
+        window.as_matrix(),
+        [index.reshape(1, -1) for index in indices],
+    )

@@ -56,3 +56,11 @@ def run_python(*arguments, timeout=300, **environment):
         text=True,
         timeout=timeout,
     )
+
+
+def close(found, expected, tolerance=1e-6):
+    """Two pytrees agree, to a tolerance that is both relative and absolute."""
+    found, expected = jax.tree.leaves(found), jax.tree.leaves(expected)
+    for a, b in zip(found, expected, strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(np.float64(a), np.float64(b), tolerance, tolerance)

@@ -40,8 +40,8 @@ def result_type(
     shape: Sequence[int], dtype: Any, operands: Sequence[Any], varying: frozenset[Hashable]
 ) -> ShapedArray:
     """The type of an unsharded result on the operands' mesh, varying along exactly `varying`."""
-    meshes = [aval.sharding.mesh for aval in operands if not aval.sharding.mesh.empty]
-    mesh = meshes[0] if meshes else jax.sharding.get_abstract_mesh()
+    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in operands)]
+    mesh = next((each for each in meshes if not each.empty), meshes[0])
     aval = ShapedArray(tuple(shape), dtype, sharding=NamedSharding(mesh, PartitionSpec()))
     return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
 

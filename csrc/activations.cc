@@ -70,6 +70,7 @@ float Mish(float x) { return x * Tanh(Softplus(x)); }
 float Erf(float x) { return std::erf(x); }
 float ErfDx(float x) { return 2.0f * kInverseSqrtPi * Exp(-x * x); }
 float Log(float x) { return std::log(x); }
+float Log1p(float x) { return std::log1p(x); }
 float Sin(float x) { return std::sin(x); }
 float Arctan(float x) { return std::atan(x); }
 float Sqrt(float x) { return std::sqrt(x); }
@@ -114,6 +115,7 @@ constexpr std::pair<std::string_view, Activation> kActivations[] = {
     {"mish", OneByOne<Mish>},
     {"erf", OneByOne<Erf>},
     {"log", OneByOne<Log>},
+    {"log1p", OneByOne<Log1p>},
     {"sin", OneByOne<Sin>},
     {"arctan", OneByOne<Arctan>},
 };

@@ -41,9 +41,14 @@ Collective::Collective(const Arguments& args)
     Require(transfer.fold ? transfer.parts >= 1 : transfer.parts == 1, "parts is ", transfer.parts);
     transfers_.push_back(transfer);
   }
+  if (!args["counts"].is_none()) {
+    Require(transfers_.size() == 1, "counts go with one transfer");
+    stretches_.emplace(args["counts"]);
+  }
 }
 
 void Collective::Send(Core& core, Bytes outbox) const {
+  if (stretches_) return stretches_->Pack(core, transfers_[0].source, outbox.data, outbox.size);
   for (const Transfer& transfer : transfers_) {
     const Region payload = Slot(outbox, transfer.outbox_offset, transfer.source, 1);
     const Region source = core.Resolve(transfer.source);
@@ -57,6 +62,7 @@ void Collective::Send(Core& core, Bytes outbox) const {
 }
 
 void Collective::Receive(Core& core, Bytes inbox) const {
+  if (stretches_) return stretches_->Unpack(core, transfers_[0].dst, inbox.data, inbox.size);
   for (const Transfer& transfer : transfers_) {
     const Region arrival = Slot(inbox, transfer.inbox_offset, transfer.dst, transfer.parts);
     const Region dst = core.Resolve(transfer.dst);

@@ -10,6 +10,7 @@
 #include "arguments.h"
 #include "core.h"
 #include "operators.h"
+#include "stretches.h"
 
 namespace jax_nki {
 
@@ -41,6 +42,7 @@ class Collective {
   };
 
   std::vector<Transfer> transfers_;
+  std::optional<Stretches> stretches_;  // Only for a `_v` collective, which has one transfer.
 };
 
 }  // namespace jax_nki

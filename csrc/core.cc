@@ -65,13 +65,39 @@ const int64_t* Core::Indices(const IndexSource& source, int64_t n) {
     std::fill_n(indices, n, Get(std::get<Register>(source)));
   } else if (view->size() == 1) {
     std::fill_n(indices, n, int64_t{*Read(Resolve(*view), 0, 1, indices)});
-  } else if (const int64_t* read = Read(Resolve(*view), 0, n, indices); read != indices) {
-    std::copy_n(read, n, indices);
+  } else {
+    // Spare indices are in the later columns.
+    const Region tile = Resolve(view->size() > n ? view->Transposed() : *view);
+    if (const int64_t* read = Read(tile, 0, n, indices); read != indices) {
+      std::copy_n(read, n, indices);
+    }
   }
   return indices;
 }
 
+// A group of partitions reads its offsets down the index tile's columns, one after another.
+Region Core::ResolveColumns(const View& view) {
+  const Index& index = *view.addressing->index;
+  const View* tile = std::get_if<View>(&index.source);
+  Require(tile && tile->rows() == view.rows(), view.name, " does not suit its index");
+  const int64_t *offsets = Indices(*tile, tile->size()), columns = view.columns();
+  int64_t* starts = scratch.Take<int64_t>(view.size());
+  for (int64_t i = 0; i < view.size(); ++i) {
+    const int64_t row = i / columns, column = i % columns;
+    const int64_t holder = row - row % index.group + column % index.group;
+    Require(holder < tile->rows() && column / index.group < tile->columns(), view.name,
+            " has too few offsets");
+    const int64_t offset = offsets[holder * tile->columns() + column / index.group];
+    Admits(view, {index.source, 1, 1, index.columns}, row, offset, OutOfBounds::kFault);
+    starts[i] =
+        Start(view, {}, row, offset, OutOfBounds::kFault) + row * view.layout->dims[0].stride;
+    Require(0 <= starts[i] && starts[i] < view.tensor_size(), view.name, " leaves its tensor");
+  }
+  return {Address(*view.tensor), view.dtype, {}, view.tensor->writable, starts, view.size()};
+}
+
 Region Core::Resolve(const View& view, OutOfBounds mode) {
+  if (view.has_index_per_column()) return ResolveColumns(view);
   const bool per_row = view.has_index_per_row();
   Region region = {Address(*view.tensor), view.dtype,
                    per_row ? view.layout->row : view.layout->whole, view.tensor->writable};

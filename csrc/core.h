@@ -1,6 +1,7 @@
 // A NeuronCore, as an instruction sees it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -13,12 +14,32 @@ namespace jax_nki {
 
 inline constexpr int kPartitions = 128;
 
+// Each partition's generators, on the vector engine and on gpsimd.
+struct RandomState {
+  static constexpr int kWords = 24;
+
+  struct Generators {
+    int64_t is_seeded;
+    uint32_t words[kPartitions][kWords];
+  } engines[2];
+};
+
 // What a core keeps between instructions, beside tensors and registers. It lives in the workspace
-// buffer, and is zero when a lane begins.
+// buffer, and is zero when a call begins.
 struct CoreState {
   int64_t pc;  // The next instruction.
   float scalar_accumulators[kPartitions];
   float vector_accumulators[kPartitions];
+  int64_t index;  // Which of the device's cores this is.
+  RandomState random;
+
+  // The generators run on, so that the lanes of a vmap draw different numbers, as on the chip.
+  void BeginLane(int64_t core) {
+    pc = 0;
+    index = core;
+    std::fill_n(scalar_accumulators, kPartitions, 0.0f);
+    std::fill_n(vector_accumulators, kPartitions, 0.0f);
+  }
 };
 
 // What the cores of one device share during a call.
@@ -60,6 +81,7 @@ class Core {
 
  private:
   const int64_t* Indices(const IndexSource& source, int64_t n);
+  Region ResolveColumns(const View& view);
 };
 
 }  // namespace jax_nki

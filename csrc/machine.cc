@@ -126,7 +126,7 @@ class Machine {
 
   void BeginLane(int64_t lane) {
     state_.lane = lane;
-    for (CoreState& core : state_.cores) core = {};
+    for (int i = 0; i < kMaxCores; ++i) state_.cores[i].BeginLane(i);
     std::fill_n(device_.registers, program_.register_count, 0);
     PointAtLane();
   }

@@ -181,7 +181,7 @@ class Decoder {
     if (Flag()) {
       auto addressing = std::make_shared<Addressing>();
       addressing->tensor = Text();
-      if (Flag()) addressing->index = Index{NextSource(depth), Offset(), Flag()};
+      if (Flag()) addressing->index = NextIndex(depth);
       addressing->guards =
           Table([&] { return Guard{NextSource(depth), Extent(), Extent(), Extent()}; });
       view.addressing = std::move(addressing);
@@ -192,6 +192,12 @@ class Decoder {
               name, " lies outside its tensor");
     }
     return view;
+  }
+
+  Index NextIndex(int depth) {
+    const IndexSource source = NextSource(depth);
+    const int64_t stride = Offset(), kind = InRange(-kMaxExtent, 1);
+    return {source, stride, kind > 0, std::max<int64_t>(-kind, 0)};
   }
 
   IndexSource NextSource(int depth) {

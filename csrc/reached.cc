@@ -17,13 +17,16 @@ int64_t* Summary(Core& core, const Tensor& tensor) {
 Reached::Reached(Core& core, const View& view, const Region& dst) : core_(core), dst_(dst) {
   const Tensor& tensor = *view.tensor;
   if (tensor.reached < 0 || dst.dtype->itemsize < 2) return;
-  Require(dst.starts == nullptr, view.name, " has an index for each row");
   summary_ = Summary(core, tensor);
   std::byte* marks = reinterpret_cast<std::byte*>(summary_) + kReachedHeaderBytes;
   all_marks_ = Region::Dense(marks, BitsOfSize(1), tensor.nbytes / 2);
-  marks_ = {marks + (dst.base - core.Address(tensor)) / 2, &BitsOfSize(dst.dtype->itemsize / 2),
-            dst.pattern};
-  is_whole_ = dst.pattern.is_dense() && view.nbytes() == tensor.nbytes;
+  marks_ = {marks + (dst.base - core.Address(tensor)) / 2,
+            &BitsOfSize(dst.dtype->itemsize / 2),
+            dst.pattern,
+            true,
+            dst.starts,
+            dst.repeats};
+  is_whole_ = !dst.starts && dst.pattern.is_dense() && view.nbytes() == tensor.nbytes;
 }
 
 void Reached::Reset(Core& core, const Tensor& tensor) {

@@ -10,8 +10,12 @@ bool View::has_index_per_row() const {
   return addressing && addressing->index && addressing->index->per_row;
 }
 
+bool View::has_index_per_column() const {
+  return addressing && addressing->index && addressing->index->columns > 0;
+}
+
 View View::Transposed() const {
-  Require(!has_index_per_row(), name, " has an index for each row");
+  Require(!has_index_per_row() && !has_index_per_column(), name, " has many indices");
   std::vector<Dim> dims = layout->dims;
   std::rotate(dims.begin(), dims.begin() + 1, dims.end());
   View result = *this;

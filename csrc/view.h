@@ -52,6 +52,7 @@ struct View {
   int64_t columns() const { return layout->row.size(); }
   int64_t tensor_size() const { return tensor->nbytes / dtype->itemsize; }
   bool has_index_per_row() const;
+  bool has_index_per_column() const;
 
   // The same elements, with the first dimension visited last.
   View Transposed() const;
@@ -63,6 +64,8 @@ struct Index {
   IndexSource source;
   int64_t stride;
   bool per_row;
+  int64_t columns = 0;  // If not 0, `source` picks each column of the view from this many.
+  int64_t group = 16;   // How many partitions share those picks.
 };
 
 struct Guard {

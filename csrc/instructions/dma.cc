@@ -1,8 +1,10 @@
 // Instructions of the DMA engines.
 
+#include <algorithm>
 #include <utility>
 
 #include "instruction.h"
+#include "simd.h"
 
 namespace jax_nki {
 namespace {
@@ -39,6 +41,18 @@ std::vector<Dim> RowMajor(std::vector<Dim> dims) {
   return dims;
 }
 
+// A gathering transpose reads its index tile down each column in turn.
+View WithIndicesByColumn(View view) {
+  Addressing addressing = *view.addressing;
+  if (View* tile = std::get_if<View>(&addressing.index->source)) {
+    std::vector<Dim> dims = tile->Transposed().layout->dims;
+    dims.insert(dims.begin(), {1, 0});
+    tile->layout = std::make_shared<Layout>(std::move(dims));
+  }
+  view.addressing = std::make_shared<Addressing>(std::move(addressing));
+  return view;
+}
+
 NKI_INSTRUCTION(dma_copy) { return CopyStep(args.view("dst"), args.view("src"), Mode(args)); }
 
 NKI_INSTRUCTION(dma_transpose) {
@@ -49,6 +63,7 @@ NKI_INSTRUCTION(dma_transpose) {
     src.layout = WithEndsSwapped(src.layout->dims);
     return CopyStep(dst, src, mode);
   }
+  src = WithIndicesByColumn(src);
   // The rows are gathered over a transposed copy of dst, so that skipped ones leave it as it was.
   const Pattern transposed = WithEndsSwapped(RowMajor(src.layout->dims))->whole;
   return [=](Core& core) {
@@ -58,6 +73,31 @@ NKI_INSTRUCTION(dma_transpose) {
     if (mode == OutOfBounds::kSkip) Copy(columns, to);
     CountSkipped(core, dst, src, Copy(rows, core.Resolve(src, mode)));
     Copy(to, columns);
+  };
+}
+
+NKI_INSTRUCTION(dma_compute) {
+  const View dst = args.view("dst");
+  std::vector<std::pair<View, float>> terms;
+  for (const Value& src : args["srcs"].list()) {
+    const Value& scales = args["scales"];
+    const size_t count = args["srcs"].list().size();
+    terms.emplace_back(src.view(),
+                       scales.is_none() ? 1 : scales.list(count)[terms.size()].number());
+  }
+  return [=, mode = Mode(args), n = dst.size()](Core& core) {
+    float *total = core.scratch.Take<float>(n), *term = core.scratch.Take<float>(n);
+    std::fill_n(total, n, -0.0f);
+    const auto count_skipped = [&](const View& view, int64_t elements) {
+      if (view.tensor->space != Space::kHbm) return;
+      core.device.skipped_hbm_bytes += elements * view.dtype->itemsize;
+    };
+    for (const auto& [src, scale] : terms) {
+      std::fill_n(term, n, -0.0f);  // What a skipped row adds.
+      count_skipped(src, Copy(Region::Dense(term, kFloat32, n), core.Resolve(src, mode)));
+      VectorMap(n, [by = scale](float a, float b) { return a + b * by; }, total, total, term);
+    }
+    count_skipped(dst, Copy(core.Resolve(dst, mode), Region::Dense(total, kFloat32, n)));
   };
 }
 

@@ -1,7 +1,5 @@
 // Instructions that make each element of a tile from the same element of others.
 
-#include <utility>
-
 #include "activations.h"
 #include "blocks.h"
 #include "instruction.h"
@@ -101,70 +99,6 @@ NKI_INSTRUCTION(tensor_tensor) {
 NKI_INSTRUCTION(tensor_scalar) {
   if (BitwiseOperator(args["op0"].text())) return TensorScalar<int64_t>(args, BitwiseOperator);
   return TensorScalar<float>(args, [](std::string_view name) { return &FloatOperator(name); });
-}
-
-NKI_INSTRUCTION(scalar_tensor_tensor) {
-  const View dst = args.view("dst"), data = args.view("data"), other = args.view("operand1");
-  RequireSameTile(data, dst);
-  RequireSameTile(other, dst);
-  const Stage<float> first(args, 0, &FloatOperator(args["op0"].text()), dst.rows());
-  const Operator<float>* second = &FloatOperator(args["op1"].text());
-  return [=, reverse = args["reverse1"].flag()](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(data, to),
-                 with = core.Source(other, to);
-    const float* operand = first.operand.Load(core);
-    Blocks blocks(dst, core.scratch);
-    float *partial = blocks.Buffer<float>(), *buffer = blocks.Buffer<float>();
-    blocks.ForEach([&](const Block& block) {
-      ApplyByRow(*first.op, first.reverse, block, Read(from, block, partial), operand, partial);
-      const float* tile = Read(with, block, buffer);
-      float* out = Destination(to, block, buffer);
-      second->pairwise(reverse ? tile : partial, reverse ? partial : tile, out, block.size);
-      Write(to, block, out);
-    });
-  };
-}
-
-NKI_INSTRUCTION(activation) {
-  const View dst = args.view("dst"), data = args.view("data");
-  RequireSameTile(data, dst);
-  const Activation function = ActivationNamed(args["op"].text());
-  const PerRow<float> scale(args["scale"], dst.rows(), 1), bias(args["bias"], dst.rows());
-  const bool has_scale = !scale.is_constant(1), has_bias = !args["bias"].is_none();
-  const Operator<float>*multiply = &FloatOperator("multiply"), *add = &FloatOperator("add");
-
-  const std::string_view command = args["reduce_cmd"].text();
-  const bool resets = command == "reset" || command == "reset_reduce";
-  const bool reduces = command == "reduce" || command == "reset_reduce";
-  const std::optional<View> result = args["reduce_res"].optional_view();
-  if (result) RequireTile(*result, dst.rows(), 1);
-  Require(dst.rows() <= kPartitions || !(reduces || result), "it reduces over ", kPartitions,
-          " partitions");
-
-  return [=](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(data, to);
-    const std::optional<Region> totals_to =
-        result ? core.Resolve(*result) : std::optional<Region>();
-    const float *scales = scale.Load(core), *biases = bias.Load(core);
-    float* totals = core.state.scalar_accumulators;
-    if (resets) std::fill_n(totals, kPartitions, 0.0f);
-    Blocks blocks(dst, core.scratch);
-    float* buffer = blocks.Buffer<float>();
-    blocks.ForEach([&](const Block& block) {
-      const float* in = Read(from, block, buffer);
-      if (has_scale) ApplyByRow(*multiply, false, block, std::exchange(in, buffer), scales, buffer);
-      if (has_bias) ApplyByRow(*add, false, block, std::exchange(in, buffer), biases, buffer);
-      float* out = Destination(to, block, buffer);
-      function(in, out, block.size);
-      if (reduces) {
-        float sums[kPartitions];
-        add->reduce(out, sums, block.rows, block.columns);
-        add->pairwise(totals + block.row, sums, totals + block.row, block.rows);
-      }
-      Write(to, block, out);
-    });
-    if (totals_to) Write(*totals_to, 0, dst.rows(), totals);
-  };
 }
 
 NKI_INSTRUCTION(reciprocal) {

@@ -3,6 +3,7 @@
 #include "blas.h"
 #include "blocks.h"
 #include "instruction.h"
+#include "microscaling.h"
 #include "reached.h"
 
 namespace jax_nki {
@@ -26,11 +27,26 @@ Matrix AsMatrix(const Region& region, int64_t rows, int64_t columns, Scratch& sc
   return *InPlace(copy, rows, columns);
 }
 
+// On the tensor engine, 32 partitions share the offsets of an indirect operand.
+View Operand(const Arguments& args, std::string_view name) {
+  View view = args.view(name);
+  if (view.has_index_per_column()) {
+    const auto addressing = std::make_shared<Addressing>(*view.addressing);
+    addressing->index->group = 32;
+    view.addressing = addressing;
+  }
+  return view;
+}
+
 // A transpose is a move: a product with the identity would spread NaN.
 Step Transpose(const View& dst, const View& data, bool accumulate) {
   RequireTile(dst, data.columns(), data.rows());
-  return [=, transposed = data.Transposed()](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(transposed, to);
+  const bool is_gathered = data.has_index_per_column();
+  const Pattern by_column = {{data.columns(), 1}, {data.rows(), data.columns()}};
+  return [=, source = is_gathered ? data : data.Transposed()](Core& core) {
+    const Region to = core.Resolve(dst);
+    Region from = core.Source(source, to);
+    if (is_gathered) from = {Staged(from, core.scratch).base, from.dtype, by_column};
     if (accumulate) {
       Combine(FloatOperator("add"), to, to, from, core.scratch);
     } else {
@@ -39,36 +55,55 @@ Step Transpose(const View& dst, const View& data, bool accumulate) {
   };
 }
 
+// `factors(core)` gives the stationary and moving matrices.
+template <class Factors>
+Step Multiply(const View& dst, const Value& accumulate, Factors factors) {
+  Require(dst.tensor->writable, "dst is read-only");
+  return [=, is_inferred = accumulate.is_none(), adds = accumulate.flag()](Core& core) {
+    const int64_t m = dst.rows(), n = dst.columns();
+    const Region to = core.Resolve(dst);
+    const auto [a, b] = factors(core);
+    Reached reached(core, dst, to);
+    const Reached::Extent extent = is_inferred ? reached.Query() : Reached::kNone;
+    if (extent == Reached::kSome) reached.ZeroTheRest();
+    const Matrix c = AsMatrix(to, m, n, core.scratch);
+    MultiplyTransposed(a, b, c, adds || extent != Reached::kNone);
+    if (!InPlace(to, m, n)) Write(to, 0, m * n, c.data);
+    reached.Mark();
+  };
+}
+
 NKI_INSTRUCTION(nc_matmul) {
-  const View dst = args.view("dst"), stationary = args.view("stationary");
-  const View moving = args.view("moving");
-  const bool is_inferred = args["accumulate"].is_none(), accumulate = args["accumulate"].flag();
+  const View dst = Operand(args, "dst"), stationary = Operand(args, "stationary");
+  const View moving = Operand(args, "moving");
   if (args["is_transpose"].flag() && dst.columns() == stationary.rows()) {
-    return Transpose(dst, stationary, accumulate);
+    return Transpose(dst, stationary, args["accumulate"].flag());
   }
   const int64_t per_partition = args["perf_mode"].text() == "double_row" ? 2 : 1;
   const int64_t m = dst.rows(), n = dst.columns(), k = stationary.rows() * per_partition;
   RequireTile(stationary, stationary.rows(), m * per_partition);
   RequireTile(moving, stationary.rows(), n * per_partition);
-  Require(dst.tensor->writable, "dst is read-only");
-
-  return [=](Core& core) {
-    const Region to = core.Resolve(dst);
-    const auto operand = [&](const View& view, int64_t columns) {
+  return Multiply(dst, args["accumulate"], [=, written = dst.tensor](Core& core) {
+    const auto factor = [&](const View& view, int64_t columns) {
       const Region region = core.Resolve(view);
-      const bool may_overlap = view.tensor == dst.tensor;
-      return AsMatrix(may_overlap ? Staged(region, core.scratch) : region, k, columns,
+      return AsMatrix(view.tensor == written ? Staged(region, core.scratch) : region, k, columns,
                       core.scratch);
     };
-    const Matrix a = operand(stationary, m), b = operand(moving, n);
-    Reached reached(core, dst, to);
-    const Reached::Extent extent = is_inferred ? reached.Query() : Reached::kNone;
-    if (extent == Reached::kSome) reached.ZeroTheRest();
-    const Matrix c = AsMatrix(to, m, n, core.scratch);
-    MultiplyTransposed(a, b, c, accumulate || extent != Reached::kNone);
-    if (!InPlace(to, m, n)) Write(to, 0, m * n, c.data);
-    reached.Mark();
-  };
+    return std::pair{factor(stationary, m), factor(moving, n)};
+  });
+}
+
+NKI_INSTRUCTION(nc_matmul_mx) {
+  const View dst = Operand(args, "dst");
+  const View a = Operand(args, "stationary"), a_scales = Operand(args, "stationary_scale");
+  const View b = Operand(args, "moving"), b_scales = Operand(args, "moving_scale");
+  RequireMicroscaled(a, a_scales);
+  RequireMicroscaled(b, b_scales);
+  RequireTile(dst, a.columns(), b.columns());
+  RequireTile(b, a.rows(), b.columns());
+  return Multiply(dst, args["accumulate"], [=](Core& core) {
+    return std::pair{Dequantized(core, a, a_scales), Dequantized(core, b, b_scales)};
+  });
 }
 
 NKI_INSTRUCTION(nc_transpose) { return Transpose(args.view("dst"), args.view("data"), false); }

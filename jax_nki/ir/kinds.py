@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from jax_nki.ir import enums, operators
+from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
+from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings, forbidden, meaningless
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import Groups, Register, View
@@ -84,6 +85,8 @@ class Operand(Kind):
             )
         if view.index is not None and view.index.per_row and not self.dma:
             yield meaningless(f"{name} has a vector_offset; gather it with nisa.dma_copy first")
+        if view.dtype is dtypes.int64 and not self.dma:
+            yield forbidden(f"{name} is int64, which only DMA and scalars can hold; use int32")
         if tensor.on_chip:
             yield from self._check_partitions(name, view)
 
@@ -147,6 +150,14 @@ class Text(Kind):
         raise Mismatch("a string")
 
 
+class ElementType(Kind):
+    def normalize(self, value: Any) -> dtypes.DType:
+        try:
+            return dtypes.as_dtype(value)
+        except KernelError:
+            raise Mismatch("one of NKI's dtypes") from None
+
+
 @dataclasses.dataclass(frozen=True)
 class Member(Kind):
     """A member of one of NKI's enumerations, ours or AWS's."""
@@ -205,6 +216,7 @@ InOut = Annotated[View, Operand(Access.UPDATE, ON_CHIP)]
 InOrNumber = Annotated[View | float, Operand(Access.READ, ON_CHIP, or_number=True)]
 SbufIn = Annotated[View, Operand(Access.READ, (SBUF,))]
 SbufOut = Annotated[View, Operand(Access.WRITE, (SBUF,))]
+SbufInOut = Annotated[View, Operand(Access.UPDATE, (SBUF,))]
 PsumOut = Annotated[View, Operand(Access.WRITE, (PSUM,))]
 DMA_IN = Operand(Access.READ, _OFF_PSUM, dma=True)
 DMA_OUT = Operand(Access.WRITE, _OFF_PSUM, dma=True)
@@ -218,6 +230,7 @@ Axes = Annotated[tuple[int, ...], IntegerOrMany()]
 Pairs = Annotated[tuple[tuple[int, ...], ...], Many(Many(Integer()))]
 Flag = Annotated[bool, Boolean()]
 Name = Annotated[str, Text()]
+Type = Annotated[dtypes.DType, ElementType()]
 Reg = Annotated[Register, Scalar()]
 RegOrInt = Annotated[Register | int, Scalar(or_int=True)]
 Group = Annotated[Groups, ReplicaGroups()]
@@ -225,6 +238,7 @@ Group = Annotated[Groups, ReplicaGroups()]
 Engine = Annotated[enums.engine, Member(enums.engine)]
 ReduceCmd = Annotated[enums.reduce_cmd, Member(enums.reduce_cmd)]
 DgeMode = Annotated[enums.dge_mode, Member(enums.dge_mode)]
+DmaEngine = Annotated[enums.dma_engine, Member(enums.dma_engine)]
 OobMode = Annotated[enums.oob_mode, Member(enums.oob_mode)]
 PerfMode = Annotated[enums.matmul_perf_mode, Member(enums.matmul_perf_mode)]
 

@@ -22,9 +22,10 @@ from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings
+from jax_nki.ir.indirection import indirection_rules
 from jax_nki.ir.kinds import Access, Kind, Many, Mismatch, Operand
 from jax_nki.ir.program import Instruction
-from jax_nki.ir.values import View
+from jax_nki.ir.values import Register, View
 
 if TYPE_CHECKING:
     from jax_nki.ir.transfers import Transfer
@@ -63,6 +64,7 @@ class Spec:
       limits: Checks that need the target.
       transfers: For a collective, what it sends and receives.
       returns_tile: Whether NKI allocates `dst` and returns it, instead of taking it.
+      indirect: The operands that may be `NkiTensor.indirect` views.
     """
 
     describe: Callable[..., Findings]
@@ -73,6 +75,7 @@ class Spec:
     limits: Callable[[Arguments, Target], Findings] | None = None
     transfers: Callable[[Arguments], list[Transfer]] | None = None
     returns_tile: bool = False
+    indirect: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.name = self.describe.__name__
@@ -132,6 +135,17 @@ class Spec:
             yield from ((each.source, Access.READ) for each in view.guards if _is_view(each.source))
             yield view, Access.UPDATE if keeps and kind.access is Access.WRITE else kind.access
 
+    def registers(self, instruction: Instruction) -> Iterator[tuple[Register, Access]]:
+        """Each register that a call reads or sets, run-time offsets and its result included."""
+        for name, value in instruction.arguments.items():
+            if type(value) is Register:
+                yield value, Access.WRITE if name == "dst" else Access.READ
+        for _, _, view in self.operands(instruction.arguments):
+            if view.index is not None and isinstance(view.index.source, Register):
+                yield view.index.source, Access.READ
+        if instruction.result is not None:
+            yield instruction.result, Access.WRITE
+
     def writes(self, instruction: Instruction) -> Iterator[View]:
         operands = self.operands(instruction.arguments)
         return (view for _, kind, view in operands if kind.access is not Access.READ)
@@ -139,6 +153,9 @@ class Spec:
     def check(self, arguments: Arguments, target: Target) -> Findings:
         for name, kind, view in self.operands(arguments):
             yield from kind.check(name, view)
+            if view.index is not None and view.index.columns:
+                unit = chosen_engine(arguments, self.engine)
+                yield from indirection_rules(name, view, self.indirect, unit)
         yield from self.describe(**arguments)
         if self.limits is not None:
             yield from self.limits(arguments, target)

@@ -24,11 +24,20 @@ class Route(NamedTuple):
     channel: int = 0
 
 
+class Counts(NamedTuple):
+    """The run-time lengths and places of the stretches that a `_v` collective moves."""
+
+    metadata: View
+    reports_received: bool
+    places_received: bool
+
+
 class Transfer(NamedTuple):
     """One payload sent and one received.
 
     The payload is the one source, or `combine` of the two. What arrives is written to `dst` in
-    order, or with `fold`, what arrives from each member is reduced into it.
+    order, or with `fold`, what arrives from each member is reduced into it. With `counts`,
+    each stretch travels in a slot of fixed size, after its length.
     """
 
     route: Route
@@ -36,18 +45,27 @@ class Transfer(NamedTuple):
     dst: View
     combine: Operator | None = None
     fold: Operator | None = None
+    counts: Counts | None = None
+
+    @property
+    def slot_bytes(self) -> int:
+        """Room for a length and the longest stretch that could be sent, in whole words."""
+        return 8 + -(-min(self.sources[0].nbytes, self.dst.nbytes) // 8) * 8
 
     @property
     def payload_bytes(self) -> int:
-        return self.sources[0].nbytes
+        if self.counts is None:
+            return self.sources[0].nbytes
+        slots = len(self.route.groups[0]) if self.route.pattern is Pattern.SCATTER else 1
+        return slots * self.slot_bytes
 
     @property
     def sent_bytes(self) -> int:
-        """What one rank sends, if the pattern is carried out on a ring."""
-        ranks = len(self.route.groups[0])
+        """What one rank sends, if the pattern is carried out on a ring; with `counts`, at most."""
+        ranks, nbytes = len(self.route.groups[0]), self.sources[0].nbytes
         if self.route.pattern is Pattern.SCATTER:
-            return self.payload_bytes * (ranks - 1) // ranks
+            return nbytes * (ranks - 1) // ranks
         if self.route.pattern is Pattern.GATHER:
             # An all-reduce is a reduce-scatter and an all-gather of the shares.
-            return self.payload_bytes * (ranks - 1) * (2 if self.fold else ranks) // ranks
-        return self.payload_bytes if ranks > 1 else 0
+            return nbytes * (ranks - 1) * (2 if self.fold else ranks) // ranks
+        return nbytes if ranks > 1 else 0

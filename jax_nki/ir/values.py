@@ -71,12 +71,14 @@ class Index(NamedTuple):
     """The run-time part of a view's address: `stride` elements for each unit of `source`.
 
     With `per_row`, `source` holds an index for each position of the view's first dimension, and
-    that dimension's own stride is ignored.
+    that dimension's own stride is ignored. With `columns`, it is the tile of `NkiTensor.indirect`,
+    which picks each column of the view from that many.
     """
 
     source: Register | View
     stride: int
     per_row: bool = False
+    columns: int = 0
 
 
 class Guard(NamedTuple):

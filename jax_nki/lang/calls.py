@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_nki.ir import instructions
+from jax_nki.ir.findings import hazard
 from jax_nki.ir.spec import SPECS, Spec
 from jax_nki.lang.recorder import current
 
@@ -36,6 +37,20 @@ def described_by(spec: Spec, function: Callable[..., Any]) -> Callable[..., Any]
 
 def recording(spec: Spec) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> NkiInstruction:
+        current().emit(spec, *args, **kwargs)
+        return _HANDLE
+
+    return described_by(spec, call)
+
+
+def ignoring_dtype(spec: Spec) -> Callable[..., Any]:
+    """`recording`, for an instruction that AWS's library still calls with NKI 0.1's `dtype=`."""
+
+    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
+        if "dtype" in kwargs:
+            del kwargs["dtype"]
+            current().rewritten = True
+            current().report(hazard(f"{spec.name}: dtype= is ignored, for that of dst; omit it"))
         current().emit(spec, *args, **kwargs)
         return _HANDLE
 

@@ -62,6 +62,11 @@ def index_tile(view: View, role: str) -> View:
     return view
 
 
+def refuse_gathered_columns(view: View) -> None:
+    if view.index is not None and view.index.columns:
+        raise KernelError("an .indirect() view cannot be viewed again; take the view before it")
+
+
 def with_index(view: View, added: Index) -> Index:
     """`view`'s run-time index plus `added`. The chip takes one, so two are folded together."""
     if view.index is None:
@@ -89,6 +94,7 @@ def _scaled(index: Index, stride: int) -> Any:
 
 def index_view(view: View, key: Any) -> View:
     """`view[key]`, as NumPy reads it, but a tile keeps its partitions and two dimensions."""
+    refuse_gathered_columns(view)
     keys = key if type(key) is tuple else (key,)
     if len(keys) != len(view.shape) or any(each is None or each is ... for each in keys):
         keys = _spell_out(keys, view)

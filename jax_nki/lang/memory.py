@@ -10,44 +10,32 @@ import numpy as np
 
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import as_dtype
-from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion
+from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import forbidden
 from jax_nki.ir.instructions.dma import dma_copy, dma_transpose
 from jax_nki.ir.instructions.elementwise import memset, tensor_copy
-from jax_nki.ir.kinds import Member, Mismatch
 from jax_nki.lang.layouts import as_shape
 from jax_nki.lang.recorder import current
-from jax_nki.lang.tensor import NkiTensor
+from jax_nki.lang.tensor import NkiTensor, as_region
 
 _FILL_COLUMNS = 2048
 
 
-def _region(buffer: Any) -> MemoryRegion:
-    if type(buffer) is MemoryRegion:
-        return buffer
-    try:
-        return MemoryRegion(Member(MemoryRegion).normalize(buffer))
-    except Mismatch:
-        raise KernelError(
-            f"buffer is {buffer!r}; pass nl.sbuf, nl.psum, nl.private_hbm or nl.shared_hbm"
-        ) from None
-
-
 def is_hbm(buffer: Any) -> bool:
-    return _region(buffer) in HBM
+    return as_region(buffer) in HBM
 
 
 def is_on_chip(buffer: Any) -> bool:
-    return _region(buffer) in ON_CHIP
+    return as_region(buffer) in ON_CHIP
 
 
 def is_psum(buffer: Any) -> bool:
-    return _region(buffer) is PSUM
+    return as_region(buffer) is PSUM
 
 
 def is_sbuf(buffer: Any) -> bool:
-    return _region(buffer) is SBUF
+    return as_region(buffer) is SBUF
 
 
 def as_tensor(value: Any, role: str) -> NkiTensor:
@@ -64,7 +52,7 @@ def ndarray(
     address: tuple[int, int] | None = None,
 ) -> NkiTensor:
     """A new tensor, whose contents are undefined. On chip, `shape[0]` counts partitions."""
-    recorder, dims, space = current(), as_shape(shape), _region(buffer)
+    recorder, dims, space = current(), as_shape(shape), as_region(buffer)
     if space is SBUF or space is PSUM:
         dims = (*dims, 1) if len(dims) == 1 else dims
         if dims[0] > PARTITIONS:

@@ -6,9 +6,11 @@ import dataclasses
 import enum
 import inspect
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax_nki.ir.enums import Token
 from jax_nki.ir.errors import KernelError
 
 
@@ -56,6 +58,17 @@ def _is_data(name: str, value: object) -> bool:
     return not name.startswith("_") and not hasattr(value, "__get__") and not inspect.isclass(value)
 
 
+class rg_partition_op(Token):
+    """How `ReplicaGroup.from_partition_op` labels a rank: `rank // n`, `rank % n` or `rank & n`."""
+
+    div = "div"
+    mod = "mod"
+    bitwise_and = "bitwise_and"
+
+
+_LABELS = {"div": operator.floordiv, "mod": operator.mod, "bitwise_and": operator.and_}
+
+
 class ReplicaGroup(NKIObject):
     """The groups of ranks that each run a collective among themselves.
 
@@ -80,6 +93,20 @@ class ReplicaGroup(NKIObject):
             )
         if not ranks or len({len(group) for group in self._groups}) > 1:
             raise KernelError(f"{self!r} has empty or unequal groups; give them one size")
+
+    @staticmethod
+    def from_partition_op(world_size: int, op: rg_partition_op, operand: int) -> ReplicaGroup:
+        """Groups the ranks below `world_size` for which `op(rank, operand)` is the same."""
+        label = _LABELS.get(getattr(op, "name", ""))
+        if label is None or operand < (label is not operator.and_):
+            raise KernelError(
+                f"from_partition_op: op is {op!r} and operand is {operand!r}; pass a member of "
+                "ncc.rg_partition_op, and a positive int or a mask"
+            )
+        groups: dict[int, list[int]] = {}
+        for rank in range(world_size):
+            groups.setdefault(label(rank, operand), []).append(rank)
+        return ReplicaGroup(list(groups.values()))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReplicaGroup) and self._groups == other._groups

@@ -14,11 +14,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jax_nki.ir import dtypes, operators
-from jax_nki.ir.enums import PSUM, SBUF
+from jax_nki.ir.enums import PSUM, SBUF, engine
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.instructions import dma, elementwise, reductions
+from jax_nki.ir.instructions import accumulating, dma, elementwise, functions, reductions
 from jax_nki.ir.instructions import matmul as tensor_engine
 from jax_nki.ir.kinds import IntegerOrMany
+from jax_nki.ir.spec import Spec
 from jax_nki.lang.layouts import as_shape
 from jax_nki.lang.memory import as_tensor, cast, copy, empty_like, ndarray
 from jax_nki.lang.recorder import current
@@ -125,11 +126,17 @@ def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
     return as_tensor(x, "expand_dims: x").expand_dim(axis)
 
 
+def _in_sbuf(value: Any) -> Any:
+    return copy(value) if isinstance(value, NkiTensor) and value.buffer is PSUM else value
+
+
 def _define_binary(name: str) -> None:
     def compute(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
         """Applies the operator to two tiles, or to a tile and a number, with broadcasting."""
         op, recorder = OPERATIONS[name], current()
         if isinstance(x, NkiTensor) and isinstance(y, NkiTensor):
+            if name == "power":  # It runs on gpsimd.
+                x, y = _in_sbuf(x), _in_sbuf(y)
             x, y = broadcast_together(name, x, copy(y) if x.buffer is y.buffer is PSUM else y)
             result = empty_like(x, dtype or promoted(x, y), SBUF)
             recorder.emit(elementwise.tensor_tensor, result, x, y, op)
@@ -148,7 +155,9 @@ def _define_activation(name: str) -> None:
     def compute(x: NkiTensor, dtype: Any = None) -> NkiTensor:
         """Applies the function to each element of a tile, in float32."""
         result = empty_like(as_tensor(x, f"{name}: x"), dtype, SBUF)
-        current().emit(elementwise.activation, result, OPERATIONS[name], x)
+        unit = engine.gpsimd if name == "log1p" else engine.scalar
+        source = _in_sbuf(x) if unit is engine.gpsimd else x
+        current().emit(accumulating.activation, result, OPERATIONS[name], source, engine=unit)
         return result
 
     Operation(name, compute)
@@ -167,13 +176,39 @@ def _define_reduction(name: str, op: str) -> None:
     Operation(name, compute)
 
 
+def _define_whole(spec: Spec) -> None:
+    """A function that a program keeps as one call."""
+
+    def record(dtype: Any, *operands: Any) -> NkiTensor:
+        tiles = [_in_sbuf(each) for each in operands if isinstance(each, NkiTensor)]
+        as_tensor(tiles[0] if tiles else operands[0], f"{spec.name}: x")
+        stretched = broadcast_together(spec.name, *tiles)
+        natural = promoted(*operands, *[1.0] * (spec.name == "divide"))
+        result = empty_like(stretched[0], dtype or natural, SBUF)
+        given = [stretched.pop(0) if isinstance(each, NkiTensor) else each for each in operands]
+        current().emit(spec, result, *given, result.dtype)
+        return result
+
+    def unary(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+        return record(dtype, x)
+
+    def binary(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+        return record(dtype, x, y)
+
+    compute: Callable[..., NkiTensor] = unary if spec in functions.UNARY else binary
+    compute.__doc__ = spec.describe.__doc__
+    Operation(spec.name, compute)
+
+
 for _name in (operators.ARITHMETIC | operators.BITWISE) - {operators.Operator("invert")}:
     _define_binary(str(_name))
 for _name in operators.ACTIVATIONS:
     _define_activation(str(_name))
 for _reduction, _op in operators.ALIASES.items():
     _define_reduction(_reduction, _op)
-for _token in ("prelu", "bypass", "average", "fmod"):
+for _spec in (*functions.UNARY, *functions.BINARY):
+    _define_whole(_spec)
+for _token in ("prelu", "bypass", "average"):
     Operation(_token, None)
 operation(copy)
 
@@ -184,13 +219,6 @@ def reciprocal(x: NkiTensor, dtype: Any = None) -> NkiTensor:
     result = empty_like(as_tensor(x, "reciprocal: x"), dtype, SBUF)
     current().emit(elementwise.reciprocal, result, x)
     return result
-
-
-@operation
-def divide(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
-    """`x * (1 / y)`: the chip has no division."""
-    inverse = reciprocal(y, dtypes.float32) if isinstance(y, NkiTensor) else 1 / y
-    return OPERATIONS["multiply"](x, inverse, dtype or promoted(x, y, 1.0))
 
 
 @operation

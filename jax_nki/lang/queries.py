@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from jax_nki.ir import chips
 from jax_nki.ir.enums import nc_version
+from jax_nki.ir.instructions.reductions import BN_STATS_COLUMNS
 from jax_nki.lang.recorder import current, is_recording
 
-_RESERVED_SBUF_BYTES = 16 << 10
+_RESERVED_SBUF_BYTES = (16 << 10) + 8
 
 
 def _chip() -> chips.Chip:
@@ -23,9 +24,9 @@ class TileSize:
     psum_num_banks = chips.PSUM_BANKS
     gemm_stationary_fmax = chips.STATIONARY_COLUMNS
     gemm_moving_fmax = chips.MOVING_COLUMNS
-    bn_stats_fmax = 512
+    bn_stats_fmax = BN_STATS_COLUMNS
     psum_min_align = 4
-    sbuf_min_align = 1
+    sbuf_min_align = 4
 
     @property
     def sbuf_size_bytes(self) -> int:
@@ -33,7 +34,7 @@ class TileSize:
 
     @property
     def sbuf_fmax_bytes(self) -> int:
-        """The bytes of a partition that a kernel can count on: all but 16 KiB."""
+        """The bytes of a partition that a kernel can count on: all but about 16 KiB."""
         return _chip().sbuf_bytes - _RESERVED_SBUF_BYTES
 
     total_available_sbuf_size = sbuf_fmax_bytes

@@ -68,6 +68,7 @@ class Recorder:
       core: Which core's body is running.
       regions: The blocks now open, outermost first.
       rewritten: See `Program`.
+      unfinished: Calls that still await their other half, by what to say if none comes.
       accepted: The hazards not to warn of. A generated kernel adds those that it cannot avoid.
     """
 
@@ -78,6 +79,7 @@ class Recorder:
         self.core = 0
         self.regions: list[Region] = []
         self.rewritten = False
+        self.unfinished: dict[str, list[Location]] = {}
         self.needs_nki_08: dict[str, Location] = {}
         self.accepted: set[Topic] = set()
         self._counts: dict[type, int] = collections.defaultdict(int)
@@ -239,6 +241,10 @@ def record(
             if recorder.regions[-1] is top:
                 outputs.append(tuple(as_output(result) for result in results))
             recorder.close(top)
+            while recorder.unfinished:
+                message, locations = recorder.unfinished.popitem()
+                for location in locations:
+                    recorder.report(forbidden(message), location)
         if outputs[0] != outputs[-1]:
             raise KernelError(
                 "the two cores return different tensors; have both allocate each output alike, "

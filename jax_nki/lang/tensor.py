@@ -10,14 +10,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_nki.ir.dtypes import DType, as_dtype
-from jax_nki.ir.enums import MemoryRegion
+from jax_nki.ir.enums import SBUF, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.findings import forbidden
-from jax_nki.ir.kinds import Integer, Many, Mismatch
-from jax_nki.ir.values import Index, Shape, View, is_row_major
+from jax_nki.ir.kinds import Integer, Many, Member, Mismatch
+from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
 from jax_nki.lang.layouts import as_shape, reshaped_strides
 from jax_nki.lang.recorder import current
+
+
+def as_region(buffer: Any) -> MemoryRegion:
+    if type(buffer) is MemoryRegion:
+        return buffer
+    try:
+        return MemoryRegion(Member(MemoryRegion).normalize(buffer))
+    except Mismatch:
+        raise KernelError(
+            f"buffer is {buffer!r}; pass nl.sbuf, nl.psum, nl.private_hbm or nl.shared_hbm"
+        ) from None
 
 
 class NkiTensor:
@@ -29,6 +40,24 @@ class NkiTensor:
     __slots__ = ("_ir",)
     _ir: View
 
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: Any,
+        storage: NkiTensor | None,
+        buffer: Any = SBUF,
+        name: str = "",
+        address: tuple[int, int] | None = None,
+    ) -> None:
+        """Another tensor's `storage` under a new shape and dtype; with None, a mere placeholder."""
+        if storage is None:
+            space = as_region(buffer)
+            self._ir = Tensor(-1, as_shape(shape), as_dtype(dtype), space, name, address).whole()
+        elif isinstance(storage, NkiTensor):
+            self._ir = storage.view(dtype).reshape(shape)._ir
+        else:
+            raise KernelError(f"NkiTensor: storage is {storage!r}; make tensors with nl.ndarray")
+
     @classmethod
     def _of(cls, view: View) -> NkiTensor:
         tensor = object.__new__(cls)
@@ -36,6 +65,7 @@ class NkiTensor:
         return tensor
 
     def _with(self, **changes: Any) -> NkiTensor:
+        indexing.refuse_gathered_columns(self._ir)
         return self._of(dataclasses.replace(self._ir, **changes))
 
     @property
@@ -69,6 +99,11 @@ class NkiTensor:
     @property
     def size(self) -> int:
         return self._ir.size
+
+    @property
+    def data(self) -> NkiTensor:
+        """The tensor itself, so that it can stand where a grid of tiles does."""
+        return self
 
     def __repr__(self) -> str:
         return f"<tensor {self._ir}>"
@@ -266,6 +301,7 @@ class NkiTensor:
                 f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "
                 "and an offset in Python ints, and any run-time index as scalar_offset"
             ) from None
+        indexing.refuse_gathered_columns(self._ir)
         base = self if dtype is None else self._retyped(as_dtype(dtype))
         view = dataclasses.replace(
             base._ir, offset=base.offset + added, shape=as_shape(counts), strides=strides
@@ -283,6 +319,31 @@ class NkiTensor:
                 index = _run_time_index(view, scalar_offset, vector_offset, dim, stride)
                 view.index = indexing.with_index(view, index)
         return self._of(view)
+
+    def indirect(self, index: NkiTensor, num_elem: int | None = None) -> NkiTensor:
+        """`num_elem` columns of a tile, chosen at run time, for an engine to gather or scatter.
+
+        Each group of 16 partitions (32 on the tensor engine) takes column `i` from the offset at
+        `index[i % 16, i // 16]` of that group. By default there are `index.size` columns.
+        """
+        view = self._ir
+        if not view.tensor.on_chip or view.index is not None:
+            raise KernelError(
+                f"indirect: {view} is in HBM or has a run-time index already; copy it to a tile"
+            )
+        if not (
+            isinstance(index, NkiTensor) and index.dtype.is_integer and index.shape[0] == view.rows
+        ):
+            raise KernelError(
+                f"indirect: index is {index!r}; pass an integer tile of {view.rows} partitions"
+            )
+        flat = self.reshape((view.rows, view.columns))
+        offsets = indexing.index_tile(index._ir, "indirect: index")
+        return flat._with(
+            shape=as_shape((view.rows, index.size if num_elem is None else num_elem)),
+            strides=(flat.strides[0], 0),
+            index=Index(offsets, flat.strides[1], columns=view.columns),
+        )
 
     def _retyped(self, dtype: DType) -> NkiTensor:
         index = self._ir.index

@@ -242,6 +242,7 @@ class _Core:
             "sharing": sharing,
             "sent_bytes": sum(each.sent_bytes for each in transfers),
             "transfers": tuple(_transfer(*slot) for slot in slots),
+            "counts": _counts(transfers[0]),
         }
 
 
@@ -251,6 +252,14 @@ def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tupl
     parts = len(transfer.route.groups[0]) if transfer.fold else 1
     operators = transfer.combine, transfer.fold
     return first, second, transfer.dst, *operators, parts, outbox_offset, inbox_offset
+
+
+def _counts(transfer: Transfer) -> tuple[Any, ...] | None:
+    """As `csrc/stretches.cc` reads it."""
+    if transfer.counts is None:
+        return None
+    slots = transfer.payload_bytes // transfer.slot_bytes
+    return *transfer.counts, len(transfer.route.groups[0]), slots, transfer.slot_bytes
 
 
 def _flat(tensor: Tensor) -> View:

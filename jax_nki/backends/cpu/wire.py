@@ -13,7 +13,8 @@ many `x`; a name, dtype, tensor, layout or the like is a position in its table.
     [core: [instruction: opcode, location, result, a value for each of the opcode's names]]
 
 A value is a `Tag` and its content. A view is its tensor, dtype, offset, layout, and whether it is
-addressed at run time; if so, the tensor's description, its index if any, and its guards.
+addressed at run time; if so, the tensor's description, its index if any, and its guards. An index
+ends with 1 if it is for each row, minus its `columns` if it has any, and otherwise 0.
 """
 
 from __future__ import annotations
@@ -178,7 +179,7 @@ class _Writer:
         code += self._text(str(view.tensor)), index is not None
         if index is not None:
             self._values((index.source,))
-            code += index.stride, index.per_row
+            code += index.stride, -index.columns or index.per_row
         code.append(len(view.guards))
         for guard in view.guards:
             self._values((guard.source,))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated
 
-from jax_nki.ir import dtypes
 from jax_nki.ir.chips import Target
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
@@ -28,6 +27,14 @@ def buffer_rules(sources: Iterable[View], dsts: Iterable[View]) -> Findings:
         yield forbidden("its tensors mix sbuf and HBM; put them all in one or the other")
     if any(view.index is not None for view in views):
         yield meaningless("a tensor has a run-time offset; copy it to a buffer of its own first")
+
+
+def reduction_rules(dsts: Iterable[View]) -> Findings:
+    for dtype in {dst.dtype for dst in dsts}:
+        if dtype.family == "packed":
+            yield meaningless(f"{dtype} is packed, and cannot be reduced; unpack it first")
+        if dtype.is_integer and dtype.itemsize > 2:
+            yield hazard("it reduces in float32, so integers above 2**24 are inexact; use float32")
 
 
 def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findings:
@@ -126,8 +133,7 @@ def collective_permute_implicit_reduce(
         dsts_by_channel=dsts_by_channel,
     )
     yield from priority_rules(priority)
-    if any(dst.dtype in (dtypes.int32, dtypes.uint32) for (dst,) in dsts_by_channel):
-        yield hazard("it reduces in float32, so integers above 2**24 are inexact; use float32")
+    yield from reduction_rules(dst for (dst,) in dsts_by_channel)
 
 
 @instruction(engine.sync, "collectives", limits=_query_limits)

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
-from jax_nki.ir.enums import HBM, SBUF, engine
-from jax_nki.ir.findings import Findings, hazard, meaningless
-from jax_nki.ir.kinds import Access, Axes, Engine, Name, Operand
+from jax_nki.ir.enums import HBM, PRIVATE_HBM, SBUF, engine
+from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
+from jax_nki.ir.instructions.dma import dma_work
+from jax_nki.ir.instructions.rules import same_dtype, same_tile, within
+from jax_nki.ir.kinds import (
+    Access,
+    Axes,
+    DmaEngine,
+    DmaIn,
+    DmaOut,
+    Engine,
+    Int,
+    Name,
+    Operand,
+    RingOp,
+)
 from jax_nki.ir.spec import Arguments, Work, instruction
 from jax_nki.ir.values import View
 
@@ -27,3 +41,52 @@ def core_barrier(
 ) -> Findings:
     """Waits until the other core has reached its own barrier, and its writes have landed."""
     yield from ()
+
+
+def _exchange_limits(arguments: Arguments, target: Target) -> Findings:
+    if target.lnc == 1:
+        yield meaningless("there is no other core at LNC1; pass lnc=2 to jax_nki.kernel")
+    ranks = arguments["send_to_rank"], arguments["recv_from_rank"]
+    if ranks not in ((0, 0), (1, 1)):
+        yield meaningless(
+            f"send_to_rank and recv_from_rank are {ranks}; pass 1 - nl.program_id(0) for both"
+        )
+
+
+def _exchange_work(arguments: Arguments) -> Work:
+    return dma_work(arguments["dst"], arguments["src"])
+
+
+@instruction(engine.dma, limits=_exchange_limits, work=_exchange_work)
+def sendrecv(
+    src: DmaIn,
+    dst: DmaOut,
+    send_to_rank: Int,
+    recv_from_rank: Int,
+    pipe_id: Int,
+    dma_engine: DmaEngine = enums.dma_engine.dma,
+    name: Name | None = None,
+) -> Findings:
+    """Swaps tiles with the other core. The cores' calls pair up in program order."""
+    yield from same_tile(src=src, dst=dst)
+    yield from same_dtype(src=src, dst=dst)
+    if src.space is not SBUF or dst.space is not SBUF:
+        yield forbidden(f"src is {src} and dst is {dst}; put both in sbuf")
+    if dma_engine is enums.dma_engine.gpsimd_dma:
+        yield from within(1, 256, "with gpsimd_dma, the size of a partition of src", src.columns)
+
+
+@instruction(engine.dma, limits=_exchange_limits, work=_exchange_work)
+def sendrecv_compute(
+    src: DmaIn,
+    dst: DmaOut,
+    send_to_rank: Int,
+    recv_from_rank: Int,
+    reduce_op: RingOp,
+    name: Name | None = None,
+) -> Findings:
+    """`dst = reduce_op(src, the other core's src)`, in float32."""
+    yield from same_tile(src=src, dst=dst)
+    yield from same_dtype(src=src, dst=dst)
+    if src.space is not dst.space or src.space not in (SBUF, PRIVATE_HBM):
+        yield forbidden(f"src is {src} and dst is {dst}; put both in sbuf, or both in private_hbm")

@@ -2,11 +2,42 @@
 
 from __future__ import annotations
 
-from jax_nki.ir import enums
+from typing import Annotated
+
+from jax_nki.ir import dtypes, enums
 from jax_nki.ir.enums import SBUF, engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
-from jax_nki.ir.instructions.rules import same_dtype, same_size
-from jax_nki.ir.kinds import DgeMode, DmaIn, DmaOut, Engine, Int, Ints, Name, OobMode
+from jax_nki.ir.findings import (
+    Findings,
+    forbidden,
+    hazard,
+    meaningless,
+    needs_generation,
+    needs_nki_08,
+)
+from jax_nki.ir.instructions.rules import (
+    castable,
+    dtype_in,
+    engine_in,
+    same_dtype,
+    same_size,
+    within,
+)
+from jax_nki.ir.kinds import (
+    DMA_IN,
+    DgeMode,
+    DmaIn,
+    DmaOut,
+    Engine,
+    Flag,
+    Int,
+    Ints,
+    Many,
+    Name,
+    Number,
+    OneOf,
+    OobMode,
+)
+from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Arguments, Work, instruction
 from jax_nki.ir.values import View
 
@@ -33,9 +64,15 @@ def priority_rules(priority: int | None) -> Findings:
             yield forbidden(f"priority is {priority}; use 0 to 3")
 
 
+def _is_gathered(view: View) -> bool:
+    return view.index is not None and view.index.per_row
+
+
 def _descriptor_rules(mode: enums.dge_mode, *views: View) -> Findings:
     if mode is enums.dge_mode.hwdge:
         yield needs_generation(3, "dge_mode.hwdge")
+        if any(map(_is_gathered, views)):
+            yield forbidden("dge_mode.hwdge cannot serve a vector_offset; use dge_mode.swdge")
     if mode is enums.dge_mode.none and any(view.index is not None for view in views):
         yield forbidden("dge_mode.none cannot serve a run-time address; leave out dge_mode")
 
@@ -49,11 +86,42 @@ def dma_copy(
     dge_mode: DgeMode = enums.dge_mode.unknown,
     engine: Engine = engine.unknown,
     name: Name | None = None,
+    *,
+    dma_engines: Int | None = None,
 ) -> Findings:
     """Copies `src` to `dst` in element order, casting through float32 if their dtypes differ."""
     yield from same_size(dst=dst, src=src)
+    yield from castable(dst, src)
     yield from priority_rules(priority)
     yield from _descriptor_rules(dge_mode, dst, src)
+    if dge_mode is enums.dge_mode.hwdge:
+        yield from engine_in(engine, "sync scalar")
+        if dst.dtype is not src.dtype:
+            yield forbidden(f"dge_mode.hwdge cannot cast {src.dtype} to {dst.dtype}; leave it out")
+    elif engine is not enums.engine.unknown:
+        yield forbidden(f"engine is {engine.name}, which goes with dge_mode.hwdge; leave it out")
+    if dma_engines is not None:
+        yield needs_nki_08("dma_copy(dma_engines=)")
+
+
+def _narrow_transpose_rules(src: View, how: str) -> Findings:
+    if src.dtype.itemsize != 2:
+        yield forbidden(f"src is {src.dtype}, but {how} moves 2-byte elements; use nc_transpose")
+    if src.rows * (src.shape[-2] if len(src.shape) > 2 else 1) % 16:
+        yield forbidden(f"src is {src}, but {how} moves 16 rows at a time; pad it")
+
+
+def _gathering_transpose_rules(src: View, index: View) -> Findings:
+    yield needs_generation(3, "a transpose with a vector_offset")
+    yield from _narrow_transpose_rules(src, "a gathering transpose")
+    if len(src.shape) == 4 and 1 not in src.shape[1:3]:
+        yield forbidden(f"src is {src}; one of its middle dimensions must have size 1")
+    if index.rows % 16 or (index.columns > 1 and index.rows != 128):
+        yield forbidden(
+            f"the vector_offset is {index}; give it a multiple of 16 partitions, and all 128 if "
+            "it has several columns"
+        )
+    yield from dtype_in((dtypes.uint32,), vector_offset=index)
 
 
 @instruction(engine.dma, work=_copy_work, keeps=may_skip)
@@ -78,8 +146,52 @@ def dma_transpose(
         yield meaningless(f"src is {src} and dst is {dst}; give dst the shape {wanted}")
     if dst.space is not SBUF:
         yield forbidden(f"dst is {dst}; transpose into sbuf, then copy from there")
-    if oob_mode is enums.oob_mode.skip and src.index is not None and src.index.per_row:
-        yield hazard("oob_mode.skip on a gathering transpose has hung devices; clamp the indices")
+    if src.index is not None and src.index.per_row:
+        assert isinstance(src.index.source, View)
+        yield from _gathering_transpose_rules(src, src.index.source)
+        if oob_mode is enums.oob_mode.skip:
+            yield hazard("oob_mode.skip on a gathering transpose has hung devices; clamp instead")
+    elif dge_mode is enums.dge_mode.hwdge:
+        yield from _narrow_transpose_rules(src, "dge_mode.hwdge")
+        if 16 % src.rows:
+            yield forbidden(
+                f"src is {src}, but dge_mode.hwdge takes 1, 2, 4, 8 or 16 rows; split it"
+            )
+    elif dge_mode is not enums.dge_mode.unknown:
+        yield hazard(f"dge_mode.{dge_mode.name} is not documented for this transpose; leave it out")
     yield from same_dtype(dst=dst, src=src)
     yield from priority_rules(priority)
     yield from _descriptor_rules(dge_mode, dst, src)
+
+
+def _compute_work(arguments: Arguments) -> Work:
+    return dma_work(arguments["dst"], *arguments["srcs"])
+
+
+@instruction(engine.dma, work=_compute_work, keeps=may_skip)
+def dma_compute(
+    dst: DmaOut,
+    srcs: Annotated[tuple[View, ...], Many(DMA_IN)],
+    reduce_op: Annotated[Operator, OneOf({Operator("add")})],
+    scales: Annotated[tuple[float, ...], Many(Number())] | None = None,
+    unique_indices: Flag = True,
+    oob_mode: OobMode = enums.oob_mode.error,
+    name: Name | None = None,
+) -> Findings:
+    """`dst = sum(srcs)`, in float32. With a `vector_offset`, it adds into the rows of `dst`."""
+    if not srcs or (scales is not None and len(scales) != len(srcs)):
+        yield meaningless(f"srcs has {len(srcs)} tensor(s) and scales is {scales}; pair them up")
+    yield from same_size(dst=dst, **{f"srcs[{i}]": src for i, src in enumerate(srcs)})
+    yield from within(1, 16, "the number of srcs", len(srcs))
+    if any(scale != 1 for scale in scales or ()):
+        yield forbidden(f"scales is {scales}, but must be all 1; scale with nisa.tensor_scalar")
+    views = (dst, *srcs)
+    if any(map(_is_gathered, views)):
+        if len(srcs) != 2 or dst not in srcs:
+            yield forbidden("with a vector_offset it adds into dst; pass srcs=[dst, one other]")
+        if not unique_indices:
+            yield forbidden("unique_indices is False; add repeated rows in separate calls")
+    elif any(view.index is not None for view in views):
+        yield hazard("a scalar_offset is not documented here; copy that tensor with dma_copy first")
+    elif oob_mode is enums.oob_mode.skip:
+        yield forbidden("oob_mode.skip needs a vector_offset; leave it out")

@@ -7,21 +7,21 @@ from __future__ import annotations
 
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
 from jax_nki.ir.instructions.rules import (
+    castable,
     dtype_in,
     engine_in,
     index_pattern,
     integers_if_bitwise,
+    newer_operators,
     not_both_in_psum,
     same_dtype,
     same_tile,
     tile_of,
 )
 from jax_nki.ir.kinds import (
-    ActivationOp,
     AluOp,
-    ArithmeticOp,
     ComparisonOp,
     Constant,
     Engine,
@@ -33,14 +33,14 @@ from jax_nki.ir.kinds import (
     Name,
     Out,
     Pairs,
-    ReduceCmd,
-    ReduceOp,
     SbufIn,
     SbufOut,
 )
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Arguments, Work, chosen_engine, instruction
 from jax_nki.ir.values import View
+
+_ON_SCALAR_ENGINE = (("multiply", "add"), ("multiply", None), ("add", None))
 
 
 def two_input_work(arguments: Arguments) -> Work:
@@ -50,6 +50,8 @@ def two_input_work(arguments: Arguments) -> Work:
 def scalar_operand(op: Operator, data: View, name: str, operand: View | float | None) -> Findings:
     """The second operand of `op`: a constant, or one value for each partition."""
     if op in operators.UNARY or op == "invert":
+        if op != "bypass" and operand not in (None, 0):
+            yield hazard(f"nl.{op} takes one operand and ignores {name}; pass None or 0")
         return
     if operand is None:
         yield meaningless(f"nl.{op} takes two operands; pass {name}")
@@ -62,13 +64,16 @@ def scalar_operand(op: Operator, data: View, name: str, operand: View | float | 
     yield from tile_of(data.rows, 1, **{name: operand})
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, indirect=("dst", "src"))
 def tensor_copy(
     dst: Out, src: In, engine: Engine = engine.unknown, name: Name | None = None
 ) -> Findings:
     """`dst = src`: bit for bit if their dtypes agree, and otherwise through float32."""
     yield from same_tile(dst=dst, src=src)
-    yield from engine_in(engine, "vector scalar gpsimd", dst=dst, src=src)
+    yield from castable(dst, src)
+    is_indirect = any(view.index and view.index.columns for view in (dst, src))
+    engines = "vector scalar" if is_indirect else "vector scalar gpsimd"
+    yield from engine_in(engine, engines, dst=dst, src=src)
     if engine is enums.engine.scalar:
         yield needs_generation(3, "a copy on the scalar engine")
 
@@ -83,7 +88,7 @@ def memset(
         yield meaningless(f"value is {value}, but a {dst.dtype} tile can only be set to 0")
 
 
-@instruction(engine.vector, work=two_input_work)
+@instruction(engine.vector, work=two_input_work, indirect=("dst", "data1"))
 def tensor_tensor(
     dst: Out,
     data1: In,
@@ -99,11 +104,26 @@ def tensor_tensor(
     yield from same_tile(dst=dst, data1=data1, data2=data2)
     yield from not_both_in_psum(data1=data1, data2=data2)
     yield from integers_if_bitwise(op, dst=dst, data1=data1, data2=data2)
+    yield from newer_operators(op)
     engine = enums.engine.gpsimd if op == "power" else engine
     yield from engine_in(engine, "vector gpsimd", dst=dst, data1=data1, data2=data2)
 
 
-@instruction(engine.vector)
+def _tensor_scalar_engine(engine: enums.engine, op0: Operator, op1: Operator | None) -> Findings:
+    if op0 in operators.BITWISE:
+        yield from engine_in(engine, "vector")
+    stages = (op0, None if op1 == "bypass" else op1)
+    if engine is enums.engine.scalar and stages not in _ON_SCALAR_ENGINE:
+        yield forbidden(
+            f"the scalar engine cannot do nl.{op0}{f' then nl.{op1}' if op1 else ''}, only "
+            "multiply, add, or both in that order; leave out engine",
+            before=4,
+        )
+    if engine is enums.engine.gpsimd and op0 != "rsqrt":
+        yield hazard(f"gpsimd is documented only for nl.rsqrt, not nl.{op0}; leave out engine")
+
+
+@instruction(engine.vector, indirect=("dst", "data"))
 def tensor_scalar(
     dst: Out,
     data: In,
@@ -126,51 +146,11 @@ def tensor_scalar(
                 f"nl.{op0} and nl.{op1} mix bitwise and arithmetic operators; use two instructions"
             )
         yield from scalar_operand(op1, data, "operand1", operand1)
+    elif operand1 is not None:
+        yield hazard("operand1 is ignored without op1; pass both or neither")
+    yield from newer_operators(op0, op1)
+    yield from _tensor_scalar_engine(engine, op0, op1)
     yield from engine_in(engine, "vector scalar gpsimd", dst=dst, data=data)
-
-
-@instruction(engine.vector, work=two_input_work)
-def scalar_tensor_tensor(
-    dst: Out,
-    data: In,
-    op0: ArithmeticOp,
-    operand0: InOrNumber | None,
-    op1: ArithmeticOp,
-    operand1: In,
-    reverse0: Flag = False,
-    reverse1: Flag = False,
-    name: Name | None = None,
-) -> Findings:
-    """`dst = op1(op0(data, operand0), operand1)`, with `operand1` a full tile."""
-    yield from same_tile(dst=dst, data=data, operand1=operand1)
-    if operand0 is None:
-        yield from scalar_operand(op0, data, "operand0", operand0)
-    yield from tile_of(data.rows, 1, operand0=operand0)
-    yield from not_both_in_psum(data=data, operand1=operand1)
-
-
-@instruction(engine.scalar)
-def activation(
-    dst: Out,
-    op: ActivationOp,
-    data: In,
-    bias: InOrNumber | None = None,
-    scale: InOrNumber | None = 1.0,
-    reduce_op: ReduceOp | None = None,
-    reduce_res: Out | None = None,
-    reduce_cmd: ReduceCmd = enums.reduce_cmd.idle,
-    name: Name | None = None,
-) -> Findings:
-    """`dst = op(data * scale + bias)`, optionally summed into the scalar engine's accumulators."""
-    yield from same_tile(dst=dst, data=data)
-    yield from tile_of(data.rows, 1, bias=bias, scale=scale, reduce_res=reduce_res)
-    yield from dtype_in((dtypes.float32,), scale=scale)
-    if isinstance(bias, int | float):
-        yield needs_generation(3, "a constant bias")
-    if reduce_op not in (None, "add"):
-        yield forbidden(f"reduce_op is nl.{reduce_op}; use nl.add, or nisa.tensor_reduce")
-    if reduce_cmd is enums.reduce_cmd.load_reduce:
-        yield meaningless("reduce_cmd.load_reduce has no value to load here; use reset_reduce")
 
 
 @instruction(engine.vector, work=lambda given: Work(engine.vector, 8 * given["dst"].columns))
@@ -207,7 +187,7 @@ def affine_select(
     yield from index_pattern(pattern, dst)
 
 
-@instruction(engine.vector, work=two_input_work)
+@instruction(engine.vector, work=two_input_work, indirect=("dst", "predicate"))
 def tensor_copy_predicated(
     dst: InOut,
     src: InOrNumber,
@@ -218,5 +198,6 @@ def tensor_copy_predicated(
     """Copies `src` to `dst`, bit for bit, where `predicate` is nonzero."""
     yield from same_tile(dst=dst, src=src, predicate=predicate)
     yield from same_dtype(dst=dst, src=src)
-    yield from dtype_in((dtypes.uint8, dtypes.uint16, dtypes.uint32), predicate=predicate)
+    unsigned = (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.bool_)
+    yield from dtype_in(unsigned, predicate=predicate)
     yield from not_both_in_psum(src=src, predicate=predicate)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from jax_nki.ir import dtypes, enums
-from jax_nki.ir.chips import MOVING_COLUMNS, PSUM_BANK_BYTES, PSUM_BANKS, STATIONARY_COLUMNS
+from jax_nki.ir.chips import (
+    MOVING_COLUMNS,
+    PARTITIONS,
+    PSUM_BANK_BYTES,
+    PSUM_BANKS,
+    STATIONARY_COLUMNS,
+    Target,
+)
 from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
 from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
 from jax_nki.ir.instructions.rules import dtype_in, engine_in, same_dtype, tile_of
 from jax_nki.ir.kinds import Engine, Flag, In, Ints, Name, Out, PerfMode, PsumOut, SbufIn
 from jax_nki.ir.spec import Arguments, Work, chosen_engine, instruction
-from jax_nki.ir.values import View
+from jax_nki.ir.values import Shape, View
 
 _WIDE = (dtypes.float32, dtypes.tfloat32)
 _FP8 = (dtypes.float8_e4m3, dtypes.float8_e5m2, dtypes.float8_e4m3fn)
@@ -47,13 +54,70 @@ def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
             f"stationary is {stationary.dtype} and moving is {moving.dtype}, but float32 pairs "
             "only with float32; cast one of them"
         )
+    inputs = {stationary.dtype, moving.dtype}
+    if dtypes.float8_e4m3fn in inputs:
+        yield needs_generation(4, "a float8_e4m3fn operand")
+        if dtypes.float8_e4m3 in inputs:
+            yield forbidden("float8_e4m3 and float8_e4m3fn do not mix; cast one of the operands")
     if dst.dtype is dtypes.bfloat16:
         yield needs_generation(4, "a bfloat16 dst")
     else:
         yield from dtype_in((dtypes.float32,), dst=dst)
 
 
-@instruction(engine.tensor, work=_matmul_work, keeps=lambda given: bool(given["accumulate"]))
+def contraction_rules(stationary: View, moving: View) -> Findings:
+    if stationary.rows != moving.rows:
+        yield meaningless(
+            f"stationary is {stationary} and moving is {moving}; the partitions are contracted, "
+            "so give them the same number"
+        )
+
+
+def tiling_rules(
+    position: Shape | None,
+    size: Shape | None,
+    operands: tuple[View, View, View],
+    *,
+    splits_columns: bool,
+) -> Findings:
+    """Which part of the systolic array `(dst, stationary, moving)` use. It changes no value."""
+    if not position and not size:
+        return
+    if not position or not size or len(position) != 2 or len(size) != 2:
+        yield forbidden(f"tile_position is {position} and tile_size {size}; give a pair for both")
+        return
+    dst, stationary, _ = operands
+    if not set(size) <= {32, 64, PARTITIONS}:
+        yield forbidden(f"tile_size is {size}; use 32, 64 or {PARTITIONS} for each")
+    elif any(at % n or not 0 <= at < PARTITIONS for at, n in zip(position, size, strict=True)):
+        yield forbidden(
+            f"tile_position is {position}; use multiples of tile_size {size}, below {PARTITIONS}"
+        )
+    if 32 in size:
+        yield needs_generation(3, "a tile_size of 32")
+    if stationary.rows > size[0] or dst.rows > size[1]:
+        yield forbidden(f"stationary is {stationary}, larger than tile_size {size}; split it")
+    if size[1] != PARTITIONS and not splits_columns:
+        yield forbidden(f"tile_size is {size}, but this mode needs all {PARTITIONS} columns")
+    if any(position) and any(view.index and view.index.columns for view in operands):
+        yield forbidden(f"tile_position is {position}, but .indirect() needs (0, 0); leave it out")
+
+
+def _transpose_limits(arguments: Arguments, target: Target) -> Findings:
+    """The first tensor engine has no transpose mode, so its results are float32 products."""
+    dst, data = arguments["dst"], arguments.get("data") or arguments["stationary"]
+    is_product = target.chip.generation < 3 and dst.space is PSUM and dst.dtype is dtypes.float32
+    if arguments.get("is_transpose", True) and not is_product:
+        yield from same_dtype(dst=dst, data=data)
+
+
+@instruction(
+    engine.tensor,
+    work=_matmul_work,
+    keeps=lambda given: bool(given["accumulate"]),
+    limits=_transpose_limits,
+    indirect=("dst", "stationary", "moving"),
+)
 def nc_matmul(
     dst: PsumOut,
     stationary: SbufIn,
@@ -80,11 +144,7 @@ def nc_matmul(
                 f"stationary is {stationary} and moving is {moving}; "
                 "double_row needs both shaped [partitions, 2, ...]"
             )
-    if stationary.rows != moving.rows:
-        yield meaningless(
-            f"stationary is {stationary} and moving is {moving}; the partitions are contracted, "
-            "so give them the same number"
-        )
+    yield from contraction_rules(stationary, moving)
     height, width = stationary.columns // depth, moving.columns // depth
     yield from tile_of(height, width, dst=dst)
     if height > STATIONARY_COLUMNS:
@@ -99,15 +159,18 @@ def nc_matmul(
         )
     if not is_transpose:
         yield from _dtype_rules(dst, stationary, moving)
+    elif moving.index and moving.index.columns:
+        yield forbidden("moving is the identity of a transpose; do not make it .indirect()")
+    operands = dst, stationary, moving
+    yield from tiling_rules(tile_position, tile_size, operands, splits_columns=depth == 1)
 
 
-@instruction(engine.tensor, work=_transpose_work)
+@instruction(engine.tensor, work=_transpose_work, limits=_transpose_limits)
 def nc_transpose(
     dst: Out, data: In, engine: Engine = engine.unknown, name: Name | None = None
 ) -> Findings:
     """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
     yield from tile_of(data.columns, data.rows, dst=dst)
-    yield from same_dtype(dst=dst, data=data)
     yield from engine_in(engine, "tensor vector")
     if _transposing_engine({"dst": dst, "data": data, "engine": engine}) is enums.engine.tensor:
         if dst.space is not PSUM or data.space is not SBUF:

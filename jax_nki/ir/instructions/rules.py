@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from jax_nki.ir import enums, operators
+from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import PSUM
-from jax_nki.ir.findings import Findings, forbidden, meaningless
+from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import View
 
 MaybeView = View | float | None
+
+QUADRANT = 32
+GPSIMD_PARTITIONS = 16  # What each of the engine's eight processors is wired to.
+WORDS = (dtypes.int32, dtypes.uint32)
+FLOATS = tuple(dtype for dtype in dtypes.BY_NAME.values() if dtype.family == "float")
 
 
 def _views(operands: dict[str, MaybeView]) -> list[tuple[str, View]]:
@@ -66,6 +71,48 @@ def dtype_in(allowed: Collection[DType], **operands: MaybeView) -> Findings:
                 f"{name} is {view.dtype} but must be {' or '.join(allowed)}; "
                 "cast it with nisa.tensor_copy"
             )
+
+
+def dtype_not_in(refused: Collection[DType], **operands: MaybeView) -> Findings:
+    for name, view in _views(operands):
+        if view.dtype in refused:
+            yield forbidden(
+                f"{name} is {view.dtype}, which this instruction does not take; "
+                "cast it with nisa.tensor_copy"
+            )
+
+
+def castable(dst: View, src: View) -> Findings:
+    if dst.dtype is not src.dtype and "packed" in (dst.dtype.family, src.dtype.family):
+        yield meaningless(
+            f"dst is {dst.dtype} and src is {src.dtype}, but a packed type cannot be cast; "
+            "reinterpret one with .view(dtype)"
+        )
+
+
+def whole_groups(size: int, **operands: MaybeView) -> Findings:
+    for name, view in _views(operands):
+        if view.rows % size:
+            yield meaningless(f"{name} is {view}; pad it to a multiple of {size} partitions")
+
+
+def within(low: int, high: int, what: str, value: int) -> Findings:
+    if not low <= value <= high:
+        yield forbidden(f"{what} is {value}; keep it from {low} to {high}")
+
+
+def one_of(allowed: str, **ops: Operator | None) -> Findings:
+    """`allowed` names operators, with spaces between."""
+    for name, op in ops.items():
+        if op is not None and op not in allowed.split():
+            choices = " or ".join(f"nl.{each}" for each in allowed.split())
+            yield forbidden(f"{name} is nl.{op}; use {choices}")
+
+
+def newer_operators(*ops: Operator | None) -> Findings:
+    for op in ops:
+        if op in ("abs_max", "abs_min", "square", "relu"):
+            yield needs_generation(4, f"nl.{op} as this instruction's operator")
 
 
 def not_both_in_psum(**operands: MaybeView) -> Findings:

@@ -30,7 +30,7 @@ _LINE_LENGTH = 100
 # NKI 0.8 still has its `lnc` functions in `isa`, which is the only place that 0.7 has them.
 _NAMESPACES = {"isa": "nisa", "lnc": "nisa", "language": "nl", "collectives": "ncc"}
 # Sequences of numbers that AWS documents as lists; the others are tuples.
-_LISTS = ("channel_ids", "shuffle_mask")
+_LISTS = ("channel_ids", "scales", "shuffle_mask", "source_target_pairs")
 _REGISTER_NAMES = {
     RegisterKind.VIRTUAL: "register",
     RegisterKind.SCALAR: "scalar",
@@ -215,7 +215,7 @@ class CorePrinter:
             elif name == "name":
                 text = self.label(value)
             else:
-                text = self.spell(list(value) if name in _LISTS else value)
+                text = literal(list(value)) if name in _LISTS else self.spell(value)
             by_position = by_position and name not in ("engine", "name")
             arguments.append(text if by_position else f"{name}={text}")
         self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)

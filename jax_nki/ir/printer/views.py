@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,6 +31,11 @@ class Variable(NamedTuple):
 def spell_view(view: View, variable: Variable, spell: Callable[[Register | View], str]) -> str:
     """An expression that records as `view`. `spell` gives that of a run-time index."""
     tensor = view.tensor
+    if (index := view.index) is not None and index.columns:
+        shape, strides = (view.rows, index.columns), (view.strides[0], index.stride)
+        whole = dataclasses.replace(view, shape=shape, strides=strides, index=None)
+        picks = f"{spell(index.source)}, num_elem={view.columns}"
+        return f"{spell_view(whole, variable, spell)}.indirect({picks})"
     if view.index is None and view.dtype is tensor.dtype:
         if (subscripts := _subscripts(view)) is not None:
             return variable.subscripted(*subscripts)

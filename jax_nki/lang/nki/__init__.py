@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -11,10 +12,32 @@ from typing import Any
 from jax_nki.ir.dtypes import DType as dtype
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang.missing import refusing_other_names
-from jax_nki.lang.nki import collectives, isa, language, lnc, typing
+from jax_nki.lang.nki import collectives, compiler, isa, language, lnc, typing
 from jax_nki.lang.recorder import is_recording
+from jax_nki.lang.simulation import (
+    MultiRankExecutionError,
+    execute,
+    multi_rank_execute,
+    multi_rank_simulate,
+    simulate,
+)
 
-__all__ = ["collectives", "dtype", "isa", "jit", "language", "lnc", "typing"]
+__all__ = [
+    "Kernel",
+    "MultiRankExecutionError",
+    "collectives",
+    "compiler",
+    "dtype",
+    "execute",
+    "isa",
+    "jit",
+    "language",
+    "lnc",
+    "multi_rank_execute",
+    "multi_rank_simulate",
+    "simulate",
+    "typing",
+]
 
 
 class Kernel:
@@ -33,6 +56,8 @@ class Kernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_recording():
+            if os.environ.get("NKI_SIMULATOR") == "1":
+                return simulate(self)(*args, **kwargs)
             name = self.func.__name__
             raise KernelError(
                 f"AWS's nki package is not installed, so it cannot be called directly; "
@@ -52,6 +77,7 @@ def jit(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
 MODULES: dict[str, ModuleType] = {
     "nki": sys.modules[__name__],
     "nki.collectives": collectives,
+    "nki.compiler": compiler,
     "nki.isa": isa,
     "nki.isa.constants": isa.constants,
     "nki.language": language,

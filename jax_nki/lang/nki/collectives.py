@@ -7,11 +7,14 @@ from typing import Any
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.instructions import collectives as specs
+from jax_nki.ir.instructions import group_collectives
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.values import RegisterKind
 from jax_nki.lang.calls import described_by, export_instructions
 from jax_nki.lang.missing import refusing_other_names
 from jax_nki.lang.objects import ReplicaGroup as ReplicaGroup
+from jax_nki.lang.objects import rg_partition_op as rg_partition_op
+from jax_nki.lang.paired import split
 from jax_nki.lang.scalars import NkiScalar, emit_with_result
 
 
@@ -26,6 +29,8 @@ rank_id = _rank_query(specs.rank_id)
 collective_permute_implicit_current_processing_rank_id = _rank_query(
     specs.collective_permute_implicit_current_processing_rank_id
 )
+all_gather_v_prepare, all_gather_v_trigger = split(group_collectives.all_gather_v)
+all_to_all_v_prepare, all_to_all_v_trigger = split(group_collectives.all_to_all_v)
 
 export_instructions("collectives", globals())
 __getattr__ = refusing_other_names("nki.collectives")

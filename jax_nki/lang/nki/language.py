@@ -1,7 +1,19 @@
 """`nki.language`: tensors, dtypes, loops and tile arithmetic."""
 
 from jax_nki.ir import dtypes, enums
-from jax_nki.lang import control, indexing, memory, objects, operations, queries, tensor
+from jax_nki.ir.instructions import functions
+from jax_nki.lang import (
+    calls,
+    composites,
+    control,
+    indexing,
+    memory,
+    objects,
+    operations,
+    paired,
+    queries,
+    tensor,
+)
 from jax_nki.lang.missing import refusing_other_names
 
 DType = dtypes.DType
@@ -25,6 +37,9 @@ ones = memory.ones
 zeros = memory.zeros
 zeros_like = memory.zeros_like
 shared_constant = memory.shared_constant
+shared_identity_matrix = composites.shared_identity_matrix
+rand = composites.rand
+random_seed = composites.random_seed
 load = memory.load
 load_transpose2d = memory.load_transpose2d
 store = memory.store
@@ -38,6 +53,10 @@ fori_loop = control.fori_loop
 while_loop = control.while_loop
 if_else = control.if_else
 no_reorder = control.no_reorder
+
+device_print = calls.recording(functions.device_print)
+profiler_region_open = paired.profiler_region_open
+profiler_region_close = paired.profiler_region_close
 
 tile_size = queries.TileSize()
 program_id = queries.program_id

@@ -1,6 +1,7 @@
 """`nki.isa`: the chip's instructions. Most come straight from their descriptions in `ir`."""
 
 from jax_nki.ir.errors import KernelError
+from jax_nki.ir.instructions import accumulating
 from jax_nki.lang import calls, queries, scalars
 from jax_nki.lang.missing import refusing_other_names
 from jax_nki.lang.nki.isa import constants
@@ -34,5 +35,6 @@ scalar_alu = scalars.scalar_alu
 scalar_load = scalars.scalar_load
 scalar_store = scalars.scalar_store
 
+scalar_tensor_tensor = calls.ignoring_dtype(accumulating.scalar_tensor_tensor)
 calls.export_instructions("isa", globals())
 __getattr__ = refusing_other_names("nki.isa")

@@ -5,15 +5,15 @@ They follow AWS's reference. A `+` before a name means that it came with 0.8.
 
 ISA = """
 activate2(dst op data imm0 imm1 op0 op1 relu_param= reverse0= reverse1= reduce_op= reduce_res=
-    reduce_cmd= name=)
-activation(dst op data bias= scale= reduce_op= reduce_res= reduce_cmd= name=)
+    reduce_cmd= engine= name=)
+activation(dst op data bias= scale= reduce_op= reduce_res= reduce_cmd= engine= name=)
 activation_reduce(dst op data reduce_op reduce_res bias= scale= name=)
 affine_select(dst pattern channel_multiplier on_true_tile on_false_value cmp_op= offset= name=)
 bn_aggr(dst data name=)
 bn_stats(dst data name=)
 core_barrier(data cores engine= name=)
 dma_compute(dst srcs reduce_op scales= unique_indices= oob_mode= name=)
-dma_copy(dst src priority= oob_mode= dge_mode= engine= name=)
+dma_copy(dst src priority= oob_mode= dge_mode= engine= name= +dma_engines=)
 dma_transpose(dst src axes= priority= dge_mode= oob_mode= name=)
 dropout(dst data prob name=)
 exponential(dst src max_value= reduce_res= reduce_cmd= reduce_init= name=)
@@ -48,22 +48,24 @@ rng(dst engine= name=)
 +scalar_alu(data1 data2 op name=)
 scalar_load(src +engine=)
 scalar_store(dst value +engine=)
-scalar_tensor_tensor(dst data op0 operand0 op1 operand1 reverse0= reverse1= name=)
+scalar_tensor_tensor(dst data op0 operand0 op1 operand1 reverse0= reverse1= reduce_cmd= reduce_op=
+    reduce_res= name=)
 select_reduce(dst predicate on_true on_false reduce_res= reduce_cmd= reduce_op= reverse_pred= name=)
 sendrecv(src dst send_to_rank recv_from_rank pipe_id dma_engine= name=)
+sendrecv_compute(src dst send_to_rank recv_from_rank reduce_op name=)
 sequence_bounds(dst segment_ids name=)
 set_rng_seed(src_seeds name=)
 tensor_copy(dst src engine= name=)
 tensor_copy_predicated(dst src predicate reverse_pred= name=)
 tensor_partition_reduce(dst op data name=)
-tensor_reduce(dst op data axis negate= keepdims= name=)
+tensor_reduce(dst op data axis negate= keepdims= name= +engine=)
 tensor_scalar(dst data op0 operand0 reverse0= op1= operand1= reverse1= engine= name=)
 tensor_scalar_cumulative(dst src op0 op1 imm0 imm1= reduce_cmd= name=)
 tensor_scalar_reduce(dst data op0 operand0 reduce_op reduce_res= reverse0= reduce_cmd= reduce_init=
     reduce_res_negate= name=)
 tensor_tensor(dst data1 data2 op engine= name=)
 tensor_tensor_scan(dst data0 data1 initial op0 op1 reverse0= reverse1= name=)
-topk(val_dst idx_dst src n name=)
+topk(val_dst idx_dst src n sorted= name=)
 """
 
 LANGUAGE = """
@@ -95,16 +97,23 @@ square(x dtype=)  static_range(start stop= step=)  store(dst value)  subtract(x 
 sum(x axis dtype= keepdims=)  tan(x dtype=)  tanh(x dtype=)  transpose(x dtype=)  trunc(x dtype=)
 var(x axis dtype= keepdims=)  where(condition x y dtype=)  while_loop(init body_fun)
 zeros(shape dtype buffer= name=)  zeros_like(x dtype= buffer= name=)
+log1p(x dtype=)  profiler_region_close()  profiler_region_open(label color=)
 """
 
 COLLECTIVES = """
 all_gather(srcs dsts replica_group collective_dim priority= name=)
 all_gather_v(srcs dsts replica_group metadata_tensor recv_counts_known= has_rdispls= priority=
     name=)
+all_gather_v_prepare(srcs dsts replica_group metadata_tensor recv_counts_known= has_rdispls=
+    priority= name=)
+all_gather_v_trigger(prepare_instr name=)
 all_reduce(srcs dsts replica_group op priority= name=)
 all_to_all(srcs dsts replica_group collective_dim priority= name=)
 all_to_all_v(srcs dsts replica_group metadata_tensor recv_counts_known= has_rdispls= priority=
     name=)
+all_to_all_v_prepare(srcs dsts replica_group metadata_tensor recv_counts_known= has_rdispls=
+    priority= name=)
+all_to_all_v_trigger(prepare_instr name=)
 collective_permute(srcs dsts source_target_pairs priority= name=)
 collective_permute_implicit(srcs_by_channel dsts_by_channel replica_group channel_ids= priority=
     name=)

@@ -1,0 +1,276 @@
+"""The collectives in which ranks name their partners: a whole group, or explicit pairs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.chips import Target
+from jax_nki.ir.enums import HBM, SBUF, engine
+from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
+from jax_nki.ir.instructions.collectives import buffer_rules, reduction_rules
+from jax_nki.ir.instructions.dma import priority_rules
+from jax_nki.ir.kinds import (
+    DMA_IN,
+    DMA_OUT,
+    Access,
+    Flag,
+    Group,
+    Int,
+    Many,
+    Name,
+    Operand,
+    Pairs,
+    RingOp,
+)
+from jax_nki.ir.spec import Arguments, instruction
+from jax_nki.ir.transfers import Counts, Pattern, Route, Transfer
+from jax_nki.ir.values import Groups, View, is_row_major
+
+Views = tuple[View, ...]
+Sources = Annotated[Views, Many(DMA_IN)]
+Destinations = Annotated[Views, Many(DMA_OUT)]
+_UPDATED = Operand(Access.UPDATE, (SBUF, *HBM), dma=True)
+PartDestinations = Annotated[Views, Many(_UPDATED)]
+Metadata = Annotated[View, _UPDATED]
+
+
+def _by_rank(view: View, dim: int, ranks: int) -> View:
+    """`view` with dimension `dim` cut into a share for each rank, and the shares in order."""
+    if dim == 0:
+        return view
+    share, stride = view.shape[dim] // ranks, view.strides[dim]
+    shape = (ranks, *view.shape[:dim], share, *view.shape[dim + 1 :])
+    return dataclasses.replace(view, shape=shape, strides=(share * stride, *view.strides))
+
+
+def _transfers(
+    pattern: Pattern, *, splits_src: bool = False, splits_dst: bool = False
+) -> Callable[[Arguments], list[Transfer]]:
+    def transfers(given: Arguments) -> list[Transfer]:
+        groups = given.get("replica_group") or given["source_target_pairs"]
+        dim, ranks = given.get("collective_dim", 0), len(groups[0])
+        counts = None
+        if "metadata_tensor" in given:
+            counts = Counts(
+                given["metadata_tensor"], not given["recv_counts_known"], given["has_rdispls"]
+            )
+        return [
+            Transfer(
+                Route(pattern, groups),
+                (_by_rank(src, dim * splits_src, ranks),),
+                _by_rank(dst, dim * splits_dst, ranks),
+                fold=given.get("op"),
+                counts=counts,
+            )
+            for src, dst in zip(given["srcs"], given["dsts"], strict=True)
+        ]
+
+    return transfers
+
+
+def _list_rules(srcs: Views, dsts: Views, priority: int | None) -> Findings:
+    if not srcs or len(srcs) != len(dsts):
+        yield meaningless(f"srcs has {len(srcs)} tensor(s) and dsts {len(dsts)}; pair them up")
+    for i, (src, dst) in enumerate(zip(srcs, dsts, strict=True)):
+        if src.dtype is not dst.dtype:
+            yield meaningless(
+                f"srcs[{i}] is {src.dtype} and dsts[{i}] is {dst.dtype}; a collective does not "
+                "cast, so give them one dtype"
+            )
+    yield from buffer_rules(srcs, dsts)
+    if len(srcs) > 1 and srcs[0].tensor.on_chip:
+        yield forbidden(f"it has {len(srcs)} tensors in sbuf; use one at a time, or HBM")
+    yield from priority_rules(priority)
+
+
+def _size_rules(srcs: Views, dsts: Views, sent: int = 1, received: int = 1) -> Findings:
+    """Each source must be to its destination as `sent` is to `received`."""
+    for i, (src, dst) in enumerate(zip(srcs, dsts, strict=True)):
+        if src.size * received != dst.size * sent or src.size % sent:
+            ratio = "equal" if sent == received == 1 else f"in the ratio {sent}:{received}"
+            yield meaningless(
+                f"srcs[{i}] is {src} and dsts[{i}] is {dst}; make their sizes {ratio}"
+                + (f", and multiples of {sent}" if sent == received > 1 else "")
+            )
+
+
+def _split_rules(views: Views, dim: int, ranks: int, documented: tuple[int, ...]) -> Findings:
+    for view in views:
+        if not 0 <= dim < len(view.shape) or (dim and view.shape[dim] % ranks):
+            yield meaningless(
+                f"collective_dim is {dim} for {view}; name a dimension that {ranks} ranks can share"
+            )
+    if dim not in documented:
+        choices = " or ".join(map(str, documented))
+        yield forbidden(f"collective_dim is {dim}; in {views[0].space.name} use {choices}")
+
+
+def _only_hbm(srcs: Views) -> Findings:
+    if srcs[0].tensor.on_chip:
+        yield forbidden(f"srcs[0] is {srcs[0]}, but this collective works on HBM; copy it there")
+
+
+def _only_one(srcs: Views) -> Findings:
+    if len(srcs) > 1:
+        yield meaningless(f"srcs has {len(srcs)} tensors; use one collective for each")
+    yield from _only_hbm(srcs)
+
+
+@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.GATHER))
+def all_reduce(
+    srcs: Sources,
+    dsts: Destinations,
+    replica_group: Group,
+    op: RingOp,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Reduces the group's sources with `op`, in float32 and in group order, onto every rank."""
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _size_rules(srcs, dsts)
+    yield from reduction_rules(dsts)
+
+
+@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.GATHER, splits_dst=True))
+def all_gather(
+    srcs: Sources,
+    dsts: Destinations,
+    replica_group: Group,
+    collective_dim: Int,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Joins the group's sources along `collective_dim`, on every rank."""
+    ranks = len(replica_group[0])
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _size_rules(srcs, dsts, received=ranks)
+    yield from _split_rules(dsts, collective_dim, ranks, (0, 1) if dsts[0].tensor.on_chip else (0,))
+
+
+@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.SCATTER, splits_src=True))
+def reduce_scatter(
+    srcs: Sources,
+    dsts: Destinations,
+    replica_group: Group,
+    collective_dim: Int,
+    op: RingOp,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Reduces the group's sources with `op`, in float32, and gives each rank its share."""
+    ranks = len(replica_group[0])
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _size_rules(srcs, dsts, sent=ranks)
+    yield from _split_rules(srcs, collective_dim, ranks, (0,))
+    yield from reduction_rules(dsts)
+
+
+@instruction(
+    engine.sync,
+    "collectives",
+    transfers=_transfers(Pattern.SCATTER, splits_src=True, splits_dst=True),
+)
+def all_to_all(
+    srcs: Sources,
+    dsts: Destinations,
+    replica_group: Group,
+    collective_dim: Int,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Sends share `j` of rank `i`'s source to share `i` of rank `j`'s destination."""
+    ranks = len(replica_group[0])
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _size_rules(srcs, dsts, ranks, ranks)
+    yield from _split_rules((*srcs, *dsts), collective_dim, ranks, (0,))
+    yield from _only_hbm(srcs)
+
+
+@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.PAIRS))
+def collective_permute(
+    srcs: Sources,
+    dsts: Destinations,
+    source_target_pairs: Pairs,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Sends each source rank's tensor to its target."""
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _only_one(srcs)
+    yield from _size_rules(srcs, dsts)
+    pairs = source_target_pairs
+    if not pairs or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
+        yield meaningless(f"source_target_pairs is {list(pairs)}; list (source, target) ranks")
+    sources, targets = map(set, zip(*pairs, strict=True))
+    if min(len(sources), len(targets)) < len(pairs):
+        yield meaningless(
+            f"source_target_pairs is {list(pairs)}; let each rank send once and receive once"
+        )
+    if sources != targets:
+        yield hazard(f"the pairs {list(pairs)} do not form cycles, as the runtime asks; close them")
+
+
+def _metadata_rules(metadata: View, groups: Groups, has_rdispls: bool) -> Findings:
+    ranks = len(groups[0])
+    shapes = [(1,) * metadata.tensor.on_chip + (rows, ranks) for rows in (3, 4)[has_rdispls:]]
+    if metadata.dtype is not dtypes.uint32 or metadata.shape not in shapes:
+        yield meaningless(f"metadata_tensor is {metadata}; make it uint32{list(shapes[0])}")
+    if metadata.index is not None or not is_row_major(metadata.shape[-2:], metadata.strides[-2:]):
+        yield forbidden("metadata_tensor is not contiguous; copy it to a tensor of its own")
+
+
+def _gather_v_limits(given: Arguments, target: Target) -> Findings:
+    ranks = len(given["replica_group"][0])
+    if target.lnc != 2 or ranks != 4 or given["has_rdispls"]:
+        yield hazard(
+            f"it has {ranks} ranks on {target} and has_rdispls={given['has_rdispls']}, but is "
+            "documented only for the 4 ranks of one chip at LNC2, without has_rdispls"
+        )
+
+
+def _to_all_v_limits(given: Arguments, target: Target) -> Findings:
+    if given["has_rdispls"]:
+        yield needs_generation(4, "has_rdispls=True")
+    if target.chip.generation >= 4 and target.lnc != 2:
+        yield hazard(f"on {target.chip.name} it is documented only for LNC2; pass lnc=2")
+
+
+@instruction(
+    engine.sync, "collectives", transfers=_transfers(Pattern.GATHER), limits=_gather_v_limits
+)
+def all_gather_v(
+    srcs: Sources,
+    dsts: PartDestinations,
+    replica_group: Group,
+    metadata_tensor: Metadata,
+    recv_counts_known: Flag = False,
+    has_rdispls: Flag = False,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Sends one stretch of the source, whose length is read at run time, to every rank."""
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _only_one(srcs)
+    yield from _metadata_rules(metadata_tensor, replica_group, has_rdispls)
+
+
+@instruction(
+    engine.sync, "collectives", transfers=_transfers(Pattern.SCATTER), limits=_to_all_v_limits
+)
+def all_to_all_v(
+    srcs: Sources,
+    dsts: PartDestinations,
+    replica_group: Group,
+    metadata_tensor: Metadata,
+    recv_counts_known: Flag = False,
+    has_rdispls: Flag = False,
+    priority: Int | None = None,
+    name: Name | None = None,
+) -> Findings:
+    """Sends each rank its own stretch of the source, whose length is read at run time."""
+    yield from _list_rules(srcs, dsts, priority)
+    yield from _only_one(srcs)
+    yield from _metadata_rules(metadata_tensor, replica_group, has_rdispls)

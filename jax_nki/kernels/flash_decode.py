@@ -12,10 +12,12 @@ from typing import Any
 import nki
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.kernels.streaming import (
+
+from .streaming import (
     PARTITIONS,
     Span,
     Transposer,
+    as_matrix,
     block_count,
     column_blocks,
     copy_on_scalar_engine,
@@ -51,7 +53,7 @@ class _Table:
         if is_resident:
             nisa.memset(dst=storage, value=value)
         else:
-            fill_columns(storage.reshape((shape[0] * shape[1], shape[2])), Span(0, shape[2]), value)
+            fill_columns(as_matrix(storage), Span(0, shape[2]), value)
         return cls(storage)
 
     def _entry(self, stream: Any, start: int, size: int) -> Any:
@@ -106,7 +108,7 @@ def _decay_and_add(total: Any, decay: Any, added: Any) -> None:
 
 
 class _Trip:
-    """The buffers of the loop's body, which its tiles take turns with. They fill 7 banks of PSUM."""
+    """The loop body's buffers, which its tiles take turns with. They fill 7 banks of PSUM."""
 
     def __init__(self, cache_shape: tuple[int, ...], heads: int, queries: int, dtype: Any) -> None:
         _, self._length, self._depth = cache_shape
@@ -136,10 +138,9 @@ class _Trip:
         heads, depth = self._heads, self._depth
         tile = next(self._cache_tiles)[:, : heads * chunk.size]
         pattern = [[depth, self._height], [self._length * depth, heads], [1, chunk.size]]
-        positions = cache.reshape((cache.size // depth, depth))
         nisa.dma_copy(
             dst=tile.reshape((self._height, heads, chunk.size)),
-            src=positions.ap(pattern, offset=chunk.start, scalar_offset=row),
+            src=as_matrix(cache).ap(pattern, offset=chunk.start, scalar_offset=row),
         )
         if mask is not None:
             keep_rows(tile, mask)

@@ -9,6 +9,9 @@ Both kernels take the same work list:
     strip in turn: the rows of the first matrix, those of the second, and -1, or 0 for a repeat.
   groups: `int32[tiles, 1, 2]`: which weights, and -1, or 0 if no earlier tile has used them.
   count: `int32[1, 1]`: how many tiles to work on.
+
+With `staged`, the loop stores to private HBM, and the result is copied from there afterwards. One
+release of AWS's compiler refused two kernels that both stored to their results in a dynamic loop.
 """
 
 from __future__ import annotations
@@ -19,11 +22,13 @@ from typing import Any
 import nki
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.kernels.streaming import (
+
+from .streaming import (
     BANK_COLUMNS,
     PARTITIONS,
     Span,
     Transposer,
+    as_matrix,
     block_count,
     column_blocks,
     copy_on_scalar_engine,
@@ -72,6 +77,23 @@ class _Tile:
             offset=rows.start * pitch + columns.start,
             scalar_offset=self._group[0:1, 0:1],
         )
+
+
+def _zeros(shape: tuple[int, ...], dtype: str, staged: bool) -> Any:
+    """Where the loop stores a result, with this core's columns set to zero."""
+    out = nl.ndarray(shape, getattr(nl, dtype), buffer=nl.private_hbm if staged else nl.shared_hbm)
+    fill_columns(as_matrix(out), own_share(shape[-1]), 0.0)
+    return out
+
+
+def _shared(stored: Any) -> Any:
+    """What the loop stored, as the kernel's result."""
+    if stored.buffer == nl.shared_hbm:
+        return stored
+    out, own = nl.ndarray(stored.shape, stored.dtype, nl.shared_hbm), own_share(stored.shape[-1])
+    if own.size:
+        nisa.dma_copy(dst=as_matrix(out)[:, own.slice], src=as_matrix(stored)[:, own.slice])
+    return out
 
 
 class _Factors:
@@ -141,6 +163,7 @@ def grouped_matmul(
     out_rows: int,
     out_dtype: str,
     transposed: bool,
+    staged: bool,
 ) -> Any:
     """`out[second rows] = lhs[first rows] @ rhs[group]` for each tile, and zero elsewhere.
 
@@ -153,9 +176,7 @@ def grouped_matmul(
       `[out_rows, n]` in `out_dtype`, summed in float32.
     """
     n = rhs.shape[1 if transposed else 2]
-    out = nl.ndarray((out_rows, n), getattr(nl, out_dtype), buffer=nl.shared_hbm)
-    own = own_share(n)
-    fill_columns(out, own, 0.0)
+    out, own = _zeros((out_rows, n), out_dtype, staged), own_share(n)
 
     def multiply_tile(index: Any) -> None:
         tile = _Tile(rows, groups, index)
@@ -188,7 +209,7 @@ def grouped_matmul(
                 nisa.dma_copy(dst=tile.rows_of(out, i, _SECOND, panel), src=result)
 
     nl.fori_loop(0, load_count(count), multiply_tile)
-    return out
+    return _shared(out)
 
 
 def _running_sum(rows: int, columns: int) -> Any:
@@ -223,7 +244,14 @@ def _add_product(total: Any, lefts: Any, rights: Any, banks: Iterator[Any]) -> N
 
 @nki.jit
 def grouped_outer_product(
-    lhs: Any, rhs: Any, rows: Any, groups: Any, count: Any, out_groups: int, out_dtype: str
+    lhs: Any,
+    rhs: Any,
+    rows: Any,
+    groups: Any,
+    count: Any,
+    out_groups: int,
+    out_dtype: str,
+    staged: bool,
 ) -> Any:
     """`out[group]` is the sum of `lhs[first rows].T @ rhs[second rows]` over the group's tiles.
 
@@ -238,9 +266,7 @@ def grouped_outer_product(
       `[out_groups, k, n]` in `out_dtype`, summed in float32. A group without tiles is zero.
     """
     k, n, dtype = lhs.shape[1], rhs.shape[1], matmul_dtype(lhs, rhs)
-    out = nl.ndarray((out_groups, k, n), getattr(nl, out_dtype), buffer=nl.shared_hbm)
-    own = own_share(n)
-    fill_columns(out.reshape((out_groups * k, n)), own, 0.0)
+    out, own = _zeros((out_groups, k, n), out_dtype, staged), own_share(n)
     running = _running_sum(k, own.size) if own.size else None
 
     def add_tile(index: Any) -> None:
@@ -276,4 +302,4 @@ def grouped_outer_product(
                     nisa.dma_copy(dst=tile.window_of(out, block, panel), src=result)
 
     nl.fori_loop(0, load_count(count), add_tile)
-    return out
+    return _shared(out)

@@ -78,6 +78,11 @@ def load_count(count: Any) -> Any:
     return nisa.scalar_load(tile)
 
 
+def as_matrix(tensor: Any) -> Any:
+    """A whole HBM tensor, with all but its last dimension merged."""
+    return tensor.reshape((tensor.size // tensor.shape[-1], tensor.shape[-1]))
+
+
 def fill_columns(matrix: Any, columns: Span, value: float) -> None:
     """Sets some columns of a whole HBM matrix, by repeating one tile down its rows."""
     rows, pitch = matrix.shape

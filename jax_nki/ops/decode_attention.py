@@ -77,7 +77,7 @@ def _check_shapes(q: Shape, k: Shape, v: Shape, lengths: Shape) -> None:
     if k != v:
         problem = f"k has shape {k} and v {v}; give them the same shape"
     elif (k[0], k[3]) != (batch, depth):
-        problem = f"q has shape {q} and k {k}; as [B, H, D] and [B, Hkv, S, D], give them the same B and D"
+        problem = f"q has shape {q} and k {k}; give them the same first and last dimensions"
     elif heads % kv_heads if kv_heads else heads:
         problem = f"q has {heads} heads and k has {kv_heads}; give q a multiple of k's number"
     elif lengths != (batch,):
@@ -150,8 +150,8 @@ def _normalized(values: jax.Array, sums: jax.Array) -> jax.Array:
 def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) -> jax.Array:
     sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
     kv_heads, length, depth = k.shape[-3:]
-    out_shape, count, height = sequences + q.shape[-2:], math.prod(sequences), _REFERENCE_TILE
-    height = min(height, length)
+    out_shape, count = sequences + q.shape[-2:], math.prod(sequences)
+    height = min(length, _REFERENCE_TILE)
     capacity = count * -(-length // height)
     work = _windows(jnp.broadcast_to(lengths, sequences), length, height, capacity)
     queries = jnp.broadcast_to(q, out_shape).reshape(count, kv_heads, -1, depth).astype(jnp.float32)
@@ -160,7 +160,7 @@ def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) 
     def window(cache: jax.Array, i: jax.Array) -> jax.Array:
         sequence = ragged.lane_numbers(cache.shape, sequences).ravel()[work.tiles.segment[i]]
         zero, shape = jnp.int32(0), (1, kv_heads, height, depth)
-        cache = cache.reshape(-1, kv_heads, length, depth)
+        (cache,) = ragged.read_in_trip(i, cache.reshape(-1, kv_heads, length, depth))
         tile = lax.dynamic_slice(cache, (sequence, zero, work.start[i], zero), shape)
         return tile[0].astype(jnp.float32)
 
@@ -181,7 +181,7 @@ def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) 
         ragged.full_like_operand((*queries.shape[:-1], columns), value, jnp.float32, q)
         for columns, value in ((1, float(jnp.finfo(jnp.float32).min)), (1, 0), (depth, 0))
     )
-    _, sums, values = lax.fori_loop(jnp.int32(0), work.tiles.count, absorb, initial)
+    _, sums, values = lax.fori_loop(jnp.int32(0), work.tiles.used, absorb, initial)
     return _normalized(values, sums).astype(q.dtype).reshape(out_shape)
 
 
@@ -258,7 +258,7 @@ def _kernel_form(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, mode: Mo
         v.reshape(-1, length, depth),
         jnp.stack([tiles.segment, *rows], axis=-1).reshape(trips, cores, -1),
         jnp.concatenate([each.reshape(trips, cores, slots) for each in (lower, upper)], axis=-1),
-        ragged.ceil_divide(tiles.count, cores * slots).reshape(1, 1),
+        ragged.ceil_divide(tiles.used, cores * slots).reshape(1, 1),
         streams.heads,
         scale,
     )

@@ -101,24 +101,33 @@ def zeros_if_empty(result_type: Callable[..., Any], form: Callable[..., Any]) ->
     return extended
 
 
+def read_in_trip(trip: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+    """The arrays, for a reference's loop to take small parts of.
+
+    XLA on CPU slices bfloat16 by way of float32, and would hoist that cast, of the whole array, out
+    of the loop. Tying the arrays to the trip keeps the cast with the slice.
+    """
+    return list(lax.optimization_barrier((trip, arrays))[1])
+
+
 def running_totals(sizes: jax.Array, limit: int) -> jax.Array:
     """The cumulative sums along the last axis of sizes in `0..limit`, stopping at `limit`."""
     return lax.associative_scan(
-        lambda a, b: a + jnp.minimum(b, limit - a), sizes, axis=-1 % sizes.ndim
+        lambda a, b: a + jnp.minimum(b, limit - a), sizes, axis=sizes.ndim - 1
     )
 
 
 class Tiles(NamedTuple):
-    """Segments cut into tiles, in order. Entries from `count` on are spare, and have no elements.
+    """Segments cut into tiles, in order. Entries from `used` on are spare, and have no elements.
 
     Attributes:
-      count: How many tiles there are.
+      used: How many tiles there are.
       segment: For each entry, the segment that it is part of.
       offset: Where in the segment it starts.
       size: How many of the segment's elements it holds.
     """
 
-    count: jax.Array
+    used: jax.Array
     segment: jax.Array
     offset: jax.Array
     size: jax.Array

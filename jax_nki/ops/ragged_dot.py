@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.kernels.grouped_matmul import grouped_matmul, grouped_outer_product
-from jax_nki.modes import Mode, current_mode
+from jax_nki.modes import current_mode
 from jax_nki.ops import ragged, sharding
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive, register_op
@@ -33,7 +33,9 @@ _matmul_kernel = kernel(grouped_matmul)
 _outer_kernel = kernel(grouped_outer_product)
 
 
-def ragged_dot(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence[int]) -> jax.Array:
+def ragged_dot(
+    lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence[int], *, staged: bool = False
+) -> jax.Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
     >>> import jax.numpy as jnp
@@ -50,6 +52,8 @@ def ragged_dot(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence
       lhs: `[m, k]`, in float32, bfloat16 or float16.
       rhs: `[g, k, n]`, in one of those dtypes too.
       group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at row `m`.
+      staged: Makes the kernels, the derivatives' too, build their results in private memory and
+        then copy them. Set it if AWS's compiler fails with `NCC_IESL012`. It changes no value.
 
     Returns:
       `[m, n]`, in the dtype that `lax.ragged_dot` gives. Rows past the last group are zero.
@@ -67,11 +71,14 @@ def ragged_dot(lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence
             f"ragged_dot: group_sizes has shape {sizes.shape} and rhs {rhs.shape}; "
             f"pass one size for each of its {rhs.shape[0]} groups"
         )
-    dtype = jax.eval_shape(
-        lax.dot, *(jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
-    ).dtype
-    operands = ragged.varying_alike(lhs, rhs, sizes)
-    return ragged_dot_p.bind(*operands, transposed=False, dtype=dtype, mode=current_mode())
+    vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
+    return ragged_dot_p.bind(
+        *ragged.varying_alike(lhs, rhs, sizes),
+        transposed=False,
+        dtype=jax.eval_shape(lax.dot, *vectors).dtype,
+        staged=bool(staged),
+        mode=current_mode(),
+    )
 
 
 def _result_type(shape: Shape, dtype: Any, *operands: Any) -> Any:
@@ -96,14 +103,14 @@ class _Work(NamedTuple):
     """Tiles of rows, each within one group. Those that share weights are consecutive.
 
     Attributes:
-      count: How many tiles there are; the other fields have spare entries after them.
+      used: How many tiles there are; the other fields have spare entries after them.
       first, second: `[tile, row]`: rows of the two matrices, with lanes flattened. A tile that its
         group does not fill repeats its last row.
       is_own: `[tile, row]`: whether the row is not such a repeat.
       weights: `[tile]`: which weights, with lanes flattened.
     """
 
-    count: jax.Array
+    used: jax.Array
     first: jax.Array
     second: jax.Array
     is_own: jax.Array
@@ -117,7 +124,7 @@ class _Work(NamedTuple):
         fields = fields.reshape(tiles, -1, height, 3).swapaxes(1, 2).reshape(tiles, height, -1)
         previous = jnp.pad(self.weights[:-1], (1, 0), constant_values=-1)
         groups = jnp.stack([self.weights, -(self.weights == previous).astype(jnp.int32)], axis=-1)
-        return fields, groups[:, None], self.count.reshape(1, 1)
+        return fields, groups[:, None], self.used.reshape(1, 1)
 
 
 def _tile_rows(m: int, groups: int) -> int:
@@ -150,7 +157,7 @@ def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape)
         return tiles.look_up(ordered(first_rows))[:, None] + within_group
 
     which = tiles.look_up(ordered(ragged.lane_numbers(weights, (*lanes, groups))))
-    return _Work(tiles.count, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
+    return _Work(tiles.used, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
 
 
 def _dot_plan(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[_Work, Shape]:
@@ -169,19 +176,20 @@ def _stacked(x: jax.Array, kept: int) -> jax.Array:
 
 
 def _dot_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
+    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, staged: bool, **_: Any
 ) -> Any:
     work, rows = _dot_plan(lhs, rhs, sizes)
     operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
-    return _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed).reshape(*rows, -1)
+    out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, staged)
+    return out.reshape(*rows, -1)
 
 
 def _outer_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
+    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, staged: bool, **_: Any
 ) -> Any:
     work, groups = _outer_plan(lhs, rhs, sizes, out_lanes)
     operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
-    out = _outer_kernel(*operands, math.prod(groups), dtype.name)
+    out = _outer_kernel(*operands, math.prod(groups), dtype.name, staged)
     return out.reshape(groups + out.shape[1:])
 
 
@@ -198,11 +206,13 @@ def _dot_reference(
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
     def multiply_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        product = _contract(lhs[work.first[i]], rhs[work.weights[i]], (1, int(transposed)))
-        return out.at[work.second[i]].set(product.astype(dtype))
+        matrix, weights = ragged.read_in_trip(i, lhs, rhs)
+        product = _contract(matrix[work.first[i]], weights[work.weights[i]], (1, int(transposed)))
+        return out.at[work.second[i]].set(product)
 
-    zeros = ragged.full_like_operand((math.prod(rows), n), 0, dtype, lhs)
-    return lax.fori_loop(jnp.int32(0), work.count, multiply_tile, zeros).reshape(*rows, n)
+    zeros = ragged.full_like_operand((math.prod(rows), n), 0, jnp.float32, lhs)
+    out = lax.fori_loop(jnp.int32(0), work.used, multiply_tile, zeros)
+    return out.astype(dtype).reshape(*rows, n)
 
 
 def _outer_reference(
@@ -212,47 +222,48 @@ def _outer_reference(
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
     def add_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        is_own = work.is_own[i][:, None]
-        left = jnp.where(is_own, lhs[work.first[i]], 0)
-        right = jnp.where(is_own, rhs[work.second[i]], 0)
+        left, right = ragged.read_in_trip(i, lhs, rhs)
+        left = jnp.where(work.is_own[i][:, None], left[work.first[i]], 0)
+        right = jnp.where(work.is_own[i][:, None], right[work.second[i]], 0)
         return out.at[work.weights[i]].add(_contract(left, right, (0, 0)))
 
     zeros = ragged.full_like_operand((math.prod(groups), *matrix), 0, jnp.float32, lhs)
-    out = lax.fori_loop(jnp.int32(0), work.count, add_tile, zeros)
+    out = lax.fori_loop(jnp.int32(0), work.used, add_tile, zeros)
     return out.astype(dtype).reshape(groups + matrix)
 
 
 def _rows_cotangent(
-    of: Any, rows: jax.Array, weights: jax.Array, sizes: jax.Array, transposed: bool, mode: Mode
+    of: Any, rows: jax.Array, weights: jax.Array, sizes: jax.Array, **params: Any
 ) -> jax.Array:
     """The cotangent of the matrix `of`: a ragged product, summed over the lanes that share it."""
     lanes = ragged.lanes_of(sizes, rows, weights)
     shared = tuple(axis for axis, size in enumerate(lanes) if size != of.aval.shape[axis])
     dtype = jnp.dtype(jnp.float32) if shared else of.aval.dtype
-    product = ragged_dot_p.bind(rows, weights, sizes, transposed=transposed, dtype=dtype, mode=mode)
+    product = ragged_dot_p.bind(rows, weights, sizes, **params | {"dtype": dtype})
     return product.sum(shared, keepdims=True).astype(of.aval.dtype) if shared else product
 
 
 def _dot_transpose(
-    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, mode: Mode, **_: Any
+    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, **params: Any
 ) -> tuple[Any, Any, None]:
     if type(cotangent) is ad.Zero:
         return None, None, None
     if ad.is_undefined_primal(lhs):
-        return _rows_cotangent(lhs, cotangent, rhs, sizes, not transposed, mode), None, None
+        found = _rows_cotangent(lhs, cotangent, rhs, sizes, transposed=not transposed, **params)
+        return found, None, None
     factors = (cotangent, lhs) if transposed else (lhs, cotangent)
-    params = {"out_lanes": rhs.aval.shape[:-3], "dtype": rhs.aval.dtype, "mode": mode}
+    params |= {"out_lanes": rhs.aval.shape[:-3], "dtype": rhs.aval.dtype}
     return None, ragged_outer_p.bind(*factors, sizes, **params), None
 
 
 def _outer_transpose(
-    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, mode: Mode, **_: Any
+    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, **params: Any
 ) -> tuple[Any, Any, None]:
     if type(cotangent) is ad.Zero:
         return None, None, None
     if ad.is_undefined_primal(lhs):
-        return _rows_cotangent(lhs, rhs, cotangent, sizes, True, mode), None, None
-    return None, _rows_cotangent(rhs, lhs, cotangent, sizes, False, mode), None
+        return _rows_cotangent(lhs, rhs, cotangent, sizes, transposed=True, **params), None, None
+    return None, _rows_cotangent(rhs, lhs, cotangent, sizes, transposed=False, **params), None
 
 
 def _batch(primitive: Any, axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:

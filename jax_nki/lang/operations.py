@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jax_nki.ir import dtypes, operators
+from jax_nki.ir.chips import MOVING_COLUMNS
 from jax_nki.ir.enums import PSUM, SBUF, engine
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import accumulating, dma, elementwise, functions, reductions
@@ -26,6 +27,7 @@ from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor
 
 OPERATIONS: dict[str, Operation] = {}
+_SPREAD_BY_MATMUL = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 
 
 class Operation:
@@ -118,7 +120,21 @@ def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: Any = None) -> NkiTe
             f"broadcast_to: x is {x!r} and shape is {list(wanted)}; "
             "each dimension must match or be 1"
         )
+    is_row = x.ndim == 2 and x.shape[1] == wanted[1] and x.buffer is SBUF
+    if is_row and x.shape != wanted and x.dtype in _SPREAD_BY_MATMUL:
+        return _row_times_ones(x, wanted[0], dtype)
     return cast(x, dtype) if x.shape == wanted else copy(_stretched(x, wanted), dtype)
+
+
+def _row_times_ones(row: NkiTensor, rows: int, dtype: Any) -> NkiTensor:
+    """A broadcast across partitions on the tensor engine, where AWS says that it runs."""
+    recorder, columns = current(), row.shape[1]
+    ones, result = ndarray((1, rows), row.dtype), ndarray((rows, columns), dtype or row.dtype)
+    recorder.emit(elementwise.memset, ones, 1)
+    for left in range(0, columns, MOVING_COLUMNS):
+        part = slice(left, min(left + MOVING_COLUMNS, columns))
+        recorder.emit(elementwise.tensor_copy, result[:, part], matmul(ones, row[:, part], True))
+    return result
 
 
 def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:

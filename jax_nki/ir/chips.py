@@ -8,6 +8,7 @@ from typing import NamedTuple
 PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
+PSUM_BYTES = PSUM_BANKS * PSUM_BANK_BYTES
 STATIONARY_COLUMNS = 128
 MOVING_COLUMNS = 512
 
@@ -26,14 +27,15 @@ class Chip:
     scalar_hertz: float
     gpsimd_hertz: float
     dma_bytes_per_second: float
+    link_bytes_per_second: float  # One of the chip's four NeuronLinks.
 
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("trn1", 2, 192 << 10, 32 << 30, 32, 2.8e9, 1.12e9, 1.4e9, 1.4e9, 272e9),
-        Chip("trn2", 3, 224 << 10, 96 << 30, 128, 2.4e9, 0.96e9, 1.2e9, 1.2e9, 368e9),
-        Chip("trn3", 4, 256 << 10, 144 << 30, 128, 2.4e9, 1.2e9, 1.2e9, 1.2e9, 528e9),
+        Chip("trn1", 2, 192 << 10, 32 << 30, 32, 2.8e9, 1.12e9, 1.4e9, 1.4e9, 272e9, 96e9),
+        Chip("trn2", 3, 224 << 10, 96 << 30, 128, 2.4e9, 0.96e9, 1.2e9, 1.2e9, 368e9, 256e9),
+        Chip("trn3", 4, 256 << 10, 144 << 30, 128, 2.4e9, 1.2e9, 1.2e9, 1.2e9, 528e9, 512e9),
     )
 }
 

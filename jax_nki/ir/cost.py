@@ -1,56 +1,152 @@
-"""Adds up what a run of a program did, and estimates how long the chip would take."""
+"""How long one instruction would take on the chip, from AWS's published figures.
+
+`docs/profiling.md` gives the source of each. None is fitted to a measurement.
+"""
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from jax_nki.ir.chips import Chip
-from jax_nki.ir.enums import SHARED_HBM, engine
+from jax_nki.ir import dtypes
+from jax_nki.ir.chips import PARTITIONS, Chip, Target
+from jax_nki.ir.enums import SBUF, dge_mode, engine
 from jax_nki.ir.program import Instruction
 from jax_nki.ir.spec import Work
-from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.transfers import Pattern, Transfer
+from jax_nki.ir.values import View
+
+TENSOR, VECTOR, SCALAR, GPSIMD, DMA, RING, SYNC, LOOP = ENGINES = (
+    "Tensor",
+    "Vector",
+    "Scalar",
+    "GpSimd",
+    "DMA",
+    "ring",
+    "Sync",
+    "loop",
+)
+TRIP_SECONDS = 7e-6
+HOP_SECONDS = 1.5e-6
+DMA_LATENCY_SECONDS = 1.3e-6
+DESCRIPTOR_SECONDS = 0.6e-6
+DMA_ENGINES = 16
+SATURATING_BYTES = 2048  # A shorter contiguous piece takes a DMA engine as long as this many.
+LEAST_CYCLES = 64
+LATENCY_CYCLES = 100
+
+_NAMES = {
+    engine.tensor: TENSOR,
+    engine.vector: VECTOR,
+    engine.scalar: SCALAR,
+    engine.gpsimd: GPSIMD,
+}
+_ONE_INPUT = ("tensor_copy", "tensor_scalar")
 
 
-@dataclasses.dataclass
-class Totals:
-    executed: int = 0
-    hbm_bytes: int = 0
-    ring_bytes: int = 0
-    macs: int = 0
-    estimated_seconds: float = 0.0
+class Timing(NamedTuple):
+    """An instruction holds `engine` for `seconds`, from `latency` after its inputs are ready."""
+
+    engine: str
+    seconds: float
+    latency: float
 
 
-def seconds(work: Work, chip: Chip) -> float:
+def timings(instruction: Instruction, work: Work, target: Target) -> tuple[Timing, ...]:
+    """One for each engine that AWS's compiler could choose, the usual one first."""
+    spec, chip = instruction.spec, target.chip
+    if spec.transfers is not None:
+        return (_ring(spec.transfers(instruction.arguments), target),)
+    views = [view for _, _, view in spec.operands(instruction.arguments)]
     if work.engine is engine.dma:
-        return work.dma_bytes / chip.dma_bytes_per_second
-    hertz: float = getattr(chip, f"{work.engine.name}_hertz", chip.scalar_hertz)
-    return work.cycles / hertz
+        return (Timing(DMA, _dma_seconds(instruction, views, work, chip), DMA_LATENCY_SECONDS),)
+    engines = [work.engine]
+    is_open = spec.name in _ONE_INPUT and instruction.arguments["engine"] is engine.unknown
+    if is_open and work.engine is engine.vector and chip.generation >= 3:
+        engines.append(engine.scalar)
+    return tuple(_computing(instruction, views, work.cycles, each, chip) for each in engines)
 
 
-def add_run(totals: Totals, executed: Iterable[tuple[int, Instruction, int]], chip: Chip) -> None:
-    """Adds one kernel call, given as `(core, instruction, times)` in order of core.
+def _computing(
+    instruction: Instruction, views: Sequence[View], cycles: float, unit: engine, chip: Chip
+) -> Timing:
+    hertz: float = getattr(chip, f"{unit.name}_hertz", chip.scalar_hertz)
+    cycles = max(cycles / _speedup(instruction, views, unit, chip), LEAST_CYCLES)
+    if unit not in _NAMES:
+        return Timing(SYNC, cycles / hertz, 0.0)
+    return Timing(_NAMES[unit], cycles / hertz, LATENCY_CYCLES / hertz)
 
-    The estimate is the time of the busiest engine, as if all the others kept up with it.
-    """
-    busy: dict[object, float] = collections.defaultdict(float)
-    sent_by_first_core: list[Transfer] = []
-    for core, instruction, times in executed:
-        spec, arguments = instruction.spec, instruction.arguments
-        totals.executed += times
-        if spec.transfers is None:
-            work = spec.cost(arguments)
-            totals.hbm_bytes += times * work.hbm_bytes
-            totals.macs += times * work.macs
-            busy[core, work.engine] += times * seconds(work, chip)
-            continue
-        for transfer in spec.transfers(arguments):
-            if transfer.dst.space is SHARED_HBM:  # Both cores ask for it, and it happens once.
-                if core == 0:
-                    sent_by_first_core.append(transfer)
-                elif transfer in sent_by_first_core:
-                    continue
-            totals.ring_bytes += times * transfer.sent_bytes
-            busy["ring"] += times * transfer.sent_bytes / chip.dma_bytes_per_second
-    totals.estimated_seconds += max(busy.values(), default=0.0)
+
+def _speedup(instruction: Instruction, views: Sequence[View], unit: engine, chip: Chip) -> int:
+    """The performance modes that came after trn1."""
+    name = instruction.spec.name
+    if chip.generation < 3:
+        return 1
+    if unit is engine.tensor:
+        transposes = name == "nc_transpose" or instruction.arguments.get("is_transpose")
+        return 2 if transposes and views[1].dtype is dtypes.float32 else 1
+    if name == "exponential":
+        return 4
+    if name not in (*_ONE_INPUT, "tensor_tensor"):
+        return 1
+    tiles = views if name == "tensor_tensor" else views[:2]
+    if not all(x.dtype is dtypes.bfloat16 or x.dtype is dtypes.float16 for x in tiles):
+        return 1
+    if unit is not engine.vector:
+        return 2 if unit is engine.scalar and chip.generation >= 4 else 1
+    if name == "tensor_tensor":
+        return 2 if all(view.space is SBUF for view in tiles[1:]) else 1
+    in_sbuf = sum(view.space is SBUF for view in tiles)
+    contiguous = all(view.strides[-1] == 1 for view in tiles)
+    return (4 if contiguous else 2) if in_sbuf == 2 else 2 if in_sbuf and contiguous else 1
+
+
+def _dma_seconds(instruction: Instruction, views: Sequence[View], work: Work, chip: Chip) -> float:
+    """The time of the DMA engine with the most to move. Each serves eight partitions."""
+    tiles = [view for view in views if view.tensor.on_chip]
+    if instruction.spec.name == "dma_transpose":
+        efficiency = 0.5 if len(tiles) == len(views) else 0.9
+        seconds = work.dma_bytes / (efficiency * chip.dma_bytes_per_second)
+    else:
+        pieces = max(map(_pieces, views))
+        rows = min((view.rows for view in tiles), default=PARTITIONS)
+        share = min(rows, PARTITIONS // DMA_ENGINES) / rows
+        charged = max(work.dma_bytes * share, math.ceil(pieces * share) * SATURATING_BYTES)
+        seconds = charged * DMA_ENGINES / chip.dma_bytes_per_second
+    is_dynamic = any(view.index is not None for view in views)
+    if is_dynamic or instruction.arguments.get("dge_mode") is dge_mode.hwdge:
+        return max(seconds, DESCRIPTOR_SECONDS)
+    return seconds
+
+
+def _pieces(view: View) -> int:
+    """How many contiguous runs a view is made of. None crosses partitions, or gathered rows."""
+    skip = view.tensor.on_chip or (view.index is not None and view.index.per_row)
+    run = 1
+    for count, stride in zip(view.shape[skip:][::-1], view.strides[::-1], strict=False):
+        if count > 1 and stride != run:
+            break
+        run *= count
+    return view.size // run
+
+
+def _ring(transfers: Sequence[Transfer], target: Target) -> Timing:
+    """Each channel has a link to itself, and all share the rank's DMA engines."""
+    chip = target.chip
+    channels = len({each.route.channel for each in transfers})
+    rate = min(channels * chip.link_bytes_per_second, target.lnc * chip.dma_bytes_per_second)
+    sent = sum(each.sent_bytes for each in transfers)
+    return Timing(RING, _hops(transfers) * HOP_SECONDS + sent / rate, 0.0)
+
+
+def _hops(transfers: Iterable[Transfer]) -> int:
+    most = 0
+    for each in transfers:
+        others = len(each.route.groups[0]) - 1
+        if each.route.pattern in (Pattern.RING, Pattern.PAIRS):
+            others = min(others, 1)
+        elif each.route.pattern is Pattern.GATHER and each.fold:
+            others *= 2
+        most = max(most, others)
+    return most

@@ -49,6 +49,11 @@ class Lifetime:
     loop: int | None
     written: bool = False
 
+    @property
+    def is_in_body(self) -> bool:
+        """Whether it is allocated inside a dynamic loop, and so starts afresh on each trip."""
+        return self.loop is not None and self.allocated > self.loop
+
 
 class Peak(NamedTuple):
     """The most bytes that a partition holds at once, which tiles they are, and where."""

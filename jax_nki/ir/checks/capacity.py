@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_nki.ir import liveness
 from jax_nki.ir.checks.limits import beyond_hbm
-from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BANKS, Chip
+from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Located, forbidden, hazard, meaningless
@@ -36,7 +36,7 @@ class _Span(NamedTuple):
 
 def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Located:
     chip, lives = program.target.chip, lifetimes.values()
-    for space, size in ((SBUF, chip.sbuf_bytes), (PSUM, PSUM_BANKS * PSUM_BANK_BYTES)):
+    for space, size in ((SBUF, chip.sbuf_bytes), (PSUM, PSUM_BYTES)):
         tiles = [life for life in lives if life.tensor.space is space]
         yield from _Memory(space, size, chip, block).check(tiles)
     yield from _hbm(program, block, [life for life in lives if not life.tensor.on_chip])
@@ -74,7 +74,7 @@ class _Memory:
 
     def _span(self, life: Lifetime) -> _Span:
         # AWS's kernels make many short-lived PSUM tiles in a loop's body, as its guides advise.
-        if self.space is PSUM and life.loop is not None and life.allocated > life.loop:
+        if self.space is PSUM and life.is_in_body:
             return _Span(life, life.first_use, life.last_use)
         return _Span(life, life.first, life.last)
 

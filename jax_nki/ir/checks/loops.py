@@ -87,14 +87,14 @@ class _Loops:
     def _instruction(self, each: Instruction) -> Located:
         spec, line = each.spec, each.location
         written: list[State] = []
-        for name, value in each.arguments.items():
-            if type(value) is Register and name == "dst":
-                written.append(value)
-            elif type(value) is Register:
-                yield from self._read(value, line)
+        if each.result is not None:
+            self._make(each.result)
+        for register, access in spec.registers(each):
+            if access is Access.READ:
+                yield from self._read(register, line)
+            else:
+                written.append(register)
         for view, access in spec.accesses(each):
-            if view.index is not None:
-                yield from self._read(view.index.source, line)
             if view.space is PSUM:
                 infers = each.arguments.get("accumulate", False) is None
                 if access is not Access.WRITE or (infers and self._open):
@@ -105,8 +105,6 @@ class _Loops:
                 yield from self._hbm(each, view, access)
         for value in written:
             yield from self._write(value)
-        if each.result is not None:
-            self._make(each.result)
         if self._open and spec.name.startswith("collective_permute_implicit") and spec.transfers:
             message = (
                 f"{spec.name}: no AWS kernel or document has the implicit ring inside a dynamic "

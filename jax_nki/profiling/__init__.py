@@ -1,0 +1,50 @@
+"""`profile`: what the kernels in a function really did, counted by the executor as it ran."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_nki.backends import cpu
+from jax_nki.faults import check_faults, wait_for_devices
+from jax_nki.modes import current_mode
+from jax_nki.profiling.report import Report, report_of
+
+__all__ = ["Report", "profile"]
+
+
+def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Runs `fun(*args, **kwargs)` simulated, on CPU, and reports what its kernels did.
+
+    >>> import jax.numpy as jnp
+    >>> import jax_nki
+    >>> import nki.language as nl
+    >>> @jax_nki.kernel
+    ... def double(x):
+    ...     out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    ...     nl.store(out, nl.multiply(nl.load(x), 2.0))
+    ...     return out
+    >>> report = jax_nki.profile(double, jnp.ones((128, 4096)))
+    >>> report.executed, report.hbm_bytes, report.bound
+    (3, 4194304, 'DMA')
+
+    The executor counts as it runs, so a kernel that XLA removed from a jitted `fun` is not in the
+    report, and a loop counts for the trips that it took. Kernels that other threads run meanwhile
+    are counted too.
+
+    Raises:
+      RuntimeError: A kernel faulted.
+    """
+    wait_for_devices()
+    with cpu.recorded_runs() as runs, dataclasses.replace(current_mode(), simulate=True).restored():
+        result = fun(*args, **kwargs)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+            raise TypeError(
+                "profile runs its function, so it cannot be traced; call it outside jit"
+            )
+        jax.block_until_ready(result)
+        check_faults()
+    return report_of(result, runs)

@@ -1,0 +1,127 @@
+"""What `profile` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+from jax_nki.backends.cpu import Run
+from jax_nki.ir import cost, liveness
+from jax_nki.ir.enums import SBUF
+from jax_nki.ir.printer import print_program
+from jax_nki.ir.program import Program
+from jax_nki.profiling import display, trace
+from jax_nki.profiling.counters import Counters, count
+from jax_nki.profiling.timeline import Line, Timeline
+
+
+class KernelReport:
+    """One kernel that ran."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    @property
+    def name(self) -> str:
+        return self._program.name
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The kernel as it was recorded, as a stand-alone NKI module."""
+        return print_program(self._program)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Report:
+    """What `profile` saw on the busiest device, over both its cores.
+
+    The counters are exact. Times are estimates from AWS's published rates, worked out when first
+    asked for. A report prints as a table, and draws its timeline in a notebook.
+
+    Attributes:
+      result: What the function returned.
+      kernels: Each distinct kernel that ran, on any device, with its `name` and `source`.
+      instructions: The size of the device's kernels.
+      executed: Instructions run, counting every trip of a loop and every lane of a `vmap`.
+      hbm_bytes: Bytes that DMA read from HBM, plus those it wrote there.
+      ring_bytes: Bytes sent to other ranks.
+      macs: Multiply-adds on the tensor engine, transposes aside.
+      sbuf_bytes: The most that one SBUF partition held at once.
+    """
+
+    result: Any = dataclasses.field(repr=False)
+    kernels: tuple[KernelReport, ...]
+    instructions: int
+    executed: int
+    hbm_bytes: int
+    ring_bytes: int
+    macs: int
+    sbuf_bytes: int
+    _timeline: Timeline = dataclasses.field(repr=False)
+
+    @property
+    def estimated_seconds(self) -> float:
+        """An estimate of the kernels' time on the chip. Plain JAX between them is not counted."""
+        return self._timeline.seconds
+
+    @property
+    def busy_seconds(self) -> dict[str, float]:
+        """For how much of that time each engine works, on the core where it works most.
+
+        The keys are `"Tensor"`, `"Vector"`, `"Scalar"`, `"GpSimd"`, `"DMA"`, `"ring"`, `"Sync"`
+        (registers) and `"loop"` (the cost of each trip of a dynamic loop).
+        """
+        busy = dict.fromkeys(cost.ENGINES, 0.0)
+        for (_, engine), seconds in self._timeline.busy.items():
+            busy[engine] = max(busy[engine], seconds)
+        return busy
+
+    @property
+    def bound(self) -> str | None:
+        """The busiest engine; `"latency"` if each is idle most of the time; None if nothing ran."""
+        if not self.estimated_seconds:
+            return None
+        engine, seconds = max(self.busy_seconds.items(), key=lambda item: item[1])
+        return engine if 2 * seconds >= self.estimated_seconds else "latency"
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        """Source lines, costliest first, with `file`, `line`, `engine`, `executed`, `seconds`."""
+        return self._timeline.lines
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the estimated timeline in Chrome's JSON trace format, which Perfetto opens."""
+        text = json.dumps(trace.chrome_trace(self._timeline))
+        pathlib.Path(path).write_text(text, encoding="utf-8")
+
+    def __str__(self) -> str:
+        return display.text(self, self._timeline)
+
+    def _repr_html_(self) -> str:
+        return display.html(self, self._timeline)
+
+
+def report_of(result: Any, runs: Sequence[Run]) -> Report:
+    devices = count(runs)
+    busiest = max(sorted(devices), key=devices.__getitem__, default=0)
+    counters, own = devices.get(busiest, Counters()), [x for x in runs if x.device == busiest]
+    programs = {id(run.program): run.program for run in own}.values()
+    return Report(
+        result,
+        tuple(map(KernelReport, {id(run.program): run.program for run in runs}.values())),
+        instructions=sum(program.size for program in programs),
+        executed=counters.executed,
+        hbm_bytes=counters.hbm_bytes,
+        ring_bytes=counters.ring_bytes,
+        macs=counters.macs,
+        sbuf_bytes=max((liveness.peak(each, SBUF).nbytes for each in programs), default=0),
+        _timeline=Timeline(own),
+    )

@@ -1,0 +1,196 @@
+"""One device's estimated timeline: each stretch's schedule, as often as the executor ran it."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax_nki.backends.cpu import Run
+from jax_nki.ir import cost
+from jax_nki.ir.errors import Location
+from jax_nki.ir.schedule import Schedule, Stretch, Track, schedule, stretches
+from jax_nki.profiling.counters import joined
+
+_WINDOWS = 1000
+
+
+class Line(NamedTuple):
+    """The estimated time for which one source line kept one engine busy, over both cores."""
+
+    file: str
+    line: int
+    engine: str
+    executed: int
+    seconds: float
+
+
+class Slice(NamedTuple):
+    """One instruction on its engine, or with no `location`, many that fill `share` of the time."""
+
+    track: Track
+    start: float
+    seconds: float
+    name: str
+    location: Location | None = None
+    share: float = 1.0
+
+
+class _Plan:
+    """A program's stretches, paired across its cores, and their schedules."""
+
+    def __init__(self, run: Run) -> None:
+        self._target = run.program.target
+        self._stretches = [stretches(block) for block in run.program.cores]
+        self._schedules: dict[tuple[int, tuple[int, ...]], Schedule] = {}
+        # For each core, where in the executor's code each stretch starts, and which one it is.
+        self._starts: list[list[int]] = []
+        self._numbers: list[list[int]] = []
+        for core, cut in enumerate(self._stretches):
+            where = {id(each): at for at, each in enumerate(run.code(core))}
+            self._numbers.append([i for i, each in enumerate(cut) if each.steps])
+            self._starts.append([where[id(x.steps[0].instruction)] for x in cut if x.steps])
+
+    def _schedule(self, number: int, cores: tuple[int, ...]) -> Schedule:
+        if (number, cores) not in self._schedules:
+            by_core: dict[int, Stretch] = {core: self._stretches[core][number] for core in cores}
+            self._schedules[number, cores] = schedule(by_core, self._target)
+        return self._schedules[number, cores]
+
+    def _visits(self, run: Run, core: int) -> Iterator[tuple[list[int], int]]:
+        """The stretches that a core went through in a row, and how many times over."""
+        starts, numbers = self._starts[core], self._numbers[core]
+        for _, begin, end, repeat in run.spans[run.spans[:, 0] == core].tolist():
+            first, last = bisect.bisect_left(starts, begin), bisect.bisect_left(starts, end)
+            if first < last:
+                yield numbers[first:last], repeat
+
+    def passes(self, run: Run) -> Iterator[tuple[list[Schedule], int]]:
+        """Schedules that ran in a row, and how many times over.
+
+        Cores go through a stretch together as often as both ran it. What only the second core ran
+        comes last.
+        """
+        second: collections.Counter[int] = collections.Counter()
+        if len(self._stretches) > 1:
+            for numbers, repeat in self._visits(run, 1):
+                for number in numbers:
+                    second[number] += repeat
+        for numbers, repeat in self._visits(run, 0):
+            while repeat:
+                shared = [number for number in numbers if second[number]]
+                times = min([repeat, *(second[number] for number in shared)])
+                yield [self._schedule(n, (0, 1) if second[n] else (0,)) for n in numbers], times
+                for number in shared:
+                    second[number] -= times
+                repeat -= times
+        for number, repeat in second.items():
+            if repeat:
+                yield [self._schedule(number, (1,))], repeat
+
+
+@dataclasses.dataclass(eq=False)
+class Timeline:
+    """The kernel calls of one device, one after another."""
+
+    runs: Sequence[Run]
+
+    @functools.cached_property
+    def _plans(self) -> dict[int, _Plan]:
+        return {id(run.program): _Plan(run) for run in joined(self.runs)}
+
+    @functools.cached_property
+    def _times(self) -> dict[Schedule, int]:
+        times: dict[Schedule, int] = collections.defaultdict(int)
+        for run in self.runs:
+            for schedules, repeat in self._plans[id(run.program)].passes(run):
+                for each in schedules:
+                    times[each] += repeat
+        return times
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return sum((times * each.seconds for each, times in self._times.items()), 0.0)
+
+    @functools.cached_property
+    def busy(self) -> dict[Track, float]:
+        """For each track that was used, by core and then in the order of `cost.ENGINES`."""
+        busy = _total_busy(self._times)
+        order = sorted(busy, key=lambda track: (track[0], cost.ENGINES.index(track[1])))
+        return {track: busy[track] for track in order}
+
+    @functools.cached_property
+    def lines(self) -> tuple[Line, ...]:
+        totals: dict[tuple[Location, str], tuple[int, float]] = {}
+        for each, times in self._times.items():
+            for (_, engine), _, seconds, _, location in each.slots:
+                executed, so_far = totals.get((location, engine), (0, 0.0))
+                totals[location, engine] = executed + times, so_far + times * seconds
+        lines = (Line(*at, engine, *total) for (at, engine), total in totals.items())
+        return tuple(sorted(lines, key=lambda line: -line.seconds))
+
+    def calls(self) -> Iterator[tuple[str, float, float]]:
+        """The name, start and length of each kernel call."""
+        now = 0.0
+        for run in self.runs:
+            passes = self._plans[id(run.program)].passes(run)
+            seconds = sum(repeat * each.seconds for row, repeat in passes for each in row)
+            yield run.program.name, now, seconds
+            now += seconds
+
+    def slices(self, limit: int) -> Iterator[Slice]:
+        """Every instruction when it first runs, and its repeats until there are `limit` of those.
+
+        Later repeats are summarised, in about a thousand windows.
+        """
+        seen: set[Schedule] = set()
+        window = _Window(0.0)
+        plans = self._plans
+        passes = (plans[id(run.program)].passes(run) for run in self.runs)
+        for row, repeat in itertools.chain.from_iterable(passes):
+            while repeat and (limit > 0 or not seen.issuperset(row)):
+                yield from window.close()
+                now = window.end
+                for each in row:
+                    for track, start, seconds, name, location in each.slots:
+                        yield Slice(track, now + start, seconds, name, location)
+                    limit -= len(each.slots) * (each in seen)
+                    now += each.seconds
+                seen.update(row)
+                window, repeat = _Window(now), repeat - 1
+            window.add(row, repeat)
+            if window.end - window.start > self.seconds / _WINDOWS:
+                yield from window.close()
+                window = _Window(window.end)
+        yield from window.close()
+
+
+class _Window:
+    """A span of time that is shown as one slice for each track."""
+
+    def __init__(self, start: float) -> None:
+        self.start = self.end = start
+        self._times: dict[Schedule, int] = collections.defaultdict(int)
+
+    def add(self, row: Sequence[Schedule], repeat: int) -> None:
+        for each in row if repeat else ():
+            self._times[each] += repeat
+            self.end += repeat * each.seconds
+
+    def close(self) -> Iterator[Slice]:
+        length = self.end - self.start
+        for track, busy in _total_busy(self._times).items() if length else ():
+            share = busy / length
+            yield Slice(track, self.start, length, f"repeats, {share:.0%} busy", share=share)
+
+
+def _total_busy(times: dict[Schedule, int]) -> dict[Track, float]:
+    busy: dict[Track, float] = collections.defaultdict(float)
+    for each, repeat in times.items():
+        for track, seconds in each.busy.items():
+            busy[track] += repeat * seconds
+    return busy

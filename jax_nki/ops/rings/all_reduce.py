@@ -91,10 +91,15 @@ def _batch(
     (x,), (dim,) = operands, dims
     if axis.name not in ring.axes:
         return ring_all_reduce_p.bind(x, op=op, ring=ring, **params), dim
-    reduced = numerics.fold(numerics.widened(batch_at(x, dim, axis.size), op), op)
-    if (others := ring.without(axis.name)).axes:
-        reduced = ring_all_reduce_p.bind(reduced, op=op, ring=others, **params)
-    return reduced.astype(x.dtype), None
+    others, lanes = ring.without(axis.name), batch_at(x, dim, axis.size)
+
+    def reduce(lanes: jax.Array, op: Op) -> jax.Array:
+        folded = numerics.fold(lanes, op)
+        if not others.axes:
+            return folded
+        return ring_all_reduce_p.bind(folded, op=op, ring=others, **params)
+
+    return numerics.reduce_in_stages(reduce, lambda result: result, lanes, op), None
 
 
 def _reference(x: jax.Array, *, op: Op, ring: Ring, mode: Mode, **_: Any) -> jax.Array:

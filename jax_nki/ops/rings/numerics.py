@@ -103,6 +103,27 @@ def extremum_tangent(
     """
     dtype = sum_dtype(tangent.dtype)
     ties = jnp.maximum(add_over_ranks(is_chosen.astype(dtype)), 1)
-    return (add_over_ranks(jnp.where(is_chosen, tangent.astype(dtype), 0)) / ties).astype(
-        tangent.dtype
-    )
+    total = add_over_ranks(jnp.where(is_chosen, tangent.astype(dtype), 0))
+    return (total / ties).astype(tangent.dtype)
+
+
+def reduce_in_stages(
+    reduce: Callable[[jax.Array, Op], jax.Array],
+    spread: Callable[[jax.Array], jax.Array],
+    lanes: jax.Array,
+    op: Op,
+) -> jax.Array:
+    """`reduce(lanes, op)`, rounded once, with ties that share equally however it is staged.
+
+    `spread` makes of its result something that each lane can be compared with.
+    """
+    if op == "add" or not is_float(lanes.dtype):
+        return reduce(widened(lanes, op), op).astype(lanes.dtype)
+
+    def tangent_of(tangent: jax.Array, result: jax.Array, x: jax.Array) -> jax.Array:
+        is_chosen = x == spread(lax.stop_gradient(result))[None]
+        return extremum_tangent(is_chosen, tangent, lambda each: reduce(each, "add"))
+
+    extremum = jax.custom_jvp(lambda x: reduce(x, op))
+    extremum.defjvps(tangent_of)
+    return extremum(lanes)

@@ -43,9 +43,13 @@ def matrices(caller: str, x: Any, w: Any, ring: Ring) -> list[jax.Array]:
     return ring.varied(x.astype(dtype), w.astype(dtype))
 
 
+def _swap_leading(x: jax.Array) -> jax.Array:
+    first, second, *rest = x.shape
+    return x.reshape(second, first, *rest) if 1 in (first, second) else x.swapaxes(0, 1)
+
+
 class _Product:
-    """One primitive's rules. If the left operand has no `n` it is gathered; else the result is
-    scattered."""
+    """One primitive's rules. It gathers a left operand without `n`, or scatters the result."""
 
     def __init__(self, primitive: Primitive, signature: str) -> None:
         self.primitive = primitive
@@ -53,23 +57,31 @@ class _Product:
         self.gathers = "n" not in self.left
 
     def local(self, left: jax.Array, right: jax.Array) -> jax.Array:
-        """The product on one rank, unrounded. What is gathered or scattered leads with `n`."""
-        before, after = ("n", "") if self.gathers else ("", "n")
-        return jnp.einsum(
-            f"{before}{self.left},{self.right}->{after}{self.result}",
-            left,
-            right,
+        """The product on one rank, unrounded. What is gathered or scattered has `n` after `b`."""
+        sums_chunks = "n" in self.right
+        # With the ranks' chunks stacked along `m`, it is a plain matrix product.
+        product = lax.dot_general(
+            lax.collapse(left, 1, 3),
+            lax.collapse(right, 1, right.ndim - 1),
+            (((1 if sums_chunks else 2,), (1,)), ((0,), (0,))),
             preferred_element_type=numerics.sum_dtype(left.dtype),
         )
+        return product if sums_chunks else product.reshape(*left.shape[:3], right.shape[2])
 
     def alone(self, left: jax.Array, right: jax.Array, **_: Any) -> jax.Array:
-        product = self.local(left[None], right) if self.gathers else self.local(left, right)[0]
-        return product.astype(left.dtype)
+        if self.gathers:
+            return self.local(left[:, None], right).astype(left.dtype)
+        return self.local(left, right).squeeze(1).astype(left.dtype)
 
     def reference(self, left: jax.Array, right: jax.Array, *, ring: Ring, **_: Any) -> jax.Array:
+        # XLA's collectives get plain matrices: on more dimensions it adds copies to change layout.
         if self.gathers:
-            return self.local(lax.all_gather(left, ring.axes), right).astype(left.dtype)
-        return lax.psum_scatter(self.local(left, right), ring.axes).astype(left.dtype)
+            rows = lax.all_gather(lax.collapse(left, 0, 2), ring.axes, tiled=True)
+            chunks = _swap_leading(rows.reshape(ring.size, *left.shape))
+            return self.local(chunks, right).astype(left.dtype)
+        chunks = _swap_leading(self.local(left, right))
+        rows = lax.psum_scatter(lax.collapse(chunks, 0, 3), ring.axes, tiled=True)
+        return rows.reshape(chunks.shape[1:]).astype(left.dtype)
 
     def abstract_eval(self, left: Any, right: Any, *, ring: Ring, **_: Any) -> Any:
         sizes = dict(zip(self.left + self.right, left.shape + right.shape, strict=True))
@@ -105,9 +117,9 @@ class _Product:
     ) -> jax.Array:
         left, right = (batch_at(x, dim, axis.size) for x, dim in zip(operands, dims, strict=True))
         if self.gathers:
-            gathered = gather_lanes(left, axis.name, **params)
+            gathered = gather_lanes(left, axis.name, **params).swapaxes(0, 1)
             return jax.vmap(functools.partial(self.local, gathered))(right).astype(left.dtype)
-        products = jax.vmap(self.local)(left, right)
+        products = jax.vmap(self.local)(left, right).swapaxes(1, 2)
         return scatter_lanes(products, axis.name, op="add", **params).astype(left.dtype)
 
 

@@ -101,17 +101,21 @@ def scatter_lanes(
     lanes: jax.Array, axis: Hashable, *, op: Op, ring: Ring, mode: Mode, channels: int = 1
 ) -> jax.Array:
     """The result in each lane of a `vmap` whose `axis` is one of the ring's."""
-    reduced = numerics.fold(numerics.widened(lanes, op), op)
     others = ring.without(axis)
-    if others.axes:
-        grid = reduced.reshape(ring.sizes + reduced.shape[1:])
-        chunks = lax.collapse(
-            jnp.moveaxis(grid, ring.axes.index(axis), len(others.axes)), 0, len(others.axes)
-        )
-        reduced = ring_reduce_scatter_p.bind(
-            chunks, op=op, ring=others, channels=channels, mode=mode
-        )
-    return reduced.astype(lanes.dtype)
+
+    def reduce(x: jax.Array, op: Op) -> jax.Array:
+        folded = numerics.fold(x, op)
+        if not others.axes:
+            return folded
+        grid = folded.reshape(ring.sizes + folded.shape[1:])
+        grid = jnp.moveaxis(grid, ring.axes.index(axis), len(others.axes))
+        chunks = lax.collapse(grid, 0, len(others.axes))
+        return ring_reduce_scatter_p.bind(chunks, op=op, ring=others, channels=channels, mode=mode)
+
+    spread = functools.partial(
+        gather.gather_lanes, axis=axis, ring=ring, mode=mode, channels=channels
+    )
+    return numerics.reduce_in_stages(reduce, spread, lanes, op)
 
 
 def _batch(

@@ -299,7 +299,8 @@ class NkiTensor:
         except (Mismatch, ValueError):
             raise KernelError(
                 f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "
-                "and an offset in Python ints, and any run-time index as scalar_offset"
+                "and an offset in Python ints, and any run-time index as scalar_offset (jax_nki "
+                "lacks NKI 0.8's run-time strides and counts; loop with nl.fori_loop instead)"
             ) from None
         indexing.refuse_gathered_columns(self._ir)
         base = self if dtype is None else self._retyped(as_dtype(dtype))

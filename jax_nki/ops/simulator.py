@@ -86,7 +86,9 @@ def run_on_numpy(fn: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
 
     def run(*tensors: Any) -> Any:
         remaining = iter(tensors)
-        args, kwargs = tree.unflatten([next(remaining) if _is_array(x) else x for x in leaves])
+        args, kwargs = jax.tree.unflatten(
+            tree, [next(remaining) if _is_array(x) else x for x in leaves]
+        )
         return function(*args, **kwargs)
 
     with target(current_mode().chip or "trn3"), jax.default_device(jax.devices("cpu")[0]):  # type: ignore[arg-type]

@@ -102,7 +102,7 @@ def test_dma_transpose(axes):
 
 @pytest.mark.filterwarnings("ignore::jax_nki.KernelWarning")
 def test_a_gathering_transpose():
-    @jax_nki.kernel
+    @jax_nki.kernel(check="warn")
     def kernel(table, rows):
         tile = nl.full((4, 3), -1, nl.float32)
         src = table.ap([[4, 3], [1, 4]], vector_offset=nl.load(rows))

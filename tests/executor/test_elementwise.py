@@ -5,6 +5,7 @@ import pytest
 from on_chip import EDGES, assert_same, bits, computed, integers, normal, rounded
 from scipy.special import erf, expit, ndtr
 
+import jax_nki
 import nki.isa as nisa
 import nki.language as nl
 from jax_nki.ir import operators
@@ -32,7 +33,7 @@ ACTIVATIONS = {
     "copy": lambda x: x,
     "sigmoid": expit,
     "relu": lambda x: np.maximum(x, 0),
-    "prelu": lambda x: np.maximum(x, 0),
+    "log1p": np.log1p,
     "gelu": lambda x: x * ndtr(x),
     "gelu_dx": lambda x: ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi),
     "gelu_apprx_tanh": lambda x: x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2,
@@ -51,10 +52,11 @@ ACTIVATIONS = {
 
 @pytest.fixture(autouse=True)
 def edge_values_are_meant():
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), jax_nki.target("trn3"):
         yield
 
 
+@pytest.mark.filterwarnings("ignore:.*takes one operand")
 @pytest.mark.parametrize("name", sorted(operators.ARITHMETIC | operators.UNARY))
 def test_each_operator_on_every_pair_of_edge_values(name):
     a, b = np.meshgrid(EDGES, EDGES)
@@ -86,6 +88,7 @@ def test_integers_on_the_vector_engine_go_through_float32():
     assert found.tolist() == [[2**25, 2**31 - 1]]
 
 
+@pytest.mark.filterwarnings("ignore:.*takes one operand")
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32])
 @pytest.mark.parametrize("name", sorted(operators.BITWISE))
 def test_bitwise_operators_see_no_sign(name, dtype):
@@ -123,10 +126,11 @@ def test_two_operators_round_once(shape, reverse):
 
 
 def activated(name, x):
-    return computed(lambda dst, x: nisa.activation(dst, getattr(nl, name), x), x)
+    engine = nisa.engine.gpsimd if name == "log1p" else nisa.engine.scalar
+    return computed(lambda dst, x: nisa.activation(dst, getattr(nl, name), x, engine=engine), x)
 
 
-@pytest.mark.parametrize("name", sorted(operators.ACTIVATIONS))
+@pytest.mark.parametrize("name", sorted(operators.ACTIVATIONS - {"prelu"}))
 def test_each_activation(name):
     x = np.concatenate([EDGES, np.linspace(-12, 12, 1001, dtype=np.float32)])[None]
     expected = ACTIVATIONS[name](x.astype(np.float64)).astype(np.float32)

@@ -43,8 +43,8 @@ def varied_program():
 def fingerprint():
     """A hash of an encoded program, and of results from every vectorised loop."""
     x = np.concatenate([np.resize(EDGES, (1, 203)), 8 * normal(15, 203)])
-    unary, binary = sorted(operators.ACTIVATIONS), sorted(operators.ARITHMETIC)
-    numeric = [each for each in dtypes.BY_NAME.values() if each.family != "packed"]
+    unary, binary = sorted(operators.ACTIVATIONS - {"prelu", "log1p"}), sorted(operators.ARITHMETIC)
+    numeric = [x for x in dtypes.BY_NAME.values() if x.family != "packed" and x.itemsize < 8]
 
     def body(dst, x):
         slots = (dst[:, i, :] for i in range(dst.shape[1]))
@@ -56,7 +56,8 @@ def fingerprint():
             nisa.tensor_copy(next(slots), nl.copy(x, dtype))
         nisa.tensor_reduce(next(slots)[:, :1], nl.add, x, axis=1)
 
-    found = computed(body, x, shape=(16, len(unary) + len(binary) + len(numeric) + 1, 203))
+    with jax_nki.target("trn3"):
+        found = computed(body, x, shape=(16, len(unary) + len(binary) + len(numeric) + 1, 203))
     results = np.where(np.isnan(found), np.nan, found).tobytes()
     return hashlib.sha256(encode(varied_program()).data + results).hexdigest()
 

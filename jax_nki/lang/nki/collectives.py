@@ -33,4 +33,6 @@ all_gather_v_prepare, all_gather_v_trigger = split(group_collectives.all_gather_
 all_to_all_v_prepare, all_to_all_v_trigger = split(group_collectives.all_to_all_v)
 
 export_instructions("collectives", globals())
+__all__ = ["ReplicaGroup", "rg_partition_op"]
+__all__ += [name for name in dir() if name.startswith(("all_", "collective_", "rank_", "reduce_"))]
 __getattr__ = refusing_other_names("nki.collectives")

@@ -6,6 +6,7 @@ from jax_nki.lang import (
     calls,
     composites,
     control,
+    grids,
     indexing,
     memory,
     objects,
@@ -31,7 +32,7 @@ is_psum = memory.is_psum
 is_sbuf = memory.is_sbuf
 
 ndarray = memory.ndarray
-empty_like = memory.empty_like
+empty_like = grids.empty_like
 full = memory.full
 ones = memory.ones
 zeros = memory.zeros
@@ -46,6 +47,14 @@ store = memory.store
 ds = indexing.ds
 broadcast_to = operations.broadcast_to
 expand_dims = operations.expand_dims
+
+NkiGrid = grids.NkiGrid
+NkiTileGrid = grids.NkiTileGrid
+NkiBlockGrid = grids.NkiBlockGrid
+tiles = grids.tiles
+blocks = grids.blocks
+alloc_tiles = grids.alloc_tiles
+alloc_blocks = grids.alloc_blocks
 
 static_range = affine_range = sequential_range = control.static_range
 dynamic_range = control.dynamic_range

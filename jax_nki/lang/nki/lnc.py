@@ -14,6 +14,8 @@ from jax_nki.lang.missing import refusing_other_names
 from jax_nki.lang.nki import isa
 from jax_nki.lang.recorder import current
 
+__all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
+
 
 def _use(priority: int | None = None) -> None:
     for finding in (needs_nki_08("nki.lnc"), *priority_rules(priority)):

@@ -9,6 +9,7 @@
 #include "journal.h"
 #include "machine.h"
 #include "program.h"
+#include "rehearsal.h"
 #include "simd.h"
 
 namespace jax_nki {
@@ -43,6 +44,14 @@ JAX_NKI_EXPORT int64_t jax_nki_initialize(Sink sink, Sgemm sgemm) {
 // Decodes a program without running it, and returns the size of its workspace.
 JAX_NKI_EXPORT int64_t jax_nki_validate(Sink sink, const char* encoded, size_t size) {
   return Guarded(sink, [&] { return WorkspaceBytes(*LoadProgram({encoded, size})); });
+}
+
+JAX_NKI_EXPORT int64_t jax_nki_rehearse(Sink sink, const char* encoded, size_t size,
+                                        int64_t budget) {
+  return Guarded(sink, [&] {
+    Rehearse(Program({encoded, size}), budget);
+    return 0;
+  });
 }
 
 JAX_NKI_EXPORT int64_t jax_nki_take_faults(Sink sink) {

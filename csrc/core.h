@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "races.h"
 #include "region.h"
 #include "scratch.h"
 #include "view.h"
@@ -42,6 +43,12 @@ struct CoreState {
   }
 };
 
+// A run whose only purpose is to show whether the outputs depend on uninitialised memory.
+struct Trial {
+  int32_t fill;     // Which values that memory holds: 1 or 2. It is 0 in a real run.
+  int32_t sources;  // How many of the allocating lines get those values.
+};
+
 // What the cores of one device share during a call.
 struct Device {
   std::vector<std::byte*> buffers;  // By Tensor::buffer, for the current lane.
@@ -49,6 +56,8 @@ struct Device {
   std::vector<int32_t> rank_answers;  // What each rank query returns here.
   bool has_received_poison = false;
   int64_t skipped_hbm_bytes = 0;
+  Trial trial = {};
+  Races races;
 };
 
 enum class OutOfBounds { kFault, kSkip };

@@ -1,9 +1,13 @@
-// The XLA FFI handler. Its operands and results are laid out by `jax_nki/backends/cpu/calls.py`.
+// The XLA FFI handlers. `calls.py` and `trials.py`, in `jax_nki/backends/cpu/`, lay out their
+// operands and results.
 
 #include "xla/ffi/api/ffi.h"
 
+#include <algorithm>
+
 #include "entry.h"
 #include "errors.h"
+#include "journal.h"
 #include "machine.h"
 #include "program.h"
 
@@ -37,33 +41,12 @@ std::vector<Bytes> KernelBuffers(const Program& program, ffi::RemainingArgs oper
   return buffers;
 }
 
-ffi::Error Handle(int32_t device, ffi::BufferR0<ffi::S32> command,
-                  ffi::BufferR1<ffi::S32> rank_answers, ffi::AnyBuffer inbox,
-                  ffi::RemainingArgs operands, ffi::ResultBufferR1<ffi::S32> status,
-                  ffi::Result<ffi::AnyBuffer> outbox, ffi::Result<ffi::AnyBuffer> workspace,
-                  ffi::RemainingRets results, std::string_view encoded, Integers lanes,
-                  bool faults_raise) {
+// An exception that reached XLA would crash the process.
+template <class Body>
+ffi::Error Guarded(Body body) {
   try {
     const DefaultFloatEnvironment environment;
-    const std::shared_ptr<const Program> program = LoadProgram(encoded);
-    Require(status->element_count() == 2, "the status has the wrong size");
-    // `lanes` holds their rank, their shape, and each input's strides.
-    Require(lanes.size() > 0 && static_cast<uint64_t>(lanes[0]) < lanes.size(), "lanes is short");
-    const int64_t* strides = lanes.begin() + 1 + lanes[0];
-    const int32_t* answers = rank_answers.typed_data();
-    const Call call = {static_cast<Command>(*command.typed_data()),
-                       KernelBuffers(*program, operands, results),
-                       BytesOf(*workspace),
-                       BytesOf(inbox),
-                       BytesOf(*outbox),
-                       {answers, answers + rank_answers.element_count()},
-                       {lanes.begin() + 1, strides},
-                       {strides, lanes.end()},
-                       device,
-                       faults_raise};
-    const Status outcome = Execute(*program, call);
-    status->typed_data()[0] = outcome.pending;
-    status->typed_data()[1] = outcome.lane;
+    body();
     return ffi::Error::Success();
   } catch (const Malformed& error) {
     return ffi::Error::Internal(Concat("malformed NKI program: ", error.what()));
@@ -72,10 +55,40 @@ ffi::Error Handle(int32_t device, ffi::BufferR0<ffi::S32> command,
   }
 }
 
+ffi::Error Handle(int32_t device, ffi::RunId run, ffi::BufferR1<ffi::S32> order,
+                  ffi::BufferR1<ffi::S32> rank_answers, ffi::AnyBuffer inbox,
+                  ffi::RemainingArgs operands, ffi::ResultBufferR1<ffi::S32> status,
+                  ffi::Result<ffi::AnyBuffer> outbox, ffi::Result<ffi::AnyBuffer> workspace,
+                  ffi::RemainingRets results, std::string_view encoded, Integers lanes,
+                  bool faults_raise) {
+  return Guarded([&] {
+    const std::shared_ptr<const Program> program = LoadProgram(encoded);
+    Require(order.size_bytes() == sizeof(Order) && status->size_bytes() == sizeof(Status),
+            "the order or the status has the wrong size");
+    // `lanes` holds their rank, their shape, and each input's strides.
+    Require(lanes.size() > 0 && static_cast<uint64_t>(lanes[0]) < lanes.size(), "lanes is short");
+    const int64_t* strides = lanes.begin() + 1 + lanes[0];
+    const int32_t* answers = rank_answers.typed_data();
+    const Call call = {*reinterpret_cast<const Order*>(order.typed_data()),
+                       KernelBuffers(*program, operands, results),
+                       BytesOf(*workspace),
+                       BytesOf(inbox),
+                       BytesOf(*outbox),
+                       {answers, answers + rank_answers.element_count()},
+                       {lanes.begin() + 1, strides},
+                       {strides, lanes.end()},
+                       device,
+                       run.run_id,
+                       faults_raise};
+    *reinterpret_cast<Status*>(status->typed_data()) = Execute(*program, call);
+  });
+}
+
 XLA_FFI_DEFINE_HANDLER(kHandler, Handle,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::DeviceOrdinal>()
-                           .Arg<ffi::BufferR0<ffi::S32>>()
+                           .Ctx<ffi::RunId>()
+                           .Arg<ffi::BufferR1<ffi::S32>>()
                            .Arg<ffi::BufferR1<ffi::S32>>()
                            .Arg<ffi::AnyBuffer>()
                            .RemainingArgs()
@@ -87,8 +100,45 @@ XLA_FFI_DEFINE_HANDLER(kHandler, Handle,
                            .Attr<Integers>("lanes")
                            .Attr<bool>("faults_raise"));
 
+// Each piece is a number to spell, or the complement of a position among the lines of `texts`.
+std::string Spell(ffi::BufferR1<ffi::S32> pieces, std::string_view texts) {
+  std::vector<std::string_view> lines;
+  for (size_t begin = 0, end; begin <= texts.size(); begin = end + 1) {
+    end = std::min(texts.find('\n', begin), texts.size());
+    lines.push_back(texts.substr(begin, end - begin));
+  }
+  std::string message;
+  for (size_t i = 0; i < pieces.element_count(); ++i) {
+    const int32_t piece = pieces.typed_data()[i];
+    message += piece >= 0 ? Concat(piece) : Concat(lines.at(~piece));
+  }
+  return message;
+}
+
+// Reports a fault that JAX code has found. The other operands pass through, aliased.
+ffi::Error Report(int32_t device, ffi::BufferR0<ffi::PRED> is_fault, ffi::BufferR1<ffi::S32> pieces,
+                  ffi::RemainingArgs, ffi::RemainingRets, std::string_view texts,
+                  bool faults_raise) {
+  return Guarded([&] {
+    if (!*is_fault.typed_data()) return;
+    if (faults_raise) throw Fault(Spell(pieces, texts));
+    journal::RecordFault(device, Spell(pieces, texts));
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kReporter, Report,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Arg<ffi::BufferR0<ffi::PRED>>()
+                           .Arg<ffi::BufferR1<ffi::S32>>()
+                           .RemainingArgs()
+                           .RemainingRets()
+                           .Attr<std::string_view>("texts")
+                           .Attr<bool>("faults_raise"));
+
 }  // namespace
 
+JAX_NKI_EXPORT XLA_FFI_Error* jax_nki_report(XLA_FFI_CallFrame* frame) { return kReporter(frame); }
 JAX_NKI_EXPORT XLA_FFI_Error* jax_nki_execute(XLA_FFI_CallFrame* frame) { return kHandler(frame); }
 
 }  // namespace jax_nki

@@ -32,6 +32,7 @@ using Step = std::function<void(Core&)>;
 struct Rendezvous {
   std::function<Region(Core&)> offer;
   std::function<void(Core&, const Region&)> accept;
+  bool orders_memory = true;  // False if it is only a check, which the chip does not run.
 };
 
 using Action = std::variant<Step, Rendezvous, std::shared_ptr<const Collective>>;

@@ -5,16 +5,24 @@
 #include <mutex>
 #include <utility>
 
+#include "errors.h"
+
 namespace jax_nki {
 
 void Segment::Add(int64_t core, int64_t begin, int64_t end) {
   if (begin == end) return;
-  Span* last = spans.empty() ? nullptr : &spans.back();
-  if (last && last->core == core && last->begin == begin && last->end == end) {
-    ++last->repeat;
-  } else {
-    spans.push_back({core, begin, end, 1});
+  std::vector<Span>& own = spans[core];
+  if (!own.empty() && own.back().end == begin) {
+    own.back().end = end;
+    return;
   }
+  // The last span has stopped growing, and may turn out to repeat the one before it.
+  if (const size_t n = own.size();
+      n > 1 && own[n - 2].begin == own[n - 1].begin && own[n - 2].end == own[n - 1].end) {
+    ++own[n - 2].repeat;
+    own.pop_back();
+  }
+  own.push_back({core, begin, end, 1});
 }
 
 namespace journal {
@@ -34,13 +42,21 @@ struct Journal {
 // Never destroyed, since XLA's threads may outlive static destructors.
 Journal& shared = *new Journal;
 
+std::string OnDevice(int64_t device, const std::string& message) {
+  return Concat(message, " (on device ", device, ")");
+}
+
 }  // namespace
 
-void RecordFault(const std::string& message) {
+void PrintFault(int64_t device, const std::string& message) {
+  std::fprintf(stderr, "jax_nki: %s\n", OnDevice(device, message).c_str());
+}
+
+void RecordFault(int64_t device, const std::string& message) {
   const std::lock_guard lock(shared.mutex);
   if (shared.faults.size() == kMaxFaults) return;
-  shared.faults.push_back(message);
-  std::fprintf(stderr, "jax_nki: %s\n", message.c_str());
+  shared.faults.push_back(OnDevice(device, message));
+  PrintFault(device, message);
 }
 
 std::vector<std::string> TakeFaults() {
@@ -56,9 +72,11 @@ void RecordSegment(const Segment& segment) {
   const std::lock_guard lock(shared.mutex);
   std::vector<int64_t>& out = shared.segments;
   out.insert(out.end(), {segment.call, segment.digest, segment.device, segment.skipped_hbm_bytes,
-                         segment.sent_bytes, static_cast<int64_t>(segment.spans.size())});
-  for (const Span& span : segment.spans) {
-    out.insert(out.end(), {span.core, span.begin, span.end, span.repeat});
+                         segment.sent_bytes,
+                         static_cast<int64_t>(segment.spans[0].size() + segment.spans[1].size())});
+  for (const std::vector<Span>& spans : segment.spans) {
+    for (const Span& span : spans)
+      out.insert(out.end(), {span.core, span.begin, span.end, span.repeat});
   }
 }
 

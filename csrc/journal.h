@@ -2,6 +2,7 @@
 // instructions ran. Results never depend on any of it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -20,15 +21,17 @@ struct Segment {
   int64_t device = 0;
   int64_t skipped_hbm_bytes = 0;
   int64_t sent_bytes = 0;
-  std::vector<Span> spans;
+  std::array<std::vector<Span>, 2> spans;  // By core, since the two take turns within a loop.
 
   void Add(int64_t core, int64_t begin, int64_t end);
 };
 
 namespace journal {
 
+void PrintFault(int64_t device, const std::string& message);
+
 // Prints the message, and keeps it for TakeFaults.
-void RecordFault(const std::string& message);
+void RecordFault(int64_t device, const std::string& message);
 std::vector<std::string> TakeFaults();
 
 int64_t NewCall();

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "errors.h"
+#include "interrupts.h"
 #include "journal.h"
 
 namespace jax_nki {
@@ -19,6 +20,9 @@ struct State {
   int64_t pending;
   int64_t sender;  // The core whose collective is pending.
   int64_t has_received_poison;
+  int64_t collectives;  // How many this lane has been through.
+  Trial trial;
+  Interruption interruption;
   CoreState cores[kMaxCores];
 };
 
@@ -60,8 +64,13 @@ State& CheckedState(const Program& program, const Call& call, int64_t lanes) {
             size, " bytes, too few for its lanes of ", each);
   }
   State& state = *reinterpret_cast<State*>(call.workspace.data);
-  if (call.command == Command::kStart) {
-    state = {program.digest, journal::NewCall(), 0, kFinished, 0, false, {}};
+  if (call.order.command == Command::kStart) {
+    state = {};
+    state.digest = program.digest;
+    state.call = journal::NewCall();
+    state.pending = kFinished;
+    state.trial = call.order.trial;
+    state.interruption = Interruption::FromNow();
   }
   const int64_t cores = program.cores.size();
   bool is_sound = state.digest == program.digest && 0 <= state.lane && state.lane < lanes &&
@@ -83,15 +92,18 @@ class Machine {
     device_.registers = reinterpret_cast<int64_t*>(call.workspace.data + sizeof(State));
     device_.rank_answers = call.rank_answers;
     for (size_t i = 0; i < program.cores.size(); ++i) cores_.emplace_back(device_, state_.cores[i]);
-    if (journal::IsRecording())
+    device_.trial = state_.trial;
+    if (journal::IsRecording() && !is_trial()) {
       segment_ = Segment{state_.call, program.digest, call.device, 0, 0, {}};
+    }
   }
 
   Status Run() {
     try {
-      Obey(call_.command);
+      Obey(call_.order.command);
     } catch (const std::bad_alloc&) {
-      Stop("it ran out of memory; use smaller tiles");
+      device_.races = {};
+      Stop("it ran out of the host's memory; use smaller tensors, or copy them in pieces");
     } catch (const std::exception& error) {
       Stop(error.what());
     }
@@ -101,10 +113,14 @@ class Machine {
       segment_->skipped_hbm_bytes = device_.skipped_hbm_bytes;
       journal::RecordSegment(*segment_);
     }
-    return {static_cast<int32_t>(state_.pending), static_cast<int32_t>(state_.lane)};
+    const Op* pending = state_.pending >= 0 ? Next(state_.sender) : nullptr;
+    return {static_cast<int32_t>(state_.pending), static_cast<int32_t>(state_.lane),
+            static_cast<int32_t>(pending ? pending->location - program_.locations.data() : -1)};
   }
 
  private:
+  bool is_trial() const { return state_.trial.fill != 0; }
+
   void Obey(Command command) {
     if (command == Command::kStart) {
       BeginLane(0);
@@ -115,17 +131,35 @@ class Machine {
     PointAtLane();
     const Collective& collective = CollectiveAt(state_.sender);
     if (command == Command::kWait) return Send(state_.sender);
-    if (command == Command::kAbandon) {
-      Throw<Fault>(
-          "ranks disagree on which collective comes next, which would hang a chip: this one "
-          "waits here for a rank that has finished or waits elsewhere; give the ranks of a "
-          "group the same trip counts and branches around their collectives");
-    }
+    if (command == Command::kAbandon) Abandon(call_.order.absent_rank, call_.order.absent);
     Receive(collective);
+  }
+
+  [[noreturn]] void Abandon(int64_t rank, const Status& status) const {
+    std::string doing = "has finished";
+    if (static_cast<size_t>(status.location) < program_.locations.size()) {
+      doing = Concat("waits at ", Describe(program_.locations[status.location]));
+      if (status.lane != state_.lane) doing += Concat(" in lane ", status.lane);
+    }
+    Throw<Fault>(
+        "ranks disagree on which collective comes next, which would hang a chip: this one "
+        "waits here, in its collective number ",
+        state_.collectives + 1, ", for rank ", rank, ", which ", doing,
+        "; give the ranks of a group the same trip counts and "
+        "branches around their collectives");
+  }
+
+  // Called wherever the program goes back, so nothing runs for long without it.
+  void Poll() {
+    constexpr int64_t kJumpsBetweenListens = 1 << 16;
+    if (jumps_++ % kJumpsBetweenListens == 0) Interruption::Listen();
+    if (state_.interruption.IsDue(call_.run)) Throw<Fault>("it was interrupted");
+    if (jumps_ > call_.max_jumps) Throw<Fault>("it has looped more than it may");
   }
 
   void BeginLane(int64_t lane) {
     state_.lane = lane;
+    state_.collectives = 0;
     for (int i = 0; i < kMaxCores; ++i) state_.cores[i].BeginLane(i);
     std::fill_n(device_.registers, program_.register_count, 0);
     PointAtLane();
@@ -145,11 +179,17 @@ class Machine {
     while (true) {
       for (size_t i = 0; i < cores_.size(); ++i) RunUntilBlocked(i);
       const Op* meeting = Meeting();
-      if (meeting && std::holds_alternative<Rendezvous>(meeting->action)) {
+      const Rendezvous* rendezvous = meeting ? std::get_if<Rendezvous>(&meeting->action) : nullptr;
+      if (rendezvous == nullptr || rendezvous->orders_memory) {
+        current_ = nullptr;  // A race names its own two lines.
+        device_.races.Synchronize();
+      }
+      if (rendezvous) {
         Meet();
       } else if (meeting) {
         return Send(0);
       } else if (state_.lane + 1 < lanes_) {
+        Poll();
         BeginLane(state_.lane + 1);
       } else {
         state_.pending = kFinished;
@@ -171,6 +211,7 @@ class Machine {
       if (pc != following) {
         if (segment_) segment_->Add(i, begin, following);
         begin = pc;
+        if (pc < following) Poll();
       }
     }
     if (segment_) segment_->Add(i, begin, pc);
@@ -198,7 +239,7 @@ class Machine {
                       : "has finished";
     Throw<Fault>("core ", first ? 0 : 1, " waits here, but the other ", other,
                  ", which would hang a chip; give both cores the same barriers and collectives, "
-                 "and the same trip counts around them");
+                 "in the same order and in the same loops");
   }
 
   void Meet() {
@@ -240,16 +281,25 @@ class Machine {
       }
       Pass(core);
     }
+    ++state_.collectives;
     Advance();
   }
 
-  void Stop(std::string_view problem) {
+  void Report(std::string_view problem) {
+    // Whatever else goes wrong then, such as poison from a rank that stopped first, follows from
+    // it.
+    const bool is_interrupted = state_.interruption.IsDue(call_.run);
     std::string message = Concat("kernel '", program_.name, "'");
     if (current_) message += Concat(" at ", Describe(*current_->location));
-    message += Concat(": ", problem);
+    message += Concat(": ", is_interrupted ? "it was interrupted" : problem);
     if (lanes_ > 1) message += Concat(" (in lane ", state_.lane, " of vmap)");
     if (call_.faults_raise) throw Fault(message);
-    journal::RecordFault(Concat(message, " (on device ", call_.device, ")"));
+    // Python raises KeyboardInterrupt, so a later check_faults has nothing to add.
+    (is_interrupted ? journal::PrintFault : journal::RecordFault)(call_.device, message);
+  }
+
+  void Stop(std::string_view problem) {
+    if (!is_trial()) Report(problem);
     state_.pending = kStopped;
     for (size_t i = 0; i < call_.buffers.size(); ++i) {
       const DType& dtype = *program_.buffers[i].dtype;
@@ -272,6 +322,7 @@ class Machine {
   std::vector<Core> cores_;
   const Op* current_ = nullptr;  // The one to blame for a fault.
   std::optional<Segment> segment_;
+  int64_t jumps_ = 0;
 };
 
 }  // namespace

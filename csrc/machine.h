@@ -9,7 +9,7 @@
 
 namespace jax_nki {
 
-// These two match `jax_nki/backends/cpu/calls.py`.
+// These match `jax_nki/backends/cpu/calls.py`.
 enum class Command : int32_t {
   kStart,
   kReceive,        // The inbox holds what the pending collective was waiting for.
@@ -24,18 +24,29 @@ enum Pending : int32_t { kFinished = -1, kStopped = -2 };
 struct Status {
   int32_t pending;
   int32_t lane;
+  int32_t location;  // Of the pending collective, in Program::locations.
+};
+
+// A command, with what it needs.
+struct Order {
+  Command command;
+  Trial trial;          // For kStart.
+  int32_t absent_rank;  // For kAbandon: one that will never come, and what it is doing instead.
+  Status absent;
 };
 
 struct Call {
-  Command command;
+  Order order = {};
   std::vector<Bytes> buffers;  // As in Program::buffers, with all their lanes.
-  Bytes workspace, inbox, outbox;
+  Bytes workspace = {}, inbox = {}, outbox = {};
   std::vector<int32_t> rank_answers;
   std::vector<int64_t> lane_shape;
   std::vector<int64_t> lane_strides;  // For each input, for each dimension of `lane_shape`.
-  int64_t device;
-  // Under `shard_map`, a device that raised would leave the others waiting for it.
-  bool faults_raise;
+  int64_t device = 0;
+  int64_t run = 0;  // See Interruption::IsDue.
+  // Among several devices, one that raised would leave the others waiting for it.
+  bool faults_raise = true;
+  int64_t max_jumps = INT64_MAX;  // Backward ones, before the next collective.
 };
 
 int64_t WorkspaceBytes(const Program& program);

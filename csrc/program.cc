@@ -11,11 +11,23 @@ namespace jax_nki {
 namespace {
 
 constexpr std::string_view kMagic = "JNKI";
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;
+
+// These are stated in `docs/faults.md`. The recorder's own limits are lower.
+constexpr int64_t kMaxProgramBytes = int64_t{1} << 30;
+constexpr int64_t kMaxInstructions = int64_t{1} << 23;  // On each core.
+constexpr int64_t kMaxMemory = int64_t{1}
+                               << 40;  // Of one buffer, in bytes, or one view, in elements.
 constexpr int kMaxNesting = 16;
+
 constexpr size_t kCachedPrograms = 64;
 
 enum Tag { kNone, kInteger, kFloat, kText, kRegister, kView, kList, kTagCount };
+
+int64_t AtMost(int64_t limit, int64_t count, std::string_view things) {
+  Require(count <= limit, "it has ", count, " ", things, ", but the limit is ", limit);
+  return count;
+}
 
 class Decoder {
  public:
@@ -31,8 +43,8 @@ class Decoder {
     for (int64_t length : lengths) strings_.push_back(Take(length));
 
     program_.name = Text();
-    program_.arena_bytes = Extent();
-    program_.buffers = Table([&] { return Buffer{Extent(), &Type(), Flag()}; });
+    program_.arena_bytes = Memory();
+    program_.buffers = Table([&] { return Buffer{Memory(), &Type(), Flag()}; });
     program_.input_count = InRange(0, program_.buffers.size());
     for (size_t i = program_.input_count; i < program_.buffers.size(); ++i) {
       Require(program_.buffers[i].is_result, "an output is not a result");
@@ -80,6 +92,7 @@ class Decoder {
   }
 
   int64_t Extent() { return InRange(0, kMaxExtent); }
+  int64_t Memory() { return AtMost(kMaxMemory, Extent(), "bytes in one buffer"); }
   int64_t Offset() { return InRange(-kMaxExtent, kMaxExtent); }
   int64_t Count() { return InRange(0, rest_.size()); }  // Every entry takes a byte at least.
   bool Flag() { return InRange(0, 1); }
@@ -126,7 +139,10 @@ class Decoder {
   }
 
   std::shared_ptr<const Layout> NextLayout() {
-    return std::make_shared<Layout>(Table([&] { return Dim{Extent(), Offset()}; }));
+    auto layout = std::make_shared<Layout>(Table([&] { return Dim{Extent(), Offset()}; }));
+    const int64_t size = AtMost(kMaxMemory, layout->whole.size(), "elements in one view");
+    program_.largest_view = std::max(program_.largest_view, size);
+    return layout;
   }
 
   Opcode NextOpcode() {
@@ -135,7 +151,7 @@ class Decoder {
   }
 
   std::vector<Op> NextCore() {
-    Arguments args = {{}, std::nullopt, Count()};
+    Arguments args = {{}, std::nullopt, AtMost(kMaxInstructions, Extent(), "instructions")};
     std::vector<Op> ops;
     while (static_cast<int64_t>(ops.size()) < args.code_size) {
       const Opcode& opcode = EntryOf(opcodes_);
@@ -218,6 +234,7 @@ class Decoder {
 Program::Program(std::string_view encoded) : bytes(encoded) { Decoder(*this).Decode(); }
 
 std::shared_ptr<const Program> LoadProgram(std::string_view encoded) {
+  AtMost(kMaxProgramBytes, encoded.size(), "bytes");
   // Never destroyed, since XLA's threads may outlive static destructors.
   static auto& mutex = *new std::mutex;
   static auto& recent = *new std::list<std::shared_ptr<const Program>>;

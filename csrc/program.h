@@ -44,6 +44,7 @@ struct Program {
   int64_t arena_bytes = 0;
   int64_t register_count = 0;
   int64_t input_count = 0;
+  int64_t largest_view = 0;     // In elements.
   std::vector<Buffer> buffers;  // The inputs, then the outputs that are not inputs.
   std::vector<Tensor> tensors;
   std::vector<Location> locations;

@@ -29,9 +29,9 @@ def record_fault(message: str) -> None:
 def check_faults() -> None:
     """Waits for pending work, then raises and clears any recorded run-time fault.
 
-    Under `shard_map` a faulting kernel cannot raise: the other devices would wait for it in their
-    next collective until XLA ended the process. It fills its outputs with NaN, prints its
-    message, and leaves the fault for this function.
+    Under `shard_map`, or a `jit` over several devices, a faulting kernel cannot raise: the other
+    devices would wait for it in their next collective until XLA ended the process. It fills its
+    outputs with NaN, prints its message, and leaves the fault for this function.
 
     Raises:
       RuntimeError: With each fault's kernel, file, line and values. It is also a `KernelError`.
@@ -51,7 +51,8 @@ def wait_for_devices() -> None:
         clean.submit(_wait).result()
 
 
-_increment = jax.jit(lambda x: x + 1)
+# XLA would run a cheaper computation at once, ahead of the queue.
+_marker = jax.jit(lambda x: x + jax.lax.iota(np.int32, 4096))
 
 
 def _wait() -> None:
@@ -62,4 +63,4 @@ def _wait() -> None:
     # XLA runs each device's own work in order, and so too all the work that spans devices.
     everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
     places = [everywhere, *devices]
-    jax.block_until_ready([_increment(jax.device_put(np.int32(0), place)) for place in places])
+    jax.block_until_ready([_marker(jax.device_put(np.int32(0), place)) for place in places])

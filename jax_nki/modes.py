@@ -29,6 +29,9 @@ class Mode:
     chip: str | None = None
     lnc: int | None = None
     collectives: str = "nki"
+    check_uninitialized: bool = False
+    check_races: bool = False
+    max_trips: int | None = None
 
     @property
     def target(self) -> Target:
@@ -86,22 +89,56 @@ def check_lnc(lnc: object, chip: str | None = None) -> None:
 
 
 @contextlib.contextmanager
-def simulate(*, ring_seed: int | None = None) -> Iterator[None]:
+def simulate(
+    *,
+    ring_seed: int | None = None,
+    check_uninitialized: bool = False,
+    check_races: bool = False,
+    max_trips: int | None = None,
+) -> Iterator[None]:
     """On CPU, runs every op's NKI kernel on the executor, instead of its JAX reference.
 
     `JAX_NKI_SIMULATE=1` does the same for a whole process. Leaving the block waits for pending
-    work and raises any run-time fault, as `check_faults` does.
+    work and raises any run-time fault, as `check_faults` does. The options also hold for a
+    `profile` inside the block.
 
     Args:
       ring_seed: Shuffles the order of every ring, differently for each channel, as the Neuron
         runtime may. By default each rank sends to the next in its group.
+      check_uninitialized: Makes it a fault for an output to depend on memory that nothing wrote.
+        Each kernel then runs three times.
+      check_races: Makes it a fault for one core to write shared HBM that the other reads, or
+        writes differently, with no barrier, `sendrecv` or collective in between.
+      max_trips: Makes it a fault for an on-chip loop to take more trips than this.
     """
     if ring_seed is not None and not isinstance(ring_seed, numbers.Integral):
         raise TypeError(f"ring_seed is {ring_seed!r}; pass an int, or None for rings in order")
     seed = None if ring_seed is None else int(ring_seed)
-    with _settings(dataclasses.replace(_settings.value, simulate=True, ring_seed=seed)):
+    for name, flag in (("check_uninitialized", check_uninitialized), ("check_races", check_races)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}; pass True or False")
+    mode = dataclasses.replace(
+        _settings.value,
+        simulate=True,
+        ring_seed=seed,
+        check_uninitialized=check_uninitialized,
+        check_races=check_races,
+        max_trips=_as_trip_limit(max_trips),
+    )
+    with _settings(mode):
         yield
     check_faults()
+
+
+def _as_trip_limit(max_trips: object) -> int | None:
+    if max_trips is None:
+        return None
+    problem = f"max_trips is {max_trips!r}; pass an int from 0 to 2**63 - 1, or None for no limit"
+    if isinstance(max_trips, bool) or not isinstance(max_trips, numbers.Integral):
+        raise TypeError(problem)
+    if not 0 <= int(max_trips) < 2**63:
+        raise ValueError(problem)
+    return int(max_trips)
 
 
 def target(

@@ -32,6 +32,8 @@ class Specialization:
       out_shape: The results' types, if declared. The kernel is then recorded only when needed.
       is_generated: Whether AWS's compiler must be given the printed program, because the function
         is not plain NKI or because AWS's cache, which ignores globals, could be stale.
+      leaves_rows_undefined: Whether its outputs are by design partly unwritten, which exempts it
+        from `simulate`'s `check_uninitialized`.
     """
 
     name: str
@@ -44,6 +46,7 @@ class Specialization:
     reference: Callable[..., Any] | None = None
     out_shape: Any = None
     is_generated: bool = False
+    leaves_rows_undefined: bool = False
 
     def __repr__(self) -> str:
         return self.name

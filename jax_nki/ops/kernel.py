@@ -119,10 +119,26 @@ def _with_own_copies(
     return operands, Lanes(lanes.shape, tuple(mapped))
 
 
-def _on_cpu(*operands: Any, kernel: Specialization, lanes: Lanes, mode: Mode, **_: Any) -> Any:
+def _on_cpu(
+    is_alone: bool, *operands: Any, kernel: Specialization, lanes: Lanes, mode: Mode, **_: Any
+) -> Any:
     copies, lanes = _with_own_copies(kernel, operands, lanes)
-    world = World.current()
-    return cpu.run(kernel.program, copies, lanes=lanes, world=world, ring_seed=mode.ring_seed)
+    uninitialized = mode.check_uninitialized and not kernel.leaves_rows_undefined
+    return cpu.run(
+        kernel.program,
+        copies,
+        lanes=lanes,
+        world=World.current(),
+        ring_seed=mode.ring_seed,
+        checks=cpu.Checks(uninitialized, mode.check_races, mode.max_trips),
+        faults_raise=is_alone,
+    )
+
+
+def _is_alone(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether no other device could be left waiting in a collective, were this one to raise."""
+    devices = getattr(ctx.module_context.axis_context, "num_devices", None)
+    return devices == 1 and not World.current().manual
 
 
 def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> Any:
@@ -163,7 +179,7 @@ def _choose(
     if platform == "cpu":
         if kernel.has_out_shape:
             _check_declared_axes(kernel, ctx.avals_out)
-        return _on_cpu
+        return functools.partial(_on_cpu, _is_alone(ctx))
     if platform != "neuron":
         raise NotImplementedError(
             f"kernel '{kernel.name}' runs on Neuron and on CPU, not on {platform}; pass "

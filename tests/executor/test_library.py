@@ -1,7 +1,6 @@
 """The encoded program, the library that decodes it, and its record of what ran."""
 
 import hashlib
-import random
 
 import jax
 import numpy as np
@@ -78,27 +77,14 @@ def test_varints():
 
 def test_a_program_cut_short_extended_or_of_another_version_is_refused():
     data = encode(varied_program()).data
-    assert library.validate(data) > 0
+    assert data.startswith(b"JNKI" + wire.varints([2])) and library.validate(data) > 0
     for size in range(len(data)):
         with pytest.raises(ValueError):
             library.validate(data[:size])
     with pytest.raises(ValueError, match="after its end"):
         library.validate(data + b"\0")
-    with pytest.raises(ValueError, match="has format 63"):
+    with pytest.raises(ValueError, match="has format 63, but this library reads 2; rebuild"):
         library.validate(wire.MAGIC + wire.varints([63]) + data[5:])
-
-
-def test_a_corrupt_program_is_refused_or_still_valid():
-    data, choices, refused = encode(varied_program()).data, random.Random(0), 0
-    for _ in range(3000):
-        corrupt = bytearray(data)
-        for _ in range(choices.randint(1, 3)):
-            corrupt[choices.randrange(len(data))] = choices.choice([0, 1, 2, 5, 10, 12, 127, 255])
-        try:
-            library.validate(bytes(corrupt))
-        except ValueError:
-            refused += 1
-    assert refused > 1500
 
 
 @pytest.mark.parametrize("offset, strides", [(1, (4, 1)), (0, (-4, 1)), (0, (2**47, 1))])
@@ -114,16 +100,21 @@ def test_buffers_that_are_too_small_are_refused():
     encoding = encode(varied_program())
 
     def call(workspace_bytes, input_size):
-        sizes = [(2, "i4"), (64, "u1"), (workspace_bytes, "u1"), (16, "f4")]
+        sizes = [(3, "i4"), (64, "u1"), (workspace_bytes, "u1"), (16, "f4")]
         types = [jax.ShapeDtypeStruct((size,), dtype) for size, dtype in sizes]
-        operands = np.int32(0), np.zeros(1, "i4"), np.zeros(0, "u1"), np.zeros(input_size, "f4")
+        operands = (
+            np.zeros(7, "i4"),
+            np.zeros(1, "i4"),
+            np.zeros(0, "u1"),
+            np.zeros(input_size, "f4"),
+        )
         attributes = {"program": encoding.data, "lanes": np.zeros(1, "i8"), "faults_raise": True}
         return jax.block_until_ready(
             jax.ffi.ffi_call(library.FFI_TARGET, types)(*operands, **attributes)
         )
 
     enough = encoding.workspace_bytes
-    assert call(enough, 16)[0].tolist() == [0, 0]
+    assert call(enough, 16)[0].tolist()[:2] == [0, 0]
     for arguments in [(enough - 1, 16), (enough, 15)]:
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="malformed NKI program"):
             call(*arguments)

@@ -2,5 +2,6 @@
 
 from jax_nki.backends.cpu.calls import run
 from jax_nki.backends.cpu.journal import Run, recorded_runs, take_faults
+from jax_nki.backends.cpu.probes import Checks
 
-__all__ = ["Run", "recorded_runs", "run", "take_faults"]
+__all__ = ["Checks", "Run", "recorded_runs", "run", "take_faults"]

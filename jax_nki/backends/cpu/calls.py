@@ -18,9 +18,10 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nki.backends.cpu import library
-from jax_nki.backends.cpu.encoding import encode
+from jax_nki.backends.cpu import library, trials
+from jax_nki.backends.cpu.encoding import Encoding, encode
 from jax_nki.backends.cpu.exchanges import count_ranks, own_rank
+from jax_nki.backends.cpu.probes import Checks
 from jax_nki.backends.world import World
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.program import Program
@@ -40,10 +41,22 @@ class _Command(enum.IntEnum):
     ABANDON = 4
 
 
+def _order(
+    command: ArrayLike,
+    *,
+    trial: Sequence[ArrayLike] = (0, 0),
+    absent: Sequence[ArrayLike] = (0, 0, 0, 0),
+) -> ArrayLike:
+    """An `Order` of `csrc/machine.h`."""
+    fields = [command, *trial, *absent]
+    is_static = all(isinstance(field, int) for field in fields)
+    return np.array(fields, np.int32) if is_static else jnp.array(fields, np.int32)
+
+
 class _Pause(NamedTuple):
     """The results of one call."""
 
-    status: jax.Array  # The exchange that this rank waits for, and in which lane.
+    status: jax.Array  # The exchange that this rank waits for, in which lane, and at which line.
     outbox: jax.Array
     workspace: jax.Array
     written: list[jax.Array]
@@ -56,25 +69,51 @@ def run(
     lanes: Lanes,
     world: World,
     ring_seed: int | None,
+    checks: Checks,
+    faults_raise: bool,
 ) -> list[jax.Array]:
     """Runs `program` once for each lane, and returns its outputs, each led by `lanes.shape`.
 
-    A fault raises, unless `world` has manual axes; then it is kept for `take_faults`.
+    Without `faults_raise`, a fault poisons the outputs and is kept for `take_faults`.
     """
-    runner = _Runner(program, operands, lanes, world, ring_seed)
-    pause = runner.start()
-    schedule = runner.encoding.schedule
-    if schedule is None:
-        pause = runner.serve_by_agreement(pause)
-    elif schedule:
-        pause = runner.serve_in_order(pause, schedule)
 
-    written = iter(pause.written)
-    arrays = {
-        buffer.tensor.id: next(written) if buffer.is_result else _every_lane(operands[i], i, lanes)
-        for i, buffer in enumerate(runner.encoding.buffers)
-    }
-    return [_as_output(arrays[view.tensor.id], view, lanes) for view in program.outputs]
+    def execute(encoding: Encoding, order: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
+        """The outputs, and whether there was a fault."""
+        pause = _Runner(encoding, operands, lanes, world, ring_seed, faults_raise).run(order)
+        written = iter(pause.written)
+        arrays = {
+            each.tensor.id: next(written) if each.is_result else _every_lane(operands[i], i, lanes)
+            for i, each in enumerate(encoding.buffers)
+        }
+        outputs = [_as_output(arrays[view.tensor.id], view, lanes) for view in program.outputs]
+        return outputs, pause.status[0] == _STOPPED
+
+    real = encode(program, checks._replace(uninitialized=False))
+    outputs, stopped = execute(real, _order(_Command.START))
+    if not checks.uninitialized or not outputs:
+        return outputs
+    for_trials = encode(program, checks._replace(races=False))
+    if not for_trials.sources:
+        return outputs
+
+    def any_rank(flag: jax.Array) -> jax.Array:
+        is_alone = not program.communicates or count_ranks(world) == 1
+        return flag if is_alone else lax.all_gather(flag, world.manual).any()
+
+    def trial(fill: ArrayLike, sources: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
+        others, stopped = execute(for_trials, _order(_Command.START, trial=(fill, sources)))
+        return others, ~any_rank(stopped)
+
+    return trials.checked(
+        program,
+        outputs,
+        ~any_rank(stopped),
+        trial,
+        for_trials.sources,
+        faults_raise=faults_raise,
+        any_rank=any_rank,
+        zero=0 * own_rank(world),
+    )
 
 
 def _every_lane(operand: jax.Array, i: int, lanes: Lanes) -> jax.Array:
@@ -94,20 +133,21 @@ def _as_output(array: jax.Array, view: View, lanes: Lanes) -> jax.Array:
 class _Runner:
     def __init__(
         self,
-        program: Program,
+        encoding: Encoding,
         operands: Sequence[jax.Array],
         lanes: Lanes,
         world: World,
         ring_seed: int | None,
+        faults_raise: bool,
     ) -> None:
-        self.encoding = encoding = encode(program)
+        self.encoding = encoding
         self._operands, self._lanes, self._world = list(operands), lanes, world
-        self._ring_seed = ring_seed
+        self._ring_seed, self._faults_raise = ring_seed, faults_raise
         # Where each result comes from among the executor's buffers, which begin with the inputs.
         self._written = [i for i, buffer in enumerate(encoding.buffers) if buffer.is_result]
         outbox_bytes = max((each.outbox_offsets[-1] for each in encoding.exchanges), default=0)
         self._types = [
-            jax.ShapeDtypeStruct((2,), np.int32),
+            jax.ShapeDtypeStruct((3,), np.int32),
             jax.ShapeDtypeStruct((outbox_bytes,), np.uint8),
             jax.ShapeDtypeStruct((encoding.workspace_bytes,), np.uint8),
             *(self._result_type(i) for i in self._written),
@@ -117,17 +157,21 @@ class _Runner:
             answers = [query.answers(world, ring_seed) for query in encoding.rank_queries]
             self._rank_answers = jnp.asarray(np.array(answers, np.int32).T)[own_rank(world)]
 
-    def start(self) -> _Pause:
-        return self._call(np.int32(_Command.START), np.zeros(0, np.uint8), self._operands)
+    def run(self, start: ArrayLike) -> _Pause:
+        pause = self._call(start, np.zeros(0, np.uint8), self._operands)
+        schedule = self.encoding.schedule
+        if schedule is None:
+            return self._serve_by_agreement(pause)
+        return self._serve_in_order(pause, schedule) if schedule else pause
 
-    def serve_in_order(self, pause: _Pause, schedule: list[int]) -> _Pause:
+    def _serve_in_order(self, pause: _Pause, schedule: list[int]) -> _Pause:
         """Every rank goes through the same exchanges, even one that has faulted."""
 
         def serve(turn: jax.Array, pause: _Pause) -> _Pause:
             exchange: ArrayLike = schedule[0]
             if len(self.encoding.exchanges) > 1:
                 exchange = jnp.asarray(np.array(schedule, np.int32))[turn % len(schedule)]
-            return self._resume(pause, np.int32(_Command.RECEIVE), exchange)
+            return self._resume(pause, _order(_Command.RECEIVE), exchange)
 
         # A `fori_loop` would become a scan, which `jax.disable_jit` unrolls.
         return lax.while_loop(
@@ -136,7 +180,7 @@ class _Runner:
             (jnp.int32(0), pause),
         )[1]
 
-    def serve_by_agreement(self, pause: _Pause) -> _Pause:
+    def _serve_by_agreement(self, pause: _Pause) -> _Pause:
         """Each round, the ranks tell one another what they wait for, and all choose alike."""
         world = self._world
         parties = np.array([each.parties(world) for each in self.encoding.exchanges], np.int32)
@@ -148,8 +192,8 @@ class _Runner:
 
         def serve(state: tuple[jax.Array, _Pause]) -> tuple[jax.Array, _Pause]:
             statuses, pause = state
-            exchange, commands = _agree(statuses, parties)
-            return poll(self._resume(pause, commands[own_rank(world)], exchange))
+            exchange, order = _agree(statuses, parties, own_rank(world))
+            return poll(self._resume(pause, order, exchange))
 
         return lax.while_loop(lambda state: state[0][:, 0].max() >= 0, serve, poll(pause))[1]
 
@@ -159,7 +203,7 @@ class _Runner:
         buffer = self.encoding.buffers[i]
         return jax.ShapeDtypeStruct(self._lanes.shape + buffer.shape, buffer.dtype.storage)
 
-    def _resume(self, pause: _Pause, command: ArrayLike, exchange: ArrayLike) -> _Pause:
+    def _resume(self, pause: _Pause, order: ArrayLike, exchange: ArrayLike) -> _Pause:
         exchanges = self.encoding.exchanges
         size = max(each.inbox_offsets[-1] for each in exchanges)
         moves = [
@@ -172,17 +216,17 @@ class _Runner:
         arrays = dict(enumerate(self._operands)) | dict(
             zip(self._written, pause.written, strict=True)
         )
-        return self._call(command, move(pause.outbox), list(arrays.values()), pause.workspace)
+        return self._call(order, move(pause.outbox), list(arrays.values()), pause.workspace)
 
     def _call(
         self,
-        command: ArrayLike,
+        order: ArrayLike,
         inbox: ArrayLike,
         arrays: list[jax.Array],
         workspace: jax.Array | None = None,
     ) -> _Pause:
         """`arrays` are the executor's buffers; at the start, only the inputs exist."""
-        operands = [command, self._rank_answers, inbox]
+        operands = [order, self._rank_answers, inbox]
         results = enumerate(self._written, _Pause._fields.index("written"))
         aliases = {len(operands) + i: result for result, i in results if i < len(arrays)}
         operands += arrays
@@ -196,13 +240,15 @@ class _Runner:
             *operands,
             program=self.encoding.data,
             lanes=np.array([len(lanes.shape), *lanes.shape, *strides], np.int64),
-            faults_raise=not self._world.manual,
+            faults_raise=self._faults_raise,
         )
         return _Pause(status, outbox, workspace, written)
 
 
-def _agree(statuses: jax.Array, parties: np.ndarray) -> tuple[jax.Array, jax.Array]:
-    """The exchange to carry out next, and each rank's command.
+def _agree(
+    statuses: jax.Array, parties: np.ndarray, rank: jax.Array
+) -> tuple[jax.Array, ArrayLike]:
+    """The exchange to carry out next, and this rank's order.
 
     A rank is ready when each of its party waits for the same exchange in the same lane, or has
     faulted and will send poison. If ranks are waiting and none is ready, none ever will be.
@@ -211,10 +257,12 @@ def _agree(statuses: jax.Array, parties: np.ndarray) -> tuple[jax.Array, jax.Arr
     labels = jnp.asarray(parties)[jnp.maximum(pending, 0)]
     needs = labels == jnp.diagonal(labels)[:, None]  # Whether rank i needs rank j.
     stopped = (pending == _STOPPED)[None, :]
-    agrees = (statuses[:, None] == statuses[None, :]).all(-1)
-    ready = (pending >= 0) & (~needs | agrees | stopped).all(1)
+    agrees = (statuses[:, None, :2] == statuses[None, :, :2]).all(-1)
+    misses = needs & ~agrees & ~stopped
+    ready = (pending >= 0) & ~misses.any(1)
     exchange = jnp.where(ready, pending, -1).max()
     receive = jnp.where((needs & stopped).any(1), _Command.RECEIVE_POISON, _Command.RECEIVE)
     otherwise = jnp.where(exchange < 0, _Command.ABANDON, _Command.WAIT)
     commands = jnp.where(ready & (pending == exchange), receive, otherwise)
-    return exchange, commands.astype(np.int32)
+    absent = misses[rank].argmax()
+    return exchange, _order(commands[rank], absent=(absent, *statuses[absent]))

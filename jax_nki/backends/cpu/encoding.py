@@ -12,6 +12,7 @@ from typing import Any
 
 from jax_nki.backends.cpu import library, wire
 from jax_nki.backends.cpu.exchanges import Exchange, Leg, RankQuery
+from jax_nki.backends.cpu.probes import Checks, Probes
 from jax_nki.backends.cpu.storage import Buffer, Storage, plan
 from jax_nki.backends.cpu.wire import Op, Table
 from jax_nki.ir import dtypes, liveness
@@ -30,6 +31,7 @@ from jax_nki.ir.transfers import Transfer
 from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 
 _NOWHERE = Location("<start of the kernel>", 0)
+_NO_CHECKS = Checks()
 
 
 @dataclasses.dataclass
@@ -40,6 +42,7 @@ class Encoding:
       instructions: For each core, what each of the executor's ops stands for, if anything.
       exchanges: The distinct movements of data, by the numbers that the executor reports.
       schedule: The exchanges that one lane goes through, unless run-time values decide that.
+      sources: For a trial, what each source of uninitialised memory is.
     """
 
     program: weakref.ref[Program]
@@ -50,6 +53,7 @@ class Encoding:
     exchanges: list[Exchange]
     schedule: list[int] | None
     rank_queries: list[RankQuery]
+    sources: list[str]
 
     @functools.cached_property
     def workspace_bytes(self) -> int:
@@ -61,33 +65,40 @@ class Encoding:
             raise KernelError(problem, program.name if program else None) from None
 
 
-_ENCODINGS: dict[int, Encoding] = {}
+_ENCODINGS: dict[int, dict[Checks, Encoding]] = {}
 # Each of these lists gains every program that is encoded, and so keeps it alive.
 keepers: dict[int, list[Program]] = {}
 
 
-def encode(program: Program) -> Encoding:
+def encode(program: Program, checks: Checks = _NO_CHECKS) -> Encoding:
     """The same `Encoding` for as long as `program` lives."""
     key = id(program)
     if key not in _ENCODINGS:
-        _ENCODINGS[key] = _encode(program)
+        _ENCODINGS[key] = {}
         weakref.finalize(program, _ENCODINGS.pop, key, None)
         for keeper in list(keepers.values()):
             keeper.append(program)
-    return _ENCODINGS[key]
+    if checks not in _ENCODINGS[key]:
+        _ENCODINGS[key][checks] = _encode(program, Probes(program, checks))
+    return _ENCODINGS[key][checks]
+
+
+def encodings(program: Program) -> list[Encoding]:
+    """Every `Encoding` that has been made of `program`."""
+    return list(_ENCODINGS[id(program)].values())
 
 
 def live_programs() -> Iterator[Program]:
     """Every program that has been encoded and is still in use."""
-    programs = (encoding.program() for encoding in _ENCODINGS.copy().values())
+    programs = (x.program() for each in _ENCODINGS.copy().values() for x in each.copy().values())
     return (program for program in programs if program is not None)
 
 
-def _encode(program: Program) -> Encoding:
+def _encode(program: Program, probes: Probes) -> Encoding:
     lifetimes = [liveness.lifetimes(block) for block in program.cores]
     storage = plan(program, lifetimes)
     shared = _Numbering()
-    cores = [_Core(shared, storage, lives) for lives in lifetimes]
+    cores = [_Core(i, shared, storage, lives, probes) for i, lives in enumerate(lifetimes)]
     for tensor in storage.lasting:  # The first core runs first.
         cores[0].initialize(tensor, _NOWHERE)
     for core, block in zip(cores, program.cores, strict=True):
@@ -102,6 +113,7 @@ def _encode(program: Program) -> Encoding:
         list(shared.exchanges),
         None if any(core.has_dynamic_collective for core in cores) else _schedule(cores),
         list(shared.rank_queries),
+        list(probes.sources),
     )
 
 
@@ -127,13 +139,18 @@ class _Core:
     """Flattens one core's block. The ops that are not NKI calls are in `control.cc`."""
 
     def __init__(
-        self, numbering: _Numbering, storage: Storage, lifetimes: dict[int, liveness.Lifetime]
+        self,
+        index: int,
+        numbering: _Numbering,
+        storage: Storage,
+        lifetimes: dict[int, liveness.Lifetime],
+        probes: Probes,
     ) -> None:
         self.ops: list[Op] = []
         self.instructions: list[Instruction | None] = []
         self.collectives: list[dict[str, Any]] = []
         self.has_dynamic_collective = False
-        self._numbering = numbering
+        self._index, self._numbering, self._probes = index, numbering, probes
         self._position = -1
         self._fresh: dict[int, list[Tensor]] = collections.defaultdict(list)
         self._accumulators: dict[int, list[Tensor]] = collections.defaultdict(list)
@@ -149,6 +166,8 @@ class _Core:
         if tensor.constant is not None:
             dst = View(tensor, dtypes.uint8, 0, (tensor.nbytes,), (1,))
             self._emit("fill_constant", at, dst=dst, bytes=tensor.constant)
+        elif tensor.nbytes and self._probes.checks.uninitialized:
+            self._emit("fill_for_trial", at, dst=_flat(tensor), source=self._probes.source(tensor))
         elif tensor.nbytes:
             self._emit("fill_fresh", at, dst=_flat(tensor))
 
@@ -162,8 +181,7 @@ class _Core:
                 self._emit("start_accumulation", at, dst=_flat(tensor))
             match statement:
                 case Instruction():
-                    self.ops.append(self._call(statement))
-                    self.instructions.append(statement)
+                    self._instruction(statement)
                 case NoReorder():
                     self.block(statement.body)
                 case ForLoop():
@@ -179,6 +197,35 @@ class _Core:
         self.instructions.append(None)
         return arguments
 
+    def _instruction(self, call: Instruction) -> None:
+        if self._probes.checks.uninitialized and call.spec.name == "device_print":
+            return
+        self._note(call, of_writes=False)
+        self.ops.append(self._call(call))
+        self.instructions.append(call)
+        self._note(call, of_writes=True)
+
+    def _note(self, call: Instruction, *, of_writes: bool) -> None:
+        for op in self._probes.notes(self._index, call, of_writes=of_writes):
+            self._emit(op.name, op.location, **op.arguments)
+
+    def _compare_cores(self, name: str, at: Location, **arguments: Any) -> None:
+        if self._probes.compares_cores:
+            self._emit(name, at, **arguments)
+
+    def _trip_counter(self, at: Location, owner: Register, is_needed: bool) -> Register | None:
+        if not is_needed and self._probes.checks.max_trips is None:
+            return None
+        trips = Register(-1 - owner.id, dtypes.int64, RegisterKind.VIRTUAL)
+        self._emit("register_move", at, dst=trips, src=0)
+        return trips
+
+    def _trip(self, loop: ForLoop | WhileLoop, trips: Register | None) -> None:
+        if trips is not None:
+            limit = self._probes.checks.max_trips
+            self._emit("count_trip", loop.location, trips=trips, limit=limit)
+        self._dynamic(loop.body)
+
     def _dynamic(self, block: Block) -> None:
         before = len(self.collectives)
         self.block(block)
@@ -187,25 +234,31 @@ class _Core:
     def _for(self, loop: ForLoop) -> None:
         at, index = loop.location, loop.index
         limit = Register(-1 - index.id, dtypes.int64, RegisterKind.SCALAR)
+        trips = self._trip_counter(at, index, is_needed=False)
+        self._compare_cores("loop_entry", at, lower=loop.lower, upper=loop.upper, step=loop.step)
         head = self._emit(
             "for_begin", at, index=index, limit=limit, lower=loop.lower, upper=loop.upper
         )
         body = len(self.ops)
-        self._dynamic(loop.body)
+        self._trip(loop, trips)
         self._emit("for_next", at, index=index, limit=limit, step=loop.step, body=body)
         head["exit"] = len(self.ops)
 
     def _while(self, loop: WhileLoop) -> None:
         at, condition = loop.location, loop.condition
         self._emit("register_move", at, dst=condition, src=loop.initial)
+        trips = self._trip_counter(at, condition, is_needed=self._probes.compares_cores)
+        self._compare_cores("loop_test", at, condition=condition, trips=trips)
         head = self._emit("jump_if_zero", at, condition=condition)
         body = len(self.ops)
-        self._dynamic(loop.body)
+        self._trip(loop, trips)
         self._emit("register_move", at, dst=condition, src=loop.following)
+        self._compare_cores("loop_test", at, condition=condition, trips=trips)
         self._emit("while_next", at, condition=condition, body=body)
         head["target"] = len(self.ops)
 
     def _if(self, branch: IfElse) -> None:
+        self._compare_cores("branch_test", branch.location, condition=branch.condition)
         head = self._emit("jump_if_zero", branch.location, condition=branch.condition)
         self._dynamic(branch.then)
         middle = self._emit("jump", branch.location)

@@ -21,7 +21,7 @@ class Run:
     """One call of a kernel on one device, over all its lanes.
 
     Attributes:
-      spans: The order of execution, a row `(core, begin, end, repeat)` for each time that a core
+      spans: Each core's order of execution, a row `(core, begin, end, repeat)` for each time it
         ran `code(core)[begin:end]`, `repeat` times over.
       skipped_hbm_bytes: What DMA did not read or write because of `oob_mode.skip`.
       sent_bytes: What its collectives sent, counting once a collective that the cores share.
@@ -51,7 +51,7 @@ class Run:
 
 
 def take_faults() -> list[str]:
-    """Returns and clears the faults that kernels under `shard_map` have recorded."""
+    """Returns and clears the faults that kernels on a mesh have recorded."""
     return [fault.decode(errors="replace") for fault in library.take_faults()]
 
 
@@ -85,7 +85,9 @@ def _distribute(keep_recording: bool) -> None:
 
 def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
     """Joins the segments into which collectives cut each call."""
-    by_digest = {encoding.encode(program).digest: program for program in programs}
+    by_digest = {
+        x.digest: (program, x) for program in programs for x in encoding.encodings(program)
+    }
     calls: dict[tuple[int, int, int], list[tuple[np.ndarray, int, int]]] = {}
     while len(words):
         call, digest, device, skipped, sent, count = words[:6].tolist()
@@ -95,4 +97,17 @@ def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
         if digest in by_digest:  # Otherwise it was lowered by another process, and exported.
             pieces, skips, sends = zip(*segments, strict=True)
             order = np.concatenate(pieces).reshape(-1, 4)
-            yield Run(by_digest[digest], device, order, sum(skips), sum(sends))
+            program, ran = by_digest[digest]
+            _renumber(order, ran, encoding.encode(program))
+            yield Run(program, device, order, sum(skips), sum(sends))
+
+
+def _renumber(spans: np.ndarray, ran: encoding.Encoding, plain: encoding.Encoding) -> None:
+    """Makes spans of code that had checks added into spans of the plain code."""
+    if ran is plain:
+        return
+    for core, (old, new) in enumerate(zip(ran.instructions, plain.instructions, strict=True)):
+        calls_before = np.cumsum([0, *(each is not None for each in old)])
+        places = np.flatnonzero([*(each is not None for each in new), True])
+        own = spans[:, 0] == core
+        spans[own, 1:3] = places[calls_before[spans[own, 1:3]]]

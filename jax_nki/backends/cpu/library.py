@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 FFI_TARGET = "jax_nki_execute"
-PATH = Path(__file__).with_name("libexecutor.so")
+REPORT_TARGET = "jax_nki_report"
+# `make sanitize` builds a library of its own, and names it in this variable.
+PATH = Path(os.environ.get("JAX_NKI_EXECUTOR") or Path(__file__).with_name("libexecutor.so"))
 
 _Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _PARAMETERS: dict[str, list[type]] = {
     "jax_nki_initialize": [ctypes.c_void_p],
     "jax_nki_validate": [ctypes.c_char_p, ctypes.c_size_t],
+    "jax_nki_rehearse": [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int64],
     "jax_nki_take_faults": [],
     "jax_nki_take_segments": [ctypes.c_bool],
 }
@@ -38,6 +42,15 @@ def validate(encoded: bytes) -> int:
       ValueError: The program is malformed.
     """
     return _call(_load().functions, "jax_nki_validate", encoded, len(encoded))[0]
+
+
+def rehearse(encoded: bytes, budget: int) -> None:
+    """Decodes a program and runs it briefly on zeros, without XLA, as fuzzing needs.
+
+    Raises:
+      ValueError: The program is malformed, faults, or has a buffer or operand over `budget`.
+    """
+    _call(_load().functions, "jax_nki_rehearse", encoded, len(encoded), budget)
 
 
 def take_faults() -> list[bytes]:
@@ -72,8 +85,9 @@ def _load() -> _Library:
         function = getattr(functions, name)
         function.argtypes, function.restype = [_Sink, *parameters], ctypes.c_int64
     _, (level,) = _call(functions, "jax_nki_initialize", _sgemm())
-    handler = jax.ffi.pycapsule(getattr(functions, FFI_TARGET))
-    jax.ffi.register_ffi_target(FFI_TARGET, handler, platform="cpu")
+    for name in (FFI_TARGET, REPORT_TARGET):
+        handler = jax.ffi.pycapsule(getattr(functions, name))
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
     return _Library(functions, level.decode())
 
 

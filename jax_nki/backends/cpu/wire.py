@@ -33,7 +33,7 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.values import Register, Shape, View
 
 MAGIC = b"JNKI"
-VERSION = 1
+VERSION = 2
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -52,7 +52,7 @@ _NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = map(int, Tag)
 
 
 class Op(NamedTuple):
-    """A call of the function of this name in `csrc/instructions/`."""
+    """A call of the function of this name in `csrc/instructions/` or `csrc/probes.cc`."""
 
     name: str
     location: Location

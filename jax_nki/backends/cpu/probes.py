@@ -1,0 +1,110 @@
+"""The run-time checks that are added to a program's code. Their ops are in `csrc/probes.cc`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from jax_nki.backends.cpu.wire import Op, Table
+from jax_nki.ir.enums import SHARED_HBM, oob_mode
+from jax_nki.ir.kinds import Access
+from jax_nki.ir.program import Allocate, Block, Instruction, NoReorder, Program
+from jax_nki.ir.values import Tensor, View
+
+
+class Checks(NamedTuple):
+    """The optional checks, as `simulate` describes them."""
+
+    uninitialized: bool = False
+    races: bool = False
+    max_trips: int | None = None
+
+
+class Probes:
+    """What one encoding of a program checks.
+
+    With `checks.uninitialized` it is for the trials of `trials.py`, and not for a real run.
+
+    Attributes:
+      sources: Numbers the descriptions of the tensors that start out uninitialised.
+    """
+
+    def __init__(self, program: Program, checks: Checks) -> None:
+        self._program = program
+        self.checks = checks
+        self.sources: Table[str] = Table()
+        # Cores whose loops and branches do not pair up are a matter for the recorder's checks.
+        outlines = [_outline(block) for block in program.cores]
+        self.compares_cores = len(outlines) == 2 and outlines[0] == outlines[1]
+        self._granules = _granules(program) if checks.races and len(outlines) == 2 else {}
+
+    def source(self, tensor: Tensor) -> int:
+        return self.sources[self._allocations.get(tensor.id, str(tensor))]
+
+    @functools.cached_property
+    def _allocations(self) -> dict[int, str]:
+        return allocations(self._program)
+
+    def notes(self, core: int, call: Instruction, *, of_writes: bool) -> Iterator[Op]:
+        """The ops that tell the race detector what `call` reads, or what it writes."""
+        if not self._granules:
+            return
+        for view, access in _shared_operands(call):
+            tensor = view.tensor
+            if tensor.id in self._granules and (access is not Access.READ) == of_writes:
+                arguments = {
+                    "view": view,
+                    "skips": call.arguments.get("oob_mode") is oob_mode.skip,
+                    "core": core,
+                    "is_write": of_writes,
+                    "line": str(call.location),
+                    "key": tensor.id,
+                    "granule": self._granules[tensor.id],
+                    "tensor": str(tensor),
+                    "shape": tensor.shape,
+                    "itemsize": tensor.dtype.itemsize,
+                }
+                yield Op("note_access", call.location, arguments)
+
+
+def allocations(program: Program) -> dict[int, str]:
+    """By id, each tensor that the kernel allocates and where, as a message shows them."""
+    return {
+        each.tensor.id: f"{each.tensor}, allocated at {each.location}"
+        for each in program.statements()
+        if isinstance(each, Allocate)
+    }
+
+
+def _outline(block: Block) -> list[Hashable]:
+    """The nesting of a block's loops and branches."""
+    outline: list[Hashable] = []
+    for statement in block:
+        if isinstance(statement, NoReorder):
+            outline += _outline(statement.body)
+        elif statement.blocks:
+            outline.append((type(statement), *(tuple(_outline(each)) for each in statement.blocks)))
+    return outline
+
+
+def _shared_operands(call: Instruction) -> Iterator[tuple[View, Access]]:
+    """Those in shared HBM, unless the cores meet at `call`."""
+    if call.spec.transfers is None and call.spec.name != "core_barrier":
+        for _, kind, view in call.spec.operands(call.arguments):
+            if view.space is SHARED_HBM:
+                yield view, kind.access
+
+
+def _granules(program: Program) -> dict[int, int]:
+    """For each shared tensor that is written, the bytes that are only ever touched together."""
+    granules: dict[int, int] = {}
+    written = set()
+    for call in program.instructions():
+        for view, access in _shared_operands(call):
+            key = view.tensor.id
+            granules[key] = math.gcd(granules.get(key, 4), view.dtype.itemsize)
+            if access is not Access.READ:
+                written.add(key)
+    return {key: granule for key, granule in granules.items() if key in written}

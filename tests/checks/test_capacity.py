@@ -62,6 +62,18 @@ def test_tiles_that_take_turns_fit_unless_a_dynamic_loop_holds_them():
     assert str(caught.value.location) == marked_line(turns)
 
 
+def test_a_loop_that_fits_only_if_its_small_tiles_take_turns_is_a_hazard():
+    def kernel(at_once):
+        for _ in nl.dynamic_range(2):
+            for _ in range(60 // at_once):
+                together(*(tile(8) for _ in range(at_once)))
+
+    (message,) = warnings_of(lambda: kernel(20))
+    assert "dynamic loop" in message and "60 x float32" in message
+    with pytest.raises(KernelError, match=r"(?s)dynamic loop.*30 x float32"):
+        recorded(lambda: kernel(30))
+
+
 def test_a_small_overflow_spills_and_a_large_one_is_refused():
     def live(count):
         return lambda: together(*(tile(32) for _ in range(count)))
@@ -110,8 +122,12 @@ def test_psum_is_counted_in_banks_where_tiles_cannot_share_one():
     recorded(live(8, 2))
     recorded(live(16, 1))
     for kib in (2, 1.25):
-        with pytest.raises(KernelError, match=r"\(9 banks\).*\(8 banks\)"):
-            recorded(live(9, kib))
+        (message,) = warnings_of(live(9, kib))
+        assert "(9 banks)" in message and "will spill" in message
+        with pytest.raises(KernelError, match=r"\(13 banks\).*\(8 banks\)"):
+            recorded(live(13, kib))
+    with pytest.raises(KernelError, match="split it"):
+        recorded(live(1, 17))
 
 
 def test_psum_tiles_made_in_a_loop_take_turns():

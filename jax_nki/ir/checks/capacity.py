@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +17,17 @@ from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import Located, forbidden, hazard, meaningless
+from jax_nki.ir.findings import Finding, Located, forbidden, hazard, meaningless
 from jax_nki.ir.liveness import Lifetime
-from jax_nki.ir.program import Block, Instruction, Program, walk
+from jax_nki.ir.program import Block, Program, walk
 from jax_nki.ir.values import Tensor
 
-# Outside dynamic loops AWS's compiler spills what does not fit, and AWS's Mamba tutorial runs a
-# kernel that needs 1.17 times the SBUF. Up to this multiple, an overflow of SBUF is only a warning.
-SPILLABLE = 1.25
+# AWS's compiler spills what does not fit, and kernels that AWS runs need 1.17 times the SBUF and
+# 1.5 times the PSUM. Up to these multiples of the capacity, an overflow is only a warning.
+SPILLABLE = {SBUF: 1.25, PSUM: 1.5}
+# AWS documents that all a dynamic loop's tiles are live throughout it, yet its mixture-of-experts
+# kernel fits only if the small tiles made in the body take turns. Relying on that is a warning.
+SMALL_TILE_BYTES = 16 << 10
 _TILES_LISTED = 8
 
 
@@ -67,48 +70,48 @@ class _Memory:
             if left + tile.partition_bytes > self.size or (tile.address and outside):
                 yield forbidden(self._too_large(tile)), self._lines()[life.allocated]
                 return
-        spans = [self._span(life) for life in lives]
+        spans = [self._span(life, 0) for life in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
         if _fullest(spans, at_most)[0] > self.size:
-            yield from self._overflow(spans)
+            lenient = [self._span(life, SMALL_TILE_BYTES) for life in lives]
+            findings = itertools.chain(
+                self._unspillable(lenient, forbidden),
+                self._spilling(lenient),
+                self._unspillable(spans, hazard),
+            )
+            yield from itertools.islice(findings, 1)
 
-    def _span(self, life: Lifetime) -> _Span:
-        # AWS's kernels make many short-lived PSUM tiles in a loop's body, as its guides advise.
-        if self.space is PSUM and life.is_in_body:
+    def _span(self, life: Lifetime, small: int) -> _Span:
+        """In a loop's body, PSUM tiles take turns, and so do SBUF tiles of under `small` bytes."""
+        if life.is_in_body and (self.space is PSUM or life.tensor.partition_bytes < small):
             return _Span(life, life.first_use, life.last_use)
         return _Span(life, life.first, life.last)
 
-    def _overflow(self, spans: Sequence[_Span]) -> Located:
-        statements = list(walk(self.block))
-        for at, tiles, holder in self._unspillable(spans):
-            if (needed := self._needed(tiles)) > self.size:
-                remedy = "use smaller tiles"
-                if not isinstance(statements[at], Instruction):
-                    remedy += ", or allocate fewer and reuse them"
-                message = self._message(f"the tiles {holder}", needed, tiles, remedy)
-                yield forbidden(message), statements[at].location
-                return
+    def _spilling(self, spans: Sequence[_Span]) -> Located:
         needed, at, tiles = self._worst(spans)
         if needed > self.size:
             remedy = "use smaller tiles, or finish with some before starting on others"
-            severity = forbidden
-            if self.space is SBUF and needed <= self.size * SPILLABLE:
+            severity: Callable[[str], Finding] = forbidden
+            if needed <= self.size * SPILLABLE[self.space]:
                 severity = hazard
                 remedy = "AWS's compiler will spill some, which is slow, so " + remedy
             message = self._message("the tiles live here", needed, tiles, remedy)
-            yield severity(message), statements[at].location
+            yield severity(message), self._lines()[at]
 
-    def _unspillable(self, spans: Sequence[_Span]) -> Iterator[tuple[int, list[Lifetime], str]]:
+    def _unspillable(self, spans: Sequence[_Span], severity: Callable[[str], Finding]) -> Located:
         """The tiles that must be on chip together: a dynamic loop's, and an instruction's."""
         by_id = {span.life.tensor.id: span for span in spans}
         for start, end, touched in liveness.steps(self.block):
-            used = [by_id[key] for key in touched if key in by_id]
-            if start == end:
-                yield start, [span.life for span in used], "of this one instruction"
-            elif used:
-                holder = "that this dynamic loop touches, which are live throughout it,"
-                inside = [_Span(life, max(a, start), min(b, end)) for life, a, b in used]
-                yield start, self._worst(inside)[2], holder
+            used = [by_id[key] for key in sorted(touched) if key in by_id]
+            subject, remedy = "the tiles of this one instruction", "use smaller tiles"
+            tiles = [span.life for span in used]
+            if start < end:
+                used = [x for x in used if self.space is SBUF or not x.life.is_in_body]
+                subject = "the tiles that this dynamic loop touches, live throughout it,"
+                remedy += ", or allocate fewer and reuse them"
+                tiles = self._worst([_Span(x, max(a, start), min(b, end)) for x, a, b in used])[2]
+            if (needed := self._needed(tiles)) > self.size:
+                yield severity(self._message(subject, needed, tiles, remedy)), self._lines()[start]
 
     def _worst(self, spans: Sequence[_Span]) -> tuple[int, int, list[Lifetime]]:
         """The bytes needed, the position and the tiles, at the fullest point."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import os
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -47,6 +48,9 @@ def is_recording() -> bool:
 
 def user_location() -> Location:
     """The innermost line on the stack that is not part of the language itself."""
+    recorder: Recorder | None = getattr(_active, "recorder", None)
+    if recorder is not None and recorder.location is not None:
+        return recorder.location
     frame: FrameType = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_OUR_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back
@@ -70,6 +74,7 @@ class Recorder:
       rewritten: See `Program`.
       unfinished: Calls that still await their other half, by what to say if none comes.
       accepted: The hazards not to warn of. A generated kernel adds those that it cannot avoid.
+      location: If set, the line to blame instead of the caller's: a generated kernel's source.
     """
 
     def __init__(self, name: str, target: Target, check: Check) -> None:
@@ -82,6 +87,8 @@ class Recorder:
         self.unfinished: dict[str, list[Location]] = {}
         self.needs_nki_08: dict[str, Location] = {}
         self.accepted: set[Topic] = set()
+        self.location: Location | None = None
+        self._suffix = ""
         self._counts: dict[type, int] = collections.defaultdict(int)
         self._ids = itertools.count()
         self._in_scope: dict[int, Tensor | Register] = {}
@@ -111,6 +118,7 @@ class Recorder:
         address: tuple[int, int] | None = None,
         constant: bytes | None = None,
     ) -> Tensor:
+        name = name and name + self._suffix
         if space is SHARED_HBM:
             # The cores share a buffer when they make the same allocation for the same time.
             key = (shape, dtype, name, constant)
@@ -125,6 +133,15 @@ class Recorder:
         self.declare(tensor)
         self.append(Allocate(user_location(), tensor))
         return tensor
+
+    @contextlib.contextmanager
+    def inlining(self, suffix: str, check: Check) -> Iterator[None]:
+        """For recording another kernel, already checked as `check` says, adding to its names."""
+        outer = self.location, self._suffix, self.check
+        self.location, self._suffix = None, self._suffix + suffix
+        self.check = self.check if check == "error" else "off"
+        yield
+        self.location, self._suffix, self.check = outer
 
     def new_register(self, dtype: DType, kind: RegisterKind) -> Register:
         return Register(next(self._ids), dtype, kind)
@@ -159,6 +176,8 @@ class Recorder:
     def emit(self, spec: Spec, /, *args: Any, **kwargs: Any) -> Instruction:
         """Checks and records one call of an instruction."""
         arguments = spec.bind(args, kwargs)
+        if self._suffix and arguments.get("name"):
+            arguments["name"] += self._suffix
         instruction = Instruction(user_location(), spec, arguments)
         for name, _, view in spec.operands(arguments):
             if view.index is not None or not self.is_in_scope(view.tensor):

@@ -1,0 +1,1 @@
+"""Arrays and their operations, spelled in the graph's nodes. Nothing here knows of jaxprs."""

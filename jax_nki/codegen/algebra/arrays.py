@@ -1,0 +1,271 @@
+"""`Array`: an n-dimensional array held in a matrix, and the changes of layout that it needs.
+
+Broadcasting, transposing and most reshaping only relabel axes. Elements move when an operation
+asks for particular axes in the rows and columns, and then they stay on the chip if they fit there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from jax_nki.codegen.algebra import matrices, values
+from jax_nki.codegen.algebra.values import Value
+from jax_nki.codegen.graph import Dims, Frame, Kind, Node, block_height, footprint
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import DType
+
+Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+
+# A matrix of more bytes a partition than this is expected to live in HBM.
+LARGE = 64 << 10
+_LONG_VECTOR = 16 << 10
+_FEW_PARTITIONS = 32
+_FEW_REPEATS = 16
+
+
+class Array(NamedTuple):
+    """An array whose elements, with its axes in `order`, are those of `node`, row by row.
+
+    It is constant along the axes that `order` leaves out, as it does all those of size 1. The
+    node's rows need not end where an axis does.
+    """
+
+    shape: Shape
+    node: Node
+    order: Axes = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def axes(self) -> Axes:
+        """Those longer than 1."""
+        return long_axes(self.shape)
+
+    def extent(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def stride(self, axis: int) -> int:
+        """How far one step along `axis` moves among the node's elements."""
+        return self.extent(self.order[self.order.index(axis) + 1 :]) if axis in self.order else 0
+
+    def dims(self, axes: Iterable[int]) -> Dims:
+        return tuple((self.shape[axis], self.stride(axis)) for axis in axes)
+
+    def split(self) -> tuple[Axes, Axes]:
+        """The axes in the node's rows and columns or, if it divides an axis, the usual ones."""
+        for at in range(len(self.order) + 1):
+            if self.extent(self.order[:at]) == self.node.rows:
+                return self.order[:at], self.order[at:]
+        return usual_split(self.order)
+
+    def grouped(self, leading: int) -> Node:
+        """The node with this many of its axes in the rows."""
+        rows = self.extent(self.order[:leading])
+        return matrices.regroup(self.node, (rows, self.node.size // rows))
+
+
+def long_axes(shape: Shape) -> Axes:
+    return tuple(axis for axis, size in enumerate(shape) if size > 1)
+
+
+def without(axes: Iterable[int], dropped: Iterable[int]) -> Axes:
+    dropped = set(dropped)
+    return tuple(axis for axis in axes if axis not in dropped)
+
+
+def usual_split(order: Axes) -> tuple[Axes, Axes]:
+    """The last axis goes in the columns, but a vector is a column, as the tensor engine wants."""
+    return (order[:-1], order[-1:]) if len(order) > 1 else (order, ())
+
+
+def usual_frame(shape: Shape) -> Frame:
+    rows, columns = (math.prod(shape[a] for a in axes) for axes in usual_split(long_axes(shape)))
+    if columns == 1 and rows > _LONG_VECTOR:  # DMA is quicker with rows of many elements.
+        widths = range(min(rows // PARTITIONS, 2048), 0, -1)
+        columns = next(width for width in widths if rows % width == 0)
+        return rows // columns, columns
+    return rows, columns
+
+
+def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:
+    """The array in `node`, whose axes are by default in their own order."""
+    if node.is_constant:
+        return Array(shape, matrices.fill(node.params[0], node.dtype))
+    order = long_axes(shape) if order is None else tuple(a for a in order if shape[a] > 1)
+    return Array(shape, node, order)
+
+
+def stored(shape: Shape, node: Node) -> Array:
+    """The array whose elements lie in order in `node`, in HBM."""
+    return of(shape, matrices.splice([(node, 0, node.size)], usual_frame(shape)))
+
+
+def full(shape: Shape, value: float, dtype: DType) -> Array:
+    return Array(shape, values.constant(value, dtype).node)
+
+
+def iota(shape: Shape, axis: int) -> Array:
+    if shape[axis] == 1:
+        return Array(shape, matrices.fill(0, values.int32))
+    frame = usual_frame((shape[axis],))
+    return Array(shape, matrices.iota(frame, frame[1], 1), (axis,))
+
+
+def relabel(x: Array, shape: Shape, new_axes: Sequence[int] | dict[int, int]) -> Array:
+    """`x` with each axis `a` as `new_axes[a]` of `shape`, and broadcast along the rest."""
+    return Array(shape, x.node, tuple(new_axes[axis] for axis in x.order))
+
+
+def broadcast(x: Array, shape: Shape) -> Array:
+    """For a scalar, or an array of the same rank."""
+    return Array(shape, x.node, x.order)
+
+
+def transpose(x: Array, permutation: Sequence[int]) -> Array:
+    shape = tuple(x.shape[axis] for axis in permutation)
+    return relabel(x, shape, {old: new for new, old in enumerate(permutation)})
+
+
+def reshape(x: Array, shape: Sequence[int]) -> Array:
+    shape = tuple(shape)
+    if not x.order:
+        return Array(shape, x.node)
+    becomes: dict[Axes, Axes] = {}  # The shortest runs of axes that hold the same elements.
+    old, new = list(x.axes), list(long_axes(shape))
+    while old:
+        before, after = [old.pop(0)], [new.pop(0)]
+        while (have := x.extent(before)) != (want := math.prod(shape[axis] for axis in after)):
+            before.append(old.pop(0)) if have < want else after.append(new.pop(0))
+        becomes[tuple(before)] = tuple(after)
+    run_of = {axis: run for run in becomes for axis in run}
+    runs = list(dict.fromkeys(run_of[axis] for axis in x.order))
+    order = sum(runs, ())
+    node = x.node if order == x.order else _reorder(x, *usual_split(order))
+    return of(shape, node, sum((becomes[run] for run in runs), ()))
+
+
+def arrange(x: Array, rows: Axes, columns: Axes) -> Node:
+    """`x` as an operand of an elementwise node with these axes: no larger than it must be."""
+    if x.node.is_constant:
+        return x.node
+    if not set(columns) & set(x.order):
+        columns = ()
+    if not rows or set(rows) & set(x.order):
+        return _reorder(x, rows, columns)
+    height = block_height(x.extent(rows))
+    if matrices.is_in_hbm(x.node) and columns[-1:] == x.order[-1:]:
+        return matrices.window(x.node, 0, ((height, 0),), x.dims(columns))
+    column = _reorder(x, columns, ())
+    return matrices.transpose(matrices.broadcast(column, (column.rows, height)))
+
+
+def matrix(x: Array, rows: Axes, columns: Axes) -> Node:
+    """`x` with these axes in the rows and columns. It must be constant along the others."""
+    rows, columns = (tuple(a for a in axes if x.shape[a] > 1) for axes in (rows, columns))
+    return matrices.broadcast(arrange(x, rows, columns), (x.extent(rows), x.extent(columns)))
+
+
+def in_order(x: Array, order: Axes | None = None, frame: Frame | None = None) -> Node:
+    """A matrix of the elements of `x` with its axes in `order`, by default their own."""
+    order = x.axes if order is None else order
+    if not x.order:
+        frame = frame or usual_frame(tuple(x.shape[axis] for axis in order))
+        return matrices.broadcast(_spread(x.node, frame), frame)
+    node = x.node
+    if x.order != order:
+        like = x._replace(order=order)
+        splits = [
+            at for at in range(len(order) + 1) if frame and like.extent(order[:at]) == frame[0]
+        ]
+        node = matrix(
+            x, *((order[: splits[0]], order[splits[0] :]) if splits else usual_split(order))
+        )
+    return matrices.regroup(node, frame or node.frame)
+
+
+def _spread(scalar: Node, frame: Frame) -> Node:
+    return arrange(Array(frame, scalar), (0,) if frame[0] > 1 else (), ())
+
+
+def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
+    """Moves the elements by regrouping, transposing, and walking the columns in any order."""
+    order, frame = rows + columns, (x.extent(rows), x.extent(columns))
+    if order == x.order:
+        return matrices.regroup(x.node, frame)
+    repeats = frame[0] * frame[1] // x.node.size
+    keeps_runs = order[-1:] == x.order[-1:]
+    if keeps_runs and matrices.is_in_hbm(x.node):
+        return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
+    if rows and order[-len(x.order) :] == x.order and repeats <= _FEW_REPEATS:
+        return matrices.splice([(x.node, 0, x.node.size)] * repeats, frame)
+    leading = _leading_axes(x, rows, order)
+    rest = without(order, leading)
+    passing = (x.extent(leading), x.extent(rest))
+    is_awkward = keeps_runs or min(passing) < _FEW_PARTITIONS
+    if is_awkward and x.node.kind is not Kind.IOTA and footprint(passing, x.dtype) > LARGE:
+        return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
+    node = matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
+    if leading + rest == order:
+        return matrices.regroup(node, frame)
+    return _reorder(Array(x.shape, matrices.transpose(node), rest + leading), rows, columns)
+
+
+def _leading_axes(x: Array, rows: Axes, order: Axes) -> Axes:
+    """The axes of `x` to keep in the rows while the others are put in order."""
+    shared = 0
+    while shared < min(len(rows), len(x.order)) and rows[shared] == x.order[shared]:
+        shared += 1
+    if shared or not rows:
+        return rows[:shared]
+    before = x.order[: x.order.index(order[0])] if order[0] in x.order else x.order
+    present, _ = x.split()
+    return present if 0 < len(present) <= len(before) else before
+
+
+def elementwise(
+    function: Callable[..., Value], *operands: Array, split: tuple[Axes, Axes] | None = None
+) -> Array:
+    """Applies `function` to operands that broadcast together.
+
+    The layout is `split` if given, and otherwise that of the full operand that changes most often.
+    """
+    shape = max((x.shape for x in operands), key=len)
+    if any(x.shape not in ((), shape) for x in operands):
+        shape = tuple(map(max, zip(*(x.shape for x in operands if x.shape), strict=True)))
+    arrays = [broadcast(x, shape) for x in operands]
+    axes = {axis for x in arrays for axis in x.order}
+    whole = [x for x in arrays if len(x.order) == len(axes)]
+    leader = max(whole, key=_claim, default=None)
+    if leader and not split and all(len(x.order) in (0, len(axes)) for x in arrays):
+        order, frame = leader.order, leader.node.frame
+        nodes = [in_order(x, order, frame) if x.order else _spread(x.node, frame) for x in arrays]
+    else:
+        split = split or (leader.split() if leader else usual_split(tuple(sorted(axes))))
+        rows, columns = (tuple(axis for axis in each if axis in axes) for each in split)
+        order, frame = rows + columns, (arrays[0].extent(rows), arrays[0].extent(columns))
+        nodes = [arrange(x, rows, columns) for x in arrays]
+    result = function(*map(Value, nodes)).node
+    return of(shape, result if result.is_constant else matrices.broadcast(result, frame), order)
+
+
+def _claim(x: Array) -> tuple[int, bool, int]:
+    can_move_freely = x.node.kind is Kind.IOTA
+    return x.node.scope.depth, not can_move_freely, -footprint(x.node.frame, x.dtype)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    """The chip's cast, which rounds."""
+    return elementwise(lambda value: value.to(dtype), x)
+
+
+def where(predicate: Array, on_true: Array, on_false: Array) -> Array:
+    return elementwise(values.select, predicate, on_true, on_false)

@@ -1,0 +1,1 @@
+"""Records a schedule as NKI calls."""

@@ -1,0 +1,258 @@
+"""The compiler's own form of a program: a graph of operations on matrices.
+
+A matrix's rows are dealt over the partitions in blocks, and its columns lie along the free
+dimension. Nodes are shared when equal, and each belongs to the outermost loop that can hold it, so
+building the graph also removes common subexpressions and hoists loop invariants.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.errors import Location
+
+Frame = tuple[int, int]  # Rows and columns.
+Dims = tuple[tuple[int, int], ...]  # A strided walk: (count, stride), outermost first.
+Bounds = tuple[int, int]  # The lowest and highest value of an integer, both included.
+
+
+class Kind(enum.Enum):
+    """What a node computes. Comments give its operands, then its parameters.
+
+    Elementwise nodes broadcast an operand that has one column, or only one block of the rows.
+    """
+
+    # Elementwise.
+    FILL = enum.auto()  # ; value, sign
+    IOTA = enum.auto()  # ; step between rows, step between columns
+    COPY = enum.auto()  # x; It casts through float32, rounding, if the dtypes differ.
+    BITCAST = enum.auto()  # x
+    BINARY = enum.auto()  # x, y; operator, whether in exact integers
+    SCALAR = enum.auto()  # x; one or two of (operator, constant, reversed, sign)
+    UNARY = enum.auto()  # x; an activation, or "reciprocal"
+    SELECT = enum.auto()  # predicate, on true, on false
+    # Made tile by tile, from any part of their operands.
+    COLUMNS = enum.auto()  # *parts, side by side; for each, (offset, dims) over its columns
+    WINDOW = enum.auto()  # x in HBM, [run-time offset]; offset, row dims, column dims
+    # Accumulated tile by tile.
+    REDUCE_COLUMNS = enum.auto()  # x; operator, whether in exact integers
+    REDUCE_BLOCKS = enum.auto()  # x; the same. One block of rows is left.
+    # Each a step of its own.
+    SPLICE = enum.auto()  # *parts, end to end in row-major order; for each, (start, length)
+    TRANSPOSE = enum.auto()  # x
+    MATMUL = enum.auto()  # [k, batch * m], [k, batch * n]; batch
+    SCAN = enum.auto()  # x; operator, identity
+    TAKE = enum.auto()  # x, for each row the columns to take
+    GATHER_ROWS = enum.auto()  # x in HBM, a column of row numbers
+    SCATTER_ROWS = enum.auto()  # x in HBM, rows, a column of row numbers
+    UPDATE_WINDOW = enum.auto()  # x in HBM, update, [run-time offset]; as WINDOW
+    INPUT = enum.auto()  # ; position
+    CONSTANT = enum.auto()  # ; bytes
+    RANK_ENTRY = enum.auto()  # a table in HBM with an entry for each rank
+    CALL = enum.auto()  # *inputs in HBM; kernel
+    LOOP = enum.auto()  # ; Loop
+    # Given their values by a CALL or a LOOP.
+    RETURNED = enum.auto()  # call; position
+    CARRY = enum.auto()  # ; Carry
+    FINAL = enum.auto()  # loop; Carry
+
+
+_BORN_IN_HBM = (Kind.INPUT, Kind.CONSTANT, Kind.RETURNED, Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS)
+
+
+def block_height(rows: int) -> int:
+    """How many partitions the rows are dealt over: as few as make the fewest blocks."""
+    return -(-rows // -(-rows // PARTITIONS))
+
+
+def footprint(frame: Frame, dtype: DType) -> int:
+    """The bytes that a matrix takes in each partition."""
+    rows, columns = frame
+    return -(-rows // PARTITIONS) * columns * dtype.itemsize
+
+
+def range_of(dtype: DType) -> Bounds:
+    bits = 8 * dtype.itemsize
+    return (
+        (0, 2**bits - 1) if dtype.family == "unsigned" else (-(2 ** (bits - 1)), 2**bits // 2 - 1)
+    )
+
+
+def merged(dims: Sequence[tuple[int, int]]) -> Dims:
+    """The same walk in the fewest dimensions, but at least one."""
+    result: list[tuple[int, int]] = []
+    for count, stride in dims:
+        if result and result[-1][1] == count * stride:
+            result[-1] = (result[-1][0] * count, stride)
+        elif count > 1:
+            result.append((count, stride))
+    return tuple(result) or ((1, 1),)
+
+
+def length(dims: Dims) -> int:
+    return math.prod(count for count, _ in dims)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Scope:
+    """The top level, or a loop's body.
+
+    Attributes:
+      floor: The outermost scope that its nodes may move to. None may leave a branch.
+    """
+
+    depth: int
+    floor: Scope | None = None
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One matrix. `bounds` means something only if it holds integers."""
+
+    kind: Kind
+    operands: tuple[Node, ...]
+    params: tuple[Any, ...]
+    frame: Frame
+    dtype: DType
+    bounds: Bounds
+    scope: Scope
+    location: Location | None
+
+    @property
+    def rows(self) -> int:
+        return self.frame[0]
+
+    @property
+    def columns(self) -> int:
+        return self.frame[1]
+
+    @property
+    def size(self) -> int:
+        return self.frame[0] * self.frame[1]
+
+    @property
+    def is_constant(self) -> bool:
+        return self.kind is Kind.FILL
+
+    @property
+    def is_born_in_hbm(self) -> bool:
+        return self.kind in _BORN_IN_HBM
+
+    def __repr__(self) -> str:
+        return f"{self.kind.name} {self.dtype}{list(self.frame)}"
+
+
+@dataclasses.dataclass(eq=False)
+class Carry:
+    """One piece of a loop's state.
+
+    Attributes:
+      initial: None if it starts undefined.
+      is_stack: Whether it only collects a row from each trip.
+      node, following: Its value as a trip begins, and as it ends.
+    """
+
+    initial: Node | None
+    is_stack: bool = False
+    node: Node = dataclasses.field(init=False)
+    following: Node = dataclasses.field(init=False)
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """Runs `body` `count` times or, with no count, while the carry `flag` is nonzero."""
+
+    body: Scope
+    carries: list[Carry] = dataclasses.field(default_factory=list)
+    count: Node | None = None
+    flag: Carry | None = None
+
+
+class Graph:
+    """The nodes of one kernel.
+
+    Attributes:
+      scope: Where the equation being translated stands.
+      location: Its line in the user's source.
+    """
+
+    def __init__(self) -> None:
+        self.top = self.scope = Scope(0)
+        self.top.floor = self.top
+        self.location: Location | None = None
+        self.outputs: list[Node] = []
+        self._known: dict[tuple[Any, ...], Node] = {}
+
+    def add(
+        self,
+        kind: Kind,
+        operands: Sequence[Node],
+        params: tuple[Any, ...],
+        frame: Frame,
+        dtype: DType,
+        bounds: Bounds | None = None,
+        *,
+        hoist: bool = True,
+    ) -> Node:
+        """The node that computes this, made if there is none yet."""
+        scope = self.scope.floor if hoist else self.scope
+        assert scope is not None
+        for operand in operands:
+            if operand.scope.depth > scope.depth:
+                scope = operand.scope
+        key = (kind, *operands, params, frame, id(dtype), scope)
+        node = self._known.get(key)
+        if node is None:
+            node = self._known[key] = self.append(kind, operands, params, frame, dtype, scope)
+            node.bounds = bounds or node.bounds
+        return node
+
+    def append(
+        self,
+        kind: Kind,
+        operands: Sequence[Node],
+        params: tuple[Any, ...],
+        frame: Frame,
+        dtype: DType,
+        scope: Scope | None = None,
+    ) -> Node:
+        """A new node, which is neither shared nor moved."""
+        scope, bounds = scope or self.scope, range_of(dtype)
+        node = Node(kind, tuple(operands), params, frame, dtype, bounds, scope, self.location)
+        scope.nodes.append(node)
+        return node
+
+    @contextlib.contextmanager
+    def inside(self, *, hoists: bool) -> Iterator[Scope]:
+        """Builds a body. Unless it `hoists`, all of its work stays in it."""
+        outer, location = self.scope, self.location
+        self.scope = Scope(outer.depth + 1)
+        self.scope.floor = outer.floor if hoists else self.scope
+        yield self.scope
+        self.scope, self.location = outer, location
+
+
+_BUILDING: contextvars.ContextVar[Graph] = contextvars.ContextVar("graph")
+
+
+def graph() -> Graph:
+    """The graph being built."""
+    return _BUILDING.get()
+
+
+@contextlib.contextmanager
+def building() -> Iterator[Graph]:
+    token = _BUILDING.set(Graph())
+    try:
+        yield graph()
+    finally:
+        _BUILDING.reset(token)

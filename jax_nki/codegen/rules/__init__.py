@@ -1,0 +1,17 @@
+"""For each JAX primitive that compiles, the rule that adds it to the graph."""
+
+from jax_nki.codegen.rules import control, elementwise, indexing, reductions, shapes
+from jax_nki.codegen.rules.registry import RULES
+from jax_nki.codegen.rules.walk import Expand, translate, unsupported
+
+__all__ = [
+    "RULES",
+    "Expand",
+    "control",
+    "elementwise",
+    "indexing",
+    "reductions",
+    "shapes",
+    "translate",
+    "unsupported",
+]

@@ -1,0 +1,299 @@
+"""Rules for calls, loops, branches and other kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
+from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
+from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
+from jax_nki.codegen.rules.registry import DTYPES, Section, rule
+from jax_nki.codegen.rules.walk import Site, Translator
+from jax_nki.ir.dtypes import DType, int32
+from jax_nki.ir.program import ForLoop, WhileLoop
+
+_STEPS = (0, 2**31 - 1)
+
+
+def _callee(equation: Any) -> list[Any]:
+    params = equation.params
+    return [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
+
+
+@rule(
+    "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call",
+    Section.CONTROL,
+    "Inlined.",
+    inner=_callee,
+)
+def _call(site: Site, *operands: Array) -> list[Array]:
+    return site.translator.inline(*_callee(site.equation), operands)
+
+
+@rule(
+    "custom_linear_solve",
+    Section.CONTROL,
+    "Inlined.",
+    inner=lambda equation: [equation.params["jaxprs"].solve],
+)
+def _linear_solve(site: Site, *operands: Array) -> list[Array]:
+    counts = site.params["const_lengths"]
+    own = operands[counts.matvec + counts.vecmat :][: counts.solve]
+    return site.translator.inline(site.params["jaxprs"].solve, own + operands[sum(counts) :])
+
+
+@rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=_callee)
+def _scan(site: Site, *operands: Array) -> list[Array]:
+    body, length = site.params["jaxpr"], site.params["length"]
+    results = [variable.aval for variable in site.equation.outvars]
+    # What is scanned has one more dimension than the body sees.
+    fixed = sum(len(x.shape) == aval.ndim for x, aval in zip(operands, body.in_avals, strict=True))
+    carried = sum(a.ndim == b.ndim for a, b in zip(results, body.out_avals, strict=True))
+    consts, carry = operands[: fixed - carried], list(operands[fixed - carried : fixed])
+    order = slice(None, None, -1 if site.params["reverse"] else 1)
+    rows = []
+    for step in range(length)[order]:
+        xs = [slicing.pick(x, 0, step) for x in operands[fixed:]]
+        outputs = site.translator.inline(body, [*consts, *carry, *xs])
+        carry = outputs[:carried]
+        rows.append(outputs[carried:])
+    if not length:
+        return carry + [arrays.full(aval.shape, 0, _dtype(aval)) for aval in results[carried:]]
+    return carry + [slicing.stack(each, 0) for each in zip(*rows[order], strict=True)]
+
+
+def _dtype(aval: Any) -> DType:
+    return DTYPES.get(aval.dtype.name, DTYPES["bool"])  # Any other is empty of meaning.
+
+
+@dataclasses.dataclass
+class _State:
+    """A carry, seen as an array."""
+
+    shape: Shape
+    carry: Carry | None  # None if the array is empty.
+    value: Array
+
+    def assign(self, value: Array) -> None:
+        if self.carry is not None:
+            self.carry.following = _laid_out(value, self.carry.node.frame)
+
+    def final(self, loop: Node) -> Array:
+        if self.carry is None:
+            return self.value
+        node = self.carry.node
+        final = graph().append(Kind.FINAL, (loop,), (self.carry,), node.frame, node.dtype)
+        final.bounds = node.bounds
+        return arrays.of(self.shape, final)
+
+
+def _laid_out(x: Array, frame: tuple[int, int]) -> Node:
+    return arrays.in_order(x, frame=frame)
+
+
+class _LoopBuilder:
+    """Makes one on-chip loop. Declare its state, then build its body inside `body()`."""
+
+    def __init__(self, count: Array | None = None) -> None:
+        self._count = count and count.node
+        self._declared: list[tuple[Shape, DType, Bounds | None, Carry | None]] = []
+
+    def declare(
+        self,
+        shape: Shape,
+        dtype: DType,
+        initial: Array | None,
+        bounds: Bounds | None = None,
+        is_stack: bool = False,
+    ) -> None:
+        carry = None
+        if math.prod(shape):
+            carry = Carry(initial and _laid_out(initial, arrays.usual_frame(shape)), is_stack)
+        self._declared.append((shape, dtype, bounds, carry))
+
+    def declare_like(self, aval: Any, initial: Array | None, is_stack: bool = False) -> None:
+        bounds = (0, 1) if aval.dtype == np.bool_ else None
+        self.declare(aval.shape, _dtype(aval), initial, bounds, is_stack)
+
+    def build(self, step: Callable[..., Sequence[Array]], *, hoists: bool) -> list[Array]:
+        """`step` maps the state to the next. With no count, the last piece says whether to go on."""
+        with graph().inside(hoists=hoists) as scope:
+            states = [self._state(*each) for each in self._declared]
+            for state, value in zip(states, step(*(each.value for each in states)), strict=True):
+                state.assign(value)
+        carries = [state.carry for state in states if state.carry is not None]
+        loop = Loop(scope, carries, self._count, None if self._count else carries[-1])
+        node = graph().append(Kind.LOOP, (), (loop,), (1, 1), int32)
+        return [state.final(node) for state in states]
+
+    @staticmethod
+    def _state(shape: Shape, dtype: DType, bounds: Bounds | None, carry: Carry | None) -> _State:
+        if carry is None:
+            return _State(shape, None, arrays.full(shape, 0, dtype))
+        carry.node = graph().append(Kind.CARRY, (), (carry,), arrays.usual_frame(shape), dtype)
+        carry.node.bounds = bounds or carry.node.bounds
+        return _State(shape, carry, arrays.of(shape, carry.node))
+
+
+def _only_if_active(translator: Translator, x: Array) -> Array:
+    """`x`, or zero within a predicated branch that is not taken."""
+    if translator.active is None:
+        return x
+    return arrays.where(translator.active, x, arrays.full((), 0, x.dtype))
+
+
+def _row_starts(k: Array, stack: Shape) -> list[Array]:
+    return [k, *[arrays.full((), 0, int32)] * (len(stack) - 1)]
+
+
+def _loop_parts(equation: Any) -> list[Any]:
+    return [part for part in (equation.params["body"], equation.params["cond"]) if part is not None]
+
+
+@rule(
+    "nki_loop",
+    Section.CONTROL,
+    "`jax_nki.fori_loop` and `while_loop`. Within another, it is a nested on-chip loop.",
+    inner=_loop_parts,
+)
+def _loop(site: Site, count: Array, *operands: Array) -> list[Array]:
+    body, cond, reverse = (site.params[name] for name in ("body", "cond", "reverse"))
+    fixed, carried = site.params["num_consts"], site.params["num_carry"]
+    consts, initial = operands[:fixed], operands[fixed : fixed + carried]
+    xs, translator = operands[fixed + carried :], site.translator
+    types = [variable.aval for variable in site.equation.outvars[1:]]
+    inner = Translator(translator.expand)  # If the loop has no trips, nothing in it runs.
+
+    def goes_on(carry: Sequence[Array], within: Translator) -> Array:
+        (truth,) = within.inline(cond, [*consts, *carry])
+        return arrays.cast(_only_if_active(within, truth), int32)
+
+    def step(k: Array, *state: Array) -> list[Array]:
+        if reverse:
+            k = _stepped(k, -1)
+        rows = [
+            indexing.dynamic_slice(x, _row_starts(k, x.shape), (1, *x.shape[1:]), in_hbm=True)
+            if x.size
+            else arrays.full((1, *x.shape[1:]), 0, x.dtype)
+            for x in xs
+        ]
+        rows = [arrays.reshape(row, row.shape[1:]) for row in rows]
+        outputs = inner.inline(body, [k, *consts, *state[:carried], *rows])
+        following = outputs[:carried]
+        for stack, y in zip(state[carried:], outputs[carried:], strict=False):
+            row, starts = arrays.reshape(y, (1, *y.shape)), _row_starts(k, stack.shape)
+            stack = (
+                indexing.dynamic_update(stack, row, starts, in_hbm=True) if stack.size else stack
+            )
+            following.append(stack)
+        flag = [] if cond is None else [goes_on(outputs[:carried], inner)]
+        return [k if reverse else _stepped(k, 1), *following, *flag]
+
+    count = _only_if_active(translator, count)
+    builder = _LoopBuilder(count if cond is None else None)
+    builder.declare((), int32, count if reverse else arrays.full((), 0, int32), _STEPS)
+    for aval, start in itertools.zip_longest(types, initial):
+        builder.declare_like(aval, start, is_stack=start is None)
+    if cond is not None:
+        builder.declare((), int32, goes_on(initial, translator), (0, 1))
+    steps, *results = builder.build(step, hoists=True)
+    return [count if cond is None else steps, *results[: len(types)]]
+
+
+def _stepped(k: Array, by: int) -> Array:
+    """The next value of a loop's counter, which the trip count keeps from wrapping."""
+    following = elementwise(lambda value: value + by, k)
+    following.node.bounds = _STEPS
+    return following
+
+
+def _once_if(
+    truth: Array,
+    function: Callable[[], list[Array]],
+    types: Sequence[Any],
+    otherwise: Sequence[Array | None],
+) -> list[Array]:
+    """Runs `function` as a loop of one trip or none, since NKI 0.7 has no other branch."""
+    builder = _LoopBuilder(arrays.cast(truth, int32))
+    for aval, value in zip(types, otherwise, strict=True):
+        builder.declare_like(aval, value)
+    return builder.build(lambda *_: function(), hoists=False)
+
+
+@rule(
+    "nki_cond",
+    Section.CONTROL,
+    "`jax_nki.cond`. Within a loop or a branch, every branch runs and the results are selected.",
+    inner=lambda equation: equation.params["branches"],
+)
+def _cond(site: Site, index: Array, *operands: Array) -> list[Array]:
+    branches, translator = site.params["branches"], site.translator
+    if index.node.is_constant:
+        return translator.inline(branches[index.node.params[0]], operands)
+    types = [variable.aval for variable in site.equation.outvars]
+    results: list[Any] = [None] * len(types)
+    for number, branch in enumerate(branches):
+        taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
+        if not graph().scope.depth:
+            run = functools.partial(translator.inline, branch, operands)
+            results = _once_if(taken, run, types, results)
+            continue
+        within = Translator(translator.expand, _only_if_active(translator, taken))
+        results = [
+            arrays.broadcast(arrays.where(taken, new, old), new.shape)
+            if number and new.size
+            else new
+            for new, old in zip(within.inline(branch, operands), results, strict=True)
+        ]
+    return results
+
+
+@rule("nki_kernel", Section.CONTROL, "A `jax_nki.kernel`, or one of `jax_nki`'s operations.")
+def _kernel(site: Site, *operands: Array) -> list[Array]:
+    kernel, lanes, active = site.params["kernel"], site.params["lanes"], site.translator.active
+    types = [variable.aval for variable in site.equation.outvars]
+
+    def run(operands: Sequence[Array]) -> list[Array]:
+        calls = []
+        for lane in np.ndindex(*lanes.shape):
+            inputs = []
+            for i, (x, (shape, _)) in enumerate(zip(operands, kernel.input_types, strict=True)):
+                tensors = arrays.reshape(x, (math.prod(lanes.leading_shape(i)), *shape))
+                inputs.append(slicing.pick(tensors, 0, int(np.dot(lane, lanes.strides(i)))))
+            calls.append(_call_once(kernel, inputs))
+        return [
+            arrays.reshape(slicing.stack(results, 0), aval.shape)
+            for results, aval in zip(zip(*calls, strict=True), types, strict=True)
+        ]
+
+    if active is None:
+        return run(operands)
+    # In a branch not taken its operands may be anything, and must neither stall it nor fault.
+    program = kernel.program
+    if any(isinstance(each, ForLoop | WhileLoop) for each in program.statements()):
+        return _once_if(active, lambda: run(operands), types, [None] * len(types))
+    views = (view for each in program.instructions() for view, _ in each.spec.accesses(each))
+    if any(view.index is not None for view in views):
+        translator = site.translator
+        return run([_only_if_active(translator, x) if x.dtype.is_integer else x for x in operands])
+    return run(operands)
+
+
+def _call_once(kernel: Any, inputs: Sequence[Array]) -> list[Array]:
+    nodes = [matrices.flat(arrays.in_order(x)) for x in inputs]
+    call = graph().append(Kind.CALL, nodes, (kernel,), (1, 1), int32)
+    results = []
+    for position, (shape, dtype) in enumerate(kernel.output_types):
+        frame = (1, math.prod(shape))
+        node = graph().append(
+            Kind.RETURNED, (call,), (position,), frame, DTYPES[dtype.storage.name]
+        )
+        results.append(arrays.stored(shape, node))
+    return results

@@ -1,0 +1,251 @@
+"""Rules for the primitives that work element by element."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jax_nki.codegen.algebra import floats, integers, values
+from jax_nki.codegen.algebra.arrays import Array, broadcast, elementwise
+from jax_nki.codegen.algebra.values import Value, maximum, minimum, select
+from jax_nki.codegen.rules.registry import DTYPES, Section, rule
+from jax_nki.codegen.rules.walk import Site
+from jax_nki.ir.dtypes import DType, float32, uint8
+
+Function = Callable[..., Value]
+
+
+def _widened(x: Value) -> Value:
+    return x.to(float32) if x.is_float else integers.widened(x)
+
+
+def _narrowed(x: Value, dtype: DType) -> Value:
+    return integers.wrapped(x, dtype) if dtype.is_integer and not x.is_float else x.to(dtype)
+
+
+def _map(site: Site, function: Function, *operands: Array) -> Array:
+    """Computes in 32 bits, and rounds or wraps once, into the result's type."""
+    dtype = site.dtype
+    result = elementwise(lambda *xs: _narrowed(function(*map(_widened, xs)), dtype), *operands)
+    return broadcast(result, site.shape)
+
+
+def _is_bool(site: Site) -> bool:
+    return site.equation.invars[0].aval.dtype == np.bool_
+
+
+def _register(
+    names: str,
+    section: Section,
+    on_floats: Function | None,
+    on_integers: Function | None = None,
+    on_bools: Function | None = None,
+    note: str = "",
+) -> None:
+    @rule(names, section, note)
+    def apply(site: Site, *operands: Array) -> Array:
+        if on_bools and _is_bool(site):
+            return elementwise(on_bools, *operands)
+        function = on_integers if operands[0].dtype.is_integer else on_floats
+        assert function is not None  # JAX's own type rules see to it.
+        if site.dtype is not operands[0].dtype and site.result.dtype != np.bool_:
+            operands = tuple(_convert(site, x) if x.dtype.is_integer else x for x in operands)
+            function = (on_integers if site.dtype.is_integer else on_floats) or function
+        return _map(site, function, *operands)
+
+
+def _square(x: Value) -> Value:
+    return x * x
+
+
+def _clamp(low: Value, x: Value, high: Value) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+for _names, _function, _on_bools in (
+    ("add add_any", operator.add, operator.or_),
+    ("sub", operator.sub, None),
+    ("mul", operator.mul, operator.and_),
+    ("neg", operator.neg, None),
+    ("square", _square, None),
+    ("max", maximum, operator.or_),
+    ("min", minimum, operator.and_),
+    ("clamp", _clamp, None),
+):
+    _register(_names, Section.ARITHMETIC, _function, _function, _on_bools)
+
+_register("abs", Section.ARITHMETIC, floats.magnitude, integers.magnitude)
+_register("sign", Section.ARITHMETIC, floats.sign, integers.sign)
+_register(
+    "div",
+    Section.ARITHMETIC,
+    floats.divide,
+    integers.divide,
+    note="Exact for floats if the quotient is one, and otherwise within a unit in the last place.",
+)
+_register(
+    "rem",
+    Section.ARITHMETIC,
+    floats.remainder,
+    integers.remainder,
+    note="Exact. On floats it takes about 100 instructions a tile.",
+)
+
+for _name in (
+    "exp exp2 expm1 log log1p sqrt rsqrt cbrt erfc atan2 atan asin acos "
+    "sinh cosh asinh acosh atanh floor ceil is_finite"
+).split():
+    _register(_name, Section.FUNCTIONS, getattr(floats, _name))
+for _name in ("sin", "cos", "tan"):
+    _note = "Right for any angle, at about 60 instructions a tile."
+    _register(_name, Section.FUNCTIONS, getattr(floats, _name), note=_note)
+for _name, _activation in {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf"}.items():
+    _register(_name, Section.FUNCTIONS, functools.partial(values.unary, _activation))
+
+
+@rule("pow", Section.FUNCTIONS)
+def _pow(site: Site, x: Array, y: Array) -> Array:
+    return _map(site, lambda base, exponent: floats.power(base, exponent.to(float32)), x, y)
+
+
+@rule("round", Section.FUNCTIONS)
+def _round(site: Site, x: Array) -> Array:
+    to_even = site.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return _map(site, floats.round_to_even if to_even else floats.round_away, x)
+
+
+@rule("integer_pow", Section.ARITHMETIC)
+def _integer_pow(site: Site, x: Array) -> Array:
+    exponent = site.params["y"]
+
+    def power(base: Value) -> Value:
+        result = base.like(1)
+        for digit in f"{abs(exponent):b}":
+            result = result * result * base if digit == "1" else result * result
+        return floats.reciprocal(result) if exponent < 0 else result
+
+    return _map(site, power, x)
+
+
+def _comparison(op: str, _: Site, x: Array, y: Array) -> Array:
+    return elementwise(functools.partial(values.compare, op), x, y)
+
+
+for _name, _op in {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}.items():
+    rule(_name, Section.LOGIC)(functools.partial(_comparison, _op))
+
+
+def _on_bits(function: Function, _: Site, x: Array, y: Array) -> Array:
+    return elementwise(function, x, y)
+
+
+for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
+    rule(_name, Section.LOGIC)(functools.partial(_on_bits, _function))
+
+
+@rule("not", Section.LOGIC)
+def _not(site: Site, x: Array) -> Array:
+    return elementwise(values.negation if _is_bool(site) else lambda value: value ^ -1, x)
+
+
+def _by_width(function: Function, site: Site, *operands: Array) -> Array:
+    return _map(site, functools.partial(function, bits=8 * site.dtype.itemsize), *operands)
+
+
+for _name, _function in {
+    "shift_left": integers.shift_left,
+    "shift_right_logical": integers.shift_right_logical,
+    "shift_right_arithmetic": integers.shift_right_arithmetic,
+    "population_count": integers.population_count,
+    "clz": integers.leading_zeros,
+}.items():
+    rule(_name, Section.LOGIC)(functools.partial(_by_width, _function))
+
+
+@rule("select_n", Section.LOGIC, "Bit for bit.")
+def _select_n(site: Site, which: Array, *cases: Array) -> Array:
+    def choose(index: Value, result: Value, *others: Value) -> Value:
+        for number, case in enumerate(others, 1):
+            result = select(index if _is_bool(site) else index >= number, case, result)
+        return result
+
+    return broadcast(elementwise(choose, which, *cases), site.shape)
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """JAX's cast to anything but bool."""
+
+    def cast(value: Value) -> Value:
+        if value.is_float and dtype.is_integer:
+            return floats.truncate_to(value.to(float32), dtype)
+        return _narrowed(value, dtype)
+
+    return elementwise(cast, x)
+
+
+@rule(
+    "convert_element_type",
+    Section.CASTS,
+    "Floats go to integers toward zero, saturating, with 0 for NaN; integers wrap.",
+)
+def _convert(site: Site, x: Array) -> Array:
+    if site.result.dtype == np.bool_ and not (x.dtype is uint8 and x.node.bounds[1] <= 1):
+        return elementwise(lambda value: value.differs(0), x)
+    return convert(x, site.dtype)
+
+
+def _changes_width(equation: Any) -> str | None:
+    before, after = (variables[0].aval.dtype for variables in (equation.invars, equation.outvars))
+    if before.itemsize == after.itemsize:
+        return None
+    return f"{before} and {after} differ in width; take the bits apart with shifts and masks"
+
+
+@rule(
+    "bitcast_convert_type", Section.CASTS, "Between types of one width.", objection=_changes_width
+)
+def _bitcast(site: Site, x: Array) -> Array:
+    return elementwise(lambda value: value.view(site.dtype), x)
+
+
+def _narrows_format(equation: Any) -> str | None:
+    bits = equation.params["exponent_bits"], equation.params["mantissa_bits"]
+    if bits in _FORMATS:
+        return None
+    return f"no dtype has {bits[0]} exponent and {bits[1]} mantissa bits; cast to one instead"
+
+
+_FORMATS = {(8, 23): "float32", (8, 7): "bfloat16", (5, 10): "float16"}
+
+
+@rule(
+    "reduce_precision",
+    Section.CASTS,
+    "To the precision of float32, bfloat16 or float16.",
+    objection=_narrows_format,
+)
+def _reduce_precision(site: Site, x: Array) -> Array:
+    through = DTYPES[_FORMATS[site.params["exponent_bits"], site.params["mantissa_bits"]]]
+    return elementwise(lambda value: value.to(through).to(x.dtype), x)
+
+
+@rule(
+    "copy stop_gradient name pvary pcast reshard mesh_cast sharding_constraint "
+    "layout_constraint device_put optimization_barrier",
+    Section.CASTS,
+    "These cost nothing.",
+)
+def _identity(site: Site, *operands: Array) -> Array | list[Array]:
+    return list(operands) if site.equation.primitive.multiple_results else operands[0]

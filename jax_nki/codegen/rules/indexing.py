@@ -1,0 +1,149 @@
+"""Rules for dynamic slices, gathers and scatters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from jax_nki.codegen.algebra import arrays, indexing, integers, slicing
+from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise, without
+from jax_nki.codegen.algebra.values import Value, clamp_index
+from jax_nki.codegen.rules.registry import Section, rule
+from jax_nki.codegen.rules.walk import Site
+from jax_nki.ir.dtypes import int32, uint8
+
+_IN_HBM = "An array of more than 4 MiB stays in HBM, and only the window moves."
+
+
+@rule("dynamic_slice", Section.INDEXING, _IN_HBM)
+def _dynamic_slice(site: Site, x: Array, *starts: Array) -> Array:
+    return indexing.dynamic_slice(x, starts, site.shape)
+
+
+@rule("dynamic_update_slice", Section.INDEXING, _IN_HBM)
+def _dynamic_update_slice(_: Site, x: Array, update: Array, *starts: Array) -> Array:
+    return indexing.dynamic_update(x, update, starts)
+
+
+class _Addresses(NamedTuple):
+    """Where each element of a gather's result, or of a scatter's updates, lies in the operand.
+
+    Attributes:
+      positions, kept: As for `indexing.take`.
+      valid: Whether its window was in bounds before it was clamped.
+    """
+
+    positions: dict[int, Array]
+    kept: dict[int, int]
+    valid: Array
+
+
+def _is_unclamped(start: Value, clamped: Value) -> Value:
+    return integers.widened(start).view(int32).equals(clamped)
+
+
+def _addresses(
+    operand: Shape,
+    indices: Array,
+    shape: Shape,
+    window_axes: Sequence[int],
+    dropped: Sequence[int],
+    started: Sequence[int],
+    batching: tuple[Sequence[int], Sequence[int]],
+) -> _Addresses:
+    """Reads XLA's dimension numbers, which mean the same for a gather and a scatter."""
+    outer = without(range(len(shape)), window_axes)
+    windowed = without(range(len(operand)), (*dropped, *batching[0]))
+    windows = dict(zip(windowed, map(int, window_axes), strict=True))
+    components = {int(axis): component for component, axis in enumerate(started)}
+    kept = {int(axis): outer[index] for axis, index in zip(*batching, strict=True)}
+    positions, valid = {}, arrays.full(shape, 1, uint8)
+    for axis in without(range(len(operand)), kept):
+        extent = shape[windows[axis]] if axis in windows else 1
+        position = arrays.iota(shape, windows[axis]) if extent > 1 else arrays.full(shape, 0, int32)
+        if axis in components:
+            start = arrays.relabel(
+                slicing.pick(indices, len(outer), components[axis]), shape, outer
+            )
+            clamp = functools.partial(clamp_index, highest=operand[axis] - extent)
+            clamped = elementwise(clamp, start)
+            valid = indexing.both(valid, elementwise(_is_unclamped, start, clamped))
+            position = indexing.add(position, clamped)
+        if extent < operand[axis]:
+            positions[axis] = position
+        elif extent > 1:
+            kept[axis] = windows[axis]
+    return _Addresses(positions, {a: b for a, b in kept.items() if operand[a] > 1}, valid)
+
+
+def _drops(site: Site) -> bool:
+    return site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+
+
+@rule("gather", Section.INDEXING, "Any dimension numbers and mode. No index can fault.")
+def _gather(site: Site, x: Array, indices: Array) -> Array:
+    numbers = site.params["dimension_numbers"]
+    positions, kept, valid = _addresses(
+        x.shape,
+        indices,
+        site.shape,
+        numbers.offset_dims,
+        numbers.collapsed_slice_dims,
+        numbers.start_index_map,
+        (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
+    )
+    result = indexing.take(x, site.shape, positions, kept)
+    if not _drops(site):
+        return result
+    return arrays.where(valid, result, arrays.full((), site.params["fill_value"], x.dtype))
+
+
+def _applies_function(equation: Any) -> str | None:
+    jaxpr = equation.params["update_jaxpr"]
+    if equation.primitive.name == "scatter" and jaxpr is not None and jaxpr.eqns:
+        return "it applies a function; write x.at[i].set(f(x[i])) in place of x.at[i].apply(f)"
+    return None
+
+
+def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Array) -> Array:
+    if not updates.size:
+        return x
+    numbers = site.params["dimension_numbers"]
+    positions, kept, valid = _addresses(
+        x.shape,
+        indices,
+        updates.shape,
+        numbers.update_window_dims,
+        numbers.inserted_window_dims,
+        numbers.scatter_dims_to_operand_dims,
+        (numbers.operand_batching_dims, numbers.scatter_indices_batching_dims),
+    )
+    if site.params["mode"] == lax.GatherScatterMode.CLIP:
+        valid = arrays.full(updates.shape, 1, uint8)
+    if op == "subtract":
+        op, updates = "add", elementwise(_negated, updates)
+    if site.result.dtype == np.bool_ and op is not None:
+        op = "bitwise_or" if op in ("add", "maximum") else "bitwise_and"
+    return indexing.scatter(op, x, updates, positions, kept, valid)
+
+
+def _negated(x: Value) -> Value:
+    return (-x).to(x.dtype) if x.is_float else integers.wrapped(-integers.widened(x), x.dtype)
+
+
+for _name, _op in {
+    "scatter": None,
+    "scatter-add": "add",
+    "scatter-sub": "subtract",
+    "scatter-mul": "multiply",
+    "scatter-min": "minimum",
+    "scatter-max": "maximum",
+}.items():
+    _note = "Any dimension numbers and mode. Indices may repeat, and none can fault."
+    rule(_name, Section.INDEXING, _note, objection=_applies_function)(
+        functools.partial(_scatter, _op)
+    )

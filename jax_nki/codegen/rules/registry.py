@@ -1,0 +1,68 @@
+"""The table of rules, which also says what is supported."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from jax_nki.ir import dtypes
+from jax_nki.ir.dtypes import DType
+
+DTYPES = {"bool": dtypes.uint8} | {
+    name: dtypes.BY_NAME[name]
+    for name in "float32 bfloat16 float16 int32 uint32 int16 uint16 int8 uint8".split()
+}
+
+
+def dtype_of(aval: Any) -> DType:
+    return DTYPES[aval.dtype.name]
+
+
+class Section(enum.Enum):
+    ARITHMETIC = "Arithmetic"
+    FUNCTIONS = "Functions of floats"
+    LOGIC = "Comparisons, logic and bits"
+    CASTS = "Casts"
+    SHAPES = "Shapes"
+    INDEXING = "Indexing"
+    REDUCTIONS = "Reductions and products"
+    CONTROL = "Calls and control flow"
+
+
+class Rule(NamedTuple):
+    """How one primitive compiles.
+
+    Attributes:
+      apply: Takes a `walk.Site` and the operands' arrays, and returns an array or a list of them.
+      note: What a user should know, for the manual.
+      objection: Given an equation, what about it cannot compile and the remedy, or None.
+      inner: Given an equation, the jaxprs that `apply` translates.
+    """
+
+    apply: Callable[..., Any]
+    section: Section
+    note: str
+    objection: Callable[[Any], str | None] | None
+    inner: Callable[[Any], Sequence[Any]] | None
+
+
+RULES: dict[str, Rule] = {}
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def rule(
+    names: str,
+    section: Section,
+    note: str = "",
+    *,
+    objection: Callable[[Any], str | None] | None = None,
+    inner: Callable[[Any], Sequence[Any]] | None = None,
+) -> Callable[[Function], Function]:
+    """Registers a function as the rule for the primitives in `names`, which has spaces between."""
+
+    def register(apply: Function) -> Function:
+        RULES.update(dict.fromkeys(names.split(), Rule(apply, section, note, objection, inner)))
+        return apply
+
+    return register

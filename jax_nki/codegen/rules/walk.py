@@ -1,0 +1,199 @@
+"""Walks a jaxpr: to find what cannot compile, and to apply each equation's rule."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.interpreters import partial_eval
+
+from jax_nki.codegen.algebra import arrays, matrices
+from jax_nki.codegen.algebra.arrays import Array
+from jax_nki.codegen.graph import Graph, Kind, building, graph
+from jax_nki.codegen.rules.registry import DTYPES, RULES, dtype_of
+from jax_nki.ir.dtypes import DType
+from jax_nki.ir.errors import KernelError, Location
+
+Expand = Callable[[JaxprEqn], ClosedJaxpr | None]
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(jax.__file__), _PACKAGE))
+_LIBRARIES += (functools.__file__, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
+
+_REMEDIES = {
+    "psum pmax pmin psum_invariant all_gather reduce_scatter ppermute all_to_all": (
+        "use jax_nki's ring operations, such as jax_nki.ring_all_reduce"
+    ),
+    "random_bits random_split random_fold_in random_seed random_wrap threefry2x32": (
+        "draw the random numbers beforehand, and index them"
+    ),
+    "debug_callback debug_print pure_callback io_callback": (
+        "the chip cannot call the host, so return the values instead"
+    ),
+    "while cond": "use jax_nki.while_loop or jax_nki.cond, or wrap the function in jax_nki.on_chip",
+}
+_GENERAL_REMEDY = (
+    "compute it outside the loop or branch, write it with the operations in "
+    "docs/supported-operations.md, or call a jax_nki.kernel that does it"
+)
+
+
+def _live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> Sequence[JaxprEqn]:
+    """The equations of an open or closed jaxpr that its results depend on."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    used = [True] * len(jaxpr.outvars) if used is None else used
+    return partial_eval.dce_jaxpr(jaxpr, used, instantiate=True)[0].eqns
+
+
+def _location(equation: JaxprEqn) -> Location | None:
+    """The user's line. Within a function of JAX's own there is none, and the caller's serves."""
+    traceback = equation.source_info.traceback
+    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if not code.co_filename.startswith(_LIBRARIES):
+            return Location(code.co_filename, traceback.code_addr2line(code, instruction))
+    return None
+
+
+def unsupported(jaxpr: ClosedJaxpr, expand: Expand) -> list[KernelError]:
+    """An error for each operation that cannot compile, with its line and a remedy."""
+    return [
+        KernelError(problem, location=location)
+        for problem, location in dict.fromkeys(_problems(jaxpr, expand, None))
+    ]
+
+
+def _problems(
+    jaxpr: Any, expand: Expand, caller: Callable[[], Location | None] | None
+) -> Iterator[tuple[str, Location | None]]:
+    for equation in _live_equations(jaxpr):
+        locate = functools.partial(_located, equation, caller)
+        rule, name = RULES.get(equation.primitive.name), equation.primitive.name
+        inner: Sequence[Any] = ()
+        if rule is None:
+            expansion = expand(equation)
+            inner = () if expansion is None else [expansion]
+            remedies = (remedy for names, remedy in _REMEDIES.items() if name in names.split())
+            problem = None if inner else f"{name} has no rule; {next(remedies, _GENERAL_REMEDY)}"
+        else:
+            inner = rule.inner(equation) if rule.inner else ()
+            problem = rule.objection(equation) if rule.objection else None
+        found = [each for part in inner for each in _problems(part, expand, locate)]
+        if not found and (problem := problem or _dtype_problem(equation)):
+            found = [(f"cannot compile {name} for the chip: {problem}", locate())]
+        yield from found
+
+
+def _located(equation: JaxprEqn, caller: Callable[[], Location | None] | None) -> Location | None:
+    return _location(equation) or (caller and caller())
+
+
+def _dtype_problem(equation: JaxprEqn) -> str | None:
+    for variable in (*equation.invars, *equation.outvars):
+        dtype = getattr(variable.aval, "dtype", None)
+        # A literal or a tangent of no type is never computed.
+        if dtype is None or not (dtype.name in DTYPES or dtype == jax.dtypes.float0):
+            kind = variable.aval.str_short()
+            return f"it works on {kind}; cast that to one of {', '.join(DTYPES)}"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Translator:
+    """Adds jaxprs to the graph.
+
+    Attributes:
+      active: Within a predicated branch, a scalar that says whether it is the one taken.
+    """
+
+    expand: Expand
+    active: Array | None = None
+
+    def inline(self, jaxpr: Any, operands: Sequence[Array]) -> list[Array]:
+        """The results of an open or closed jaxpr."""
+        inner = getattr(jaxpr, "jaxpr", jaxpr)
+        known = dict(zip(inner.invars, operands, strict=True))
+        constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
+
+        def read(atom: Any) -> Array:
+            if isinstance(atom, Literal):
+                return _constant(atom.val, atom.aval)
+            return known[atom] if atom in known else _constant(constants[atom], atom.aval)
+
+        caller = graph().location
+        for equation in _live_equations(inner):
+            graph().location = _location(equation) or caller
+            results = self._apply(equation, [read(atom) for atom in equation.invars])
+            known.update(zip(equation.outvars, results, strict=True))
+        graph().location = caller
+        return [read(atom) for atom in inner.outvars]
+
+    def _apply(self, equation: JaxprEqn, operands: list[Array]) -> list[Array]:
+        avals = [variable.aval for variable in equation.outvars]
+        if all(map(_is_void, avals)):
+            return [_constant(0, aval) for aval in avals]
+        rule = RULES.get(equation.primitive.name)
+        if rule is None:
+            return self.inline(self.expand(equation), operands)
+        results = rule.apply(Site(equation, self), *operands)
+        return results if equation.primitive.multiple_results else [results]
+
+
+class Site(NamedTuple):
+    """What a rule knows besides its operands."""
+
+    equation: JaxprEqn
+    translator: Translator
+
+    @property
+    def params(self) -> Any:
+        return self.equation.params
+
+    @property
+    def result(self) -> Any:
+        """The type of the first result."""
+        return self.equation.outvars[0].aval
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.result.shape
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.result)
+
+
+def _is_void(aval: Any) -> bool:
+    return not aval.size or aval.dtype == jax.dtypes.float0
+
+
+def _constant(value: Any, aval: Any) -> Array:
+    if _is_void(aval):
+        return arrays.full(aval.shape, 0, DTYPES.get(aval.dtype.name, DTYPES["bool"]))
+    dtype = dtype_of(aval)
+    data = np.asarray(value).astype(aval.dtype).view(dtype.storage).reshape(-1)
+    bits = data.view(f"u{dtype.itemsize}")
+    if data.size == 1 or (bits == bits[0]).all():
+        return arrays.full(aval.shape, data[0].item(), dtype)
+    bounds = (int(data.min()), int(data.max())) if dtype.is_integer else None
+    node = graph().add(Kind.CONSTANT, (), (data.tobytes(),), (1, data.size), dtype, bounds)
+    return arrays.stored(aval.shape, node)
+
+
+def translate(jaxpr: ClosedJaxpr, expand: Expand) -> Graph:
+    """The graph of a jaxpr in which `unsupported` finds nothing."""
+    with building() as built:
+        inputs = []
+        for position, aval in enumerate(jaxpr.in_avals):
+            bounds = (0, 1) if aval.dtype == np.bool_ else None
+            dtype = DTYPES.get(aval.dtype.name, DTYPES["bool"])  # Of another, it is never read.
+            node = built.add(Kind.INPUT, (), (position,), (1, aval.size), dtype, bounds)
+            inputs.append(arrays.stored(aval.shape, node))
+        results = Translator(expand).inline(jaxpr, inputs)
+        built.outputs = [matrices.flat(arrays.in_order(result)) for result in results]
+    return built

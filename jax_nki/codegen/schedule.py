@@ -1,0 +1,154 @@
+"""Orders the graph's live nodes into steps, fusing those that can share a pass over the tiles."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from jax_nki.codegen.graph import Carry, Frame, Graph, Kind, Loop, Node, Scope
+
+ELEMENTWISE = frozenset(
+    Kind[name] for name in "FILL IOTA COPY BITCAST BINARY SCALAR UNARY SELECT".split()
+)
+GATHERING = frozenset({Kind.COLUMNS, Kind.WINDOW})
+REDUCING = frozenset({Kind.REDUCE_COLUMNS, Kind.REDUCE_BLOCKS})
+_FUSIBLE = ELEMENTWISE | GATHERING | REDUCING
+_BOUND_BY_OTHERS = (Kind.RETURNED, Kind.CARRY, Kind.FINAL)
+_WORKING_IN_PLACE = (Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS, Kind.CALL, Kind.LOOP)
+_READING_HBM = (Kind.WINDOW, Kind.GATHER_ROWS, Kind.SCATTER_ROWS, Kind.UPDATE_WINDOW)
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One node, or several that are computed together a tile at a time.
+
+    Attributes:
+      frame: For a fused step, the matrix whose tiles it goes through.
+      reads: The nodes of other steps that it needs.
+      results: For a loop or a call, the live nodes that it gives values to.
+    """
+
+    nodes: list[Node]
+    frame: Frame | None = None
+    reads: list[Node] = dataclasses.field(default_factory=list)
+    results: list[Node] = dataclasses.field(default_factory=list)
+
+
+def _distinct(nodes: Iterable[Node | None]) -> list[Node]:
+    return [node for node in dict.fromkeys(nodes) if node is not None]
+
+
+def operands_read(node: Node) -> Sequence[Node]:
+    """A select takes its constants as immediates, where float32 can carry them."""
+    if node.kind is Kind.SELECT:
+        return [each for each in node.operands if not is_immediate(each)]
+    return node.operands
+
+
+def is_immediate(node: Node) -> bool:
+    return node.is_constant and (not node.dtype.is_integer or abs(node.params[0]) <= 2**24)
+
+
+def _dependencies(node: Node) -> Iterable[Node | None]:
+    if node.kind is Kind.LOOP:
+        loop: Loop = node.params[0]
+        return [loop.count, loop.flag and loop.flag.node]
+    if node.kind is Kind.FINAL:
+        return [*node.operands, node.params[0].node]
+    if node.kind is Kind.CARRY:
+        return [node.params[0].initial, node.params[0].following]
+    return operands_read(node)
+
+
+class Schedule:
+    """The steps of a graph.
+
+    Attributes:
+      steps: Those of each scope, in order.
+      readers: How many steps of its own scope read each node. A scope's end counts as one.
+      captured: The nodes that a loop within their scope reads.
+      in_hbm: The nodes that must be whole tensors in HBM.
+      written_by_kernels: The nodes that an inlined kernel writes to.
+      calls: The calls of kernels, each with whether it is in a loop.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.top, self.outputs = graph.top, graph.outputs
+        self.steps: dict[Scope, list[Step]] = {}
+        self.readers: collections.Counter[Node] = collections.Counter()
+        self.captured: set[Node] = set()
+        self.in_hbm: set[Node] = set()
+        self.written_by_kernels: set[Node] = set()
+        self.calls: list[Node] = []
+        self._live: set[Node] = set()
+        pending = list(graph.outputs)
+        while pending:
+            node = pending.pop()
+            if node not in self._live:
+                self._live.add(node)
+                pending += _distinct(_dependencies(node))
+        self._plan(graph.top, graph.outputs)
+
+    def carries(self, loop: Loop) -> list[Carry]:
+        """Those that anything needs."""
+        return [carry for carry in loop.carries if carry.node in self._live]
+
+    def _plan(self, scope: Scope, results: Sequence[Node]) -> list[Node]:
+        """Schedules a scope, and returns what it reads from outside itself."""
+        steps = self.steps[scope] = []
+        unfinished: dict[Frame, Step] = {}
+        step_of: dict[Node, Step] = {}
+
+        def finish(step: Step | None) -> None:
+            if step is not None and step.frame is not None and unfinished.get(step.frame) is step:
+                steps.append(unfinished.pop(step.frame))
+
+        for node in scope.nodes:
+            if node not in self._live:
+                continue
+            if node.kind in _BOUND_BY_OTHERS:
+                for maker in node.operands:
+                    step_of[maker].results.append(node)
+                continue
+            self._note_placement(node)
+            reads = self._loop_reads(node) if node.kind is Kind.LOOP else operands_read(node)
+            frame = None
+            if node.kind in _FUSIBLE:
+                frame = (node.operands[0] if node.kind in REDUCING else node).frame
+            for operand in reads:
+                flows = operand.frame == frame and operand.kind not in REDUCING
+                if not flows or node.kind in GATHERING:
+                    finish(step_of.get(operand))
+            # Whatever else reads an operand goes first, so that it may be overwritten.
+            for step in list(unfinished.values()) if node.kind in _WORKING_IN_PLACE else ():
+                finish(step)
+            if frame is None:
+                steps.append(step := Step([]))
+            else:
+                step = unfinished.setdefault(frame, Step([], frame))
+            step.nodes.append(node)
+            step.reads += (each for each in reads if step_of.get(each) is not step)
+            step_of[node] = step
+        steps += unfinished.values()
+        for step in steps:
+            step.reads = _distinct(step.reads)
+        reads = [node for step in steps for node in step.reads] + _distinct(results)
+        self.readers.update(node for node in reads if node.scope is scope)
+        return _distinct(node for node in reads if node.scope is not scope)
+
+    def _loop_reads(self, node: Node) -> list[Node]:
+        loop: Loop = node.params[0]
+        carries = self.carries(loop)
+        captured = self._plan(loop.body, [carry.following for carry in carries])
+        self.captured.update(captured)
+        return _distinct([loop.count, *(carry.initial for carry in carries), *captured])
+
+    def _note_placement(self, node: Node) -> None:
+        if node.kind in _READING_HBM:
+            self.in_hbm.add(node.operands[0])
+        elif node.kind is Kind.CALL:
+            self.calls.append(node)
+            self.in_hbm.update(node.operands)
+            written = node.params[0].program.written_inputs
+            self.written_by_kernels.update(node.operands[i] for i in written)

@@ -17,18 +17,20 @@ import nki.language as nl
 
 from .ring import Groups, Ring
 from .ring_memory import PARTITIONS, Place, ceil_div, copy, item_bytes, pieces, share
-from .ring_plans import Left, Plan, Product, core_part, plan_blocks, plans
-from .ring_products import (
-    Panels,
-    keeping_last,
-    load_panel,
-    load_transposed,
-    multiply,
-    store_panel,
+from .ring_plans import (
+    Left,
+    Plan,
+    Product,
+    at_once,
+    core_part,
+    is_better_at_once,
+    plan_gathering,
+    plans,
 )
+from .ring_products import Panels, keeping_last, load_panel, load_transposed, multiply
 
 _STAGED_BLOCK = 1024  # The side of the blocks in which a chunk is transposed into HBM.
-_GRADIENT_SLICES, _LEAST_SLICE = 4, 512
+_GRADIENT_SLICE = 1024
 
 
 def _matrix(tensor: Any, batch: int, rank: Any = None) -> Place:
@@ -50,23 +52,12 @@ def _weights(w: Any, plan: Plan) -> Callable[[int], Panels]:
     return functools.cache(panels) if plan.resident else panels
 
 
-def _at_once(product: Product) -> Product:
-    """The chunks of every pass, stacked."""
-    return product._replace(rows=product.passes * product.rows, passes=1, left=Left.ROW_MAJOR)
-
-
-def _is_better_at_once(product: Product, plan: Plan) -> bool:
-    """Whether chunks are so short that rereading the weights for each costs more than a hop."""
-    return not plan.resident and 3 * min(plans(_at_once(product))).cycles < 2 * plan.cycles
-
-
-def _multiply_locally(out: Any, left: Any, right: Any, product: Product, offset: int = 0) -> None:
-    plan = min(plans(product))
-    load = load_transposed if product.left is Left.ROW_MAJOR else load_panel
+def _multiply_at_once(out: Any, x: Any, w: Any, product: Product) -> None:
+    stacked = at_once(product)
+    plan = min(plans(stacked))
     for batch in range(product.batch):
-        place = _matrix(out, batch)
-        place = place._replace(offset=place.offset + offset)
-        multiply(place, _loading(load, left, batch), _weights(right, plan)(batch), product, plan)
+        rows = _loading(load_transposed, x, batch)
+        multiply(_matrix(out, batch), rows, _weights(w, plan)(batch), stacked, plan)
 
 
 def _gather_columns(ring: Ring, x: Any, columns: range) -> Any:
@@ -86,47 +77,53 @@ def _gather_columns(ring: Ring, x: Any, columns: range) -> Any:
     return gathered
 
 
-def _plan_in_sbuf(product: Product) -> Plan | None:
-    """A plan in which each core's rows travel from SBUF to SBUF, if two such buffers fit."""
-    cores = nl.num_programs(0)
-    if product.rows % cores:
-        return None
-    size = product.batch * ceil_div(product.depth, PARTITIONS) * product.rows // cores
-    return plan_blocks(product._replace(left=Left.ON_CHIP), True, 2 * size * product.item_bytes)
+class _Chunks:
+    """Two buffers for the chunks of `x`, each laid out as the panels of all its batch.
 
+    Only its owner transposes a chunk. In SBUF a core has buffers for its own rows; in HBM the cores
+    share them.
+    """
 
-def _stage_in_sbuf(x: Any, product: Product) -> tuple[Any, Any, Callable[[Any, int], Panels]]:
-    """A buffer of this core's rows, transposed; a spare one; and a way to read either."""
-    rows, _ = core_part(product, True)
-    partitions, tiles = min(product.depth, PARTITIONS), ceil_div(product.depth, PARTITIONS)
-    shape = (partitions, product.batch * tiles, len(rows))
-    staged, spare = (
-        nl.ndarray((partitions, shape[1] * shape[2]), dtype=x.dtype, buffer=nl.sbuf)
-        for _ in range(2)
-    )
-    if product.depth % partitions:  # The unused partitions of the last tile travel too.
-        nisa.memset(dst=staged, value=0.0)
+    def __init__(self, ring: Ring, x: Any, product: Product) -> None:
+        self._in_sbuf = product.left is Left.ON_CHIP
+        self._rows = core_part(product, True)[0] if self._in_sbuf else range(product.rows)
+        self._tiles = ceil_div(product.depth, PARTITIONS)
+        partitions, tiles = min(product.depth, PARTITIONS), product.batch * self._tiles
+        self._shape = (partitions, tiles, len(self._rows))
+        allocate = functools.partial(nl.ndarray, buffer=nl.sbuf) if self._in_sbuf else ring.buffer
+        self.own, self.spare = (
+            allocate((partitions, tiles * len(self._rows)), x.dtype) for _ in range(2)
+        )
+        if self._in_sbuf and product.depth % partitions:  # The last tile's idle partitions travel.
+            nisa.memset(dst=self.own, value=0.0)
+        for batch in range(product.batch):
+            self._stage(_matrix(x, batch), batch, range(product.depth))
 
-    def panel(buffer: Any, batch: int, depth: range, span: range) -> Any:
-        run = nl.ds(batch * tiles + depth.start // PARTITIONS, ceil_div(len(depth), PARTITIONS))
-        return buffer.reshape(shape)[:, run, nl.ds(span.start - rows.start, len(span))]
+    def _stage(self, chunk: Place, batch: int, depth: range) -> None:
+        if self._in_sbuf:
+            panel = self._part(self.own, batch, depth, self._rows)
+            load_transposed(chunk, depth, self._rows, panel)
+            return
+        for rows in pieces(share(len(self._rows), PARTITIONS), _STAGED_BLOCK):
+            for part in pieces(depth, _STAGED_BLOCK):
+                panel = load_transposed(chunk, part, rows)
+                nisa.dma_copy(dst=self._part(self.own, batch, part, rows), src=panel)
 
-    depth = range(product.depth)
-    for batch in range(product.batch):
-        load_transposed(_matrix(x, batch), depth, rows, panel(staged, batch, depth, rows))
-    return staged, spare, lambda buffer, batch: functools.partial(panel, buffer, batch)
+    def _part(self, buffer: Any, batch: int, depth: range, rows: range) -> Any:
+        first = batch * self._tiles + depth.start // PARTITIONS
+        return buffer.reshape(self._shape)[
+            : min(len(depth), PARTITIONS),
+            nl.ds(first, ceil_div(len(depth), PARTITIONS)),
+            nl.ds(rows.start - self._rows.start, len(rows)),
+        ]
 
-
-def _stage_in_hbm(ring: Ring, x: Any) -> tuple[Any, Any, Callable[[Any, int], Panels]]:
-    """As `_stage_in_sbuf`, with one buffer for both cores. Only its owner transposes a chunk."""
-    batches, rows, depth = x.shape
-    staged, spare = (ring.buffer((batches, depth, rows), x.dtype) for _ in range(2))
-    for batch in range(batches):
-        for span in pieces(share(rows, PARTITIONS), _STAGED_BLOCK):
-            for part in pieces(range(depth), _STAGED_BLOCK):
-                panel = load_transposed(_matrix(x, batch), part, span)
-                store_panel(_matrix(staged, batch), part, span, panel)
-    return staged, spare, functools.partial(_loading, load_panel)
+    def panel(self, buffer: Any, batch: int, depth: range, rows: range) -> Any:
+        part = self._part(buffer, batch, depth, rows)
+        if self._in_sbuf:
+            return part
+        panel = nl.ndarray(part.shape, dtype=part.dtype, buffer=nl.sbuf)
+        nisa.dma_copy(dst=panel, src=part)
+        return panel
 
 
 @nki.jit
@@ -141,21 +138,17 @@ def all_gather_matmul(x: Any, w: Any, groups: Groups) -> Any:
     size = item_bytes(x.dtype)
     product = Product(batches, rows, depth, columns, size, Left.DEPTH_MAJOR, ring.size)
 
-    plan = min(plans(product), key=lambda each: each.traffic)
-    on_chip = _plan_in_sbuf(product)
-    staging_bytes = batches * rows * depth * size // nl.num_programs(0)
-    if on_chip is not None and on_chip.traffic <= plan.traffic + staging_bytes:
-        plan, product = on_chip, product._replace(left=Left.ON_CHIP)
-    if _is_better_at_once(product, plan):
-        _multiply_locally(out, _gather_columns(ring, x, range(depth)), w, _at_once(product))
+    product, plan = plan_gathering(product)
+    if is_better_at_once(product, plan):
+        _multiply_at_once(out, _gather_columns(ring, x, range(depth)), w, product)
         return out
 
-    staged, spare, chunk = _stage_in_sbuf(x, product) if plan is on_chip else _stage_in_hbm(ring, x)
-    weights = _weights(w, plan)
-    for hops, (here,) in ring.circulate([staged], [spare]):
+    chunks, weights = _Chunks(ring, x, product), _weights(w, plan)
+    for hops, (here,) in ring.circulate([chunks.own], [chunks.spare]):
         rank = ring.source(hops)
         for batch in range(batches):
-            multiply(_matrix(out, batch, rank), chunk(here, batch), weights(batch), product, plan)
+            chunk = functools.partial(chunks.panel, here, batch)
+            multiply(_matrix(out, batch, rank), chunk, weights(batch), product, plan)
     return out
 
 
@@ -186,9 +179,9 @@ def matmul_reduce_scatter(x: Any, w: Any, groups: Groups) -> Any:
         return Place(buffer)
 
     contribution = multiplied_now
-    if _is_better_at_once(product, plan):
+    if is_better_at_once(product, plan):
         products = ring.buffer((batches, ring.size, rows, columns), nl.float32)
-        _multiply_locally(products, x, w, _at_once(product))
+        _multiply_at_once(products, x, w, product)
         ring.barrier(products)
         contribution = multiplied_before
     ring.reduce([Place(out)], [batches * size], contribution, nl.float32, "add")
@@ -205,15 +198,23 @@ def all_gather_outer(x: Any, y: Any, groups: Groups) -> Any:
     ring = Ring(groups)
     (batches, rows, width), columns = x.shape, y.shape[3]
     out = nl.ndarray((batches, width, columns), dtype=x.dtype, buffer=nl.shared_hbm)
-    step = max(_LEAST_SLICE, ceil_div(width, _GRADIENT_SLICES * PARTITIONS) * PARTITIONS)
-    slices = pieces(range(width), step)
+    # Nothing overlaps the first slice's journey, so that one is narrower.
+    first = _GRADIENT_SLICE // 2
+    slices = [range(width)[:first], *pieces(range(first, width), _GRADIENT_SLICE)]
+    widest, size = max(map(len, slices)), item_bytes(x.dtype)
+    product = Product(
+        batches, widest, ring.size * rows, columns, size, Left.DEPTH_MAJOR, len(slices)
+    )
+    plan = min(plans(product))
+    right = _weights(y, plan)
+
     arriving = _gather_columns(ring, x, slices[0])
     for i, part in enumerate(slices):
         gathered = arriving
         if i + 1 < len(slices):
             arriving = _gather_columns(ring, x, slices[i + 1])
-        product = Product(
-            batches, len(part), ring.size * rows, columns, item_bytes(x.dtype), Left.DEPTH_MAJOR
-        )
-        _multiply_locally(out, gathered, y, product, offset=part.start * columns)
+        for batch in range(batches):
+            result = Place(out, (batch * width + part.start) * columns, columns)
+            left = _loading(load_panel, gathered, batch)
+            multiply(result, left, right(batch), product._replace(rows=len(part)), plan)
     return out

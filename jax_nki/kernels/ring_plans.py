@@ -19,6 +19,10 @@ _WORKING_BYTES = 5 * STREAM_BYTES
 # the tensor engine, in bytes of each row.
 _LEAST_DEPTH_BYTES = 2048
 _DMA_BYTES_PER_CYCLE = 150  # Of the tensor engine, on trn2. It only ranks plans.
+_LEAST_RUN_BYTES = 2048  # A shorter contiguous run takes a DMA engine as long as this.
+# Up to here the plan with least HBM traffic is taken, which is never more than AWS's own kernel
+# has. Theirs rereads larger weights on every hop, which leaves room to take the fastest plan.
+_SMALL_WEIGHTS_BYTES = 8 << 20
 
 
 class Left(enum.Enum):
@@ -40,13 +44,17 @@ class Product(NamedTuple):
     left: Left
     passes: int = 1
 
+    @property
+    def has_small_weights(self) -> bool:
+        return self.batch * self.depth * self.columns * self.item_bytes <= _SMALL_WEIGHTS_BYTES
+
 
 class Plan(NamedTuple):
     """Plans compare by their estimates, which are for one core.
 
     Attributes:
       cycles: The busier of the tensor engine and DMA.
-      traffic: The bytes of operands that are read from HBM.
+      traffic: The bytes of operands that are read from HBM, with short runs charged in full.
       splits_rows: Whether the cores divide the rows between them, or the columns.
       rows, depth, columns: The size of a block.
       resident: Whether the core's part of the right side stays in SBUF through every pass.
@@ -70,7 +78,7 @@ def core_part(product: Product, splits_rows: bool, core: int | None = None) -> t
     return share(product.rows, unit, core), range(product.columns)
 
 
-def plan_blocks(product: Product, splits_rows: bool, reserved_bytes: int = 0) -> Plan | None:
+def _plan_blocks(product: Product, splits_rows: bool, reserved_bytes: int = 0) -> Plan | None:
     """The blocks that read least from HBM, if any fit beside `reserved_bytes` of each partition."""
     rows, columns = map(len, core_part(product, splits_rows, core=0))
     part = product._replace(rows=rows, columns=columns)
@@ -85,7 +93,34 @@ def plan_blocks(product: Product, splits_rows: bool, reserved_bytes: int = 0) ->
 def plans(product: Product) -> list[Plan]:
     """A plan for each way to divide the work between the cores. The smallest blocks always fit."""
     splits = (True, False) if nl.num_programs(0) > 1 else (True,)
-    return [plan for split in splits if (plan := plan_blocks(product, split)) is not None]
+    return [plan for split in splits if (plan := _plan_blocks(product, split)) is not None]
+
+
+def plan_gathering(product: Product) -> tuple[Product, Plan]:
+    """Chooses between chunks that travel in HBM, and each core's rows travelling in its SBUF."""
+    cores, row_bytes = nl.num_programs(0), product.batch * product.item_bytes
+    staging = row_bytes * product.rows * product.depth // cores
+    choices = [(product, plan._replace(traffic=plan.traffic + staging)) for plan in plans(product)]
+    if product.rows % cores == 0:
+        on_chip = product._replace(left=Left.ON_CHIP)
+        buffer = row_bytes * ceil_div(product.depth, PARTITIONS) * product.rows // cores
+        if plan := _plan_blocks(on_chip, splits_rows=True, reserved_bytes=2 * buffer):
+            choices.append((on_chip, plan))
+    if product.has_small_weights:
+        return min(choices, key=lambda choice: choice[1].traffic)
+    return min(choices, key=lambda choice: choice[1])
+
+
+def at_once(product: Product) -> Product:
+    """The chunks of every pass, stacked."""
+    return product._replace(rows=product.passes * product.rows, passes=1, left=Left.ROW_MAJOR)
+
+
+def is_better_at_once(product: Product, plan: Plan) -> bool:
+    """Whether chunks are so short that a pass over large weights for each outweighs the overlap."""
+    if product.has_small_weights:
+        return False
+    return 3 * min(plans(at_once(product))).cycles < 2 * plan.cycles
 
 
 def _block_sizes(total: int, unit: int, least: int = 1) -> set[int]:
@@ -111,9 +146,9 @@ def _fitting(part: Product, splits_rows: bool, room: int) -> Iterator[Plan]:
         if resident or needed + 2 * columns * column_bytes <= room:
             left_reads = 1 if depth == part.depth else ceil_div(part.columns, columns)
             right_reads = 1 if is_whole else ceil_div(part.rows, rows)
-            cycles, traffic = _estimate(
-                part, part.passes * left_reads, 1 if resident else part.passes * right_reads
-            )
+            right_reads *= 1 if resident else part.passes
+            right_reads *= ceil_div(min(_LEAST_RUN_BYTES // part.item_bytes, part.columns), columns)
+            cycles, traffic = _estimate(part, part.passes * left_reads, right_reads)
             yield Plan(cycles, traffic, splits_rows, rows, depth, columns, resident)
 
 

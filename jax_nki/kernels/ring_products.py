@@ -35,26 +35,16 @@ def _runs(depth: int, most_tiles: int) -> Iterator[tuple[range, int]]:
         yield range(full, full + 1), left_over
 
 
-def _pairs(panel: Any, matrix: Place, depth: range, span: range) -> Iterator[tuple[Any, Any]]:
-    """The parts of a panel, each with its place in a depth-major matrix."""
-    stride = matrix.stride
-    for tiles, partitions in _runs(len(depth), max(1, 4 * STREAM_BYTES // len(span))):
-        pattern = [[stride, partitions], [PARTITIONS * stride, len(tiles)], [1, len(span)]]
-        offset = depth[tiles.start * PARTITIONS] * stride + span.start
-        yield panel[:partitions, tiles.start : tiles.stop, :], matrix.ap(pattern, offset)
-
-
 def load_panel(matrix: Place, depth: range, span: range) -> Any:
     """The panel `matrix[depth, span]`."""
-    panel = _new_panel(len(depth), len(span), matrix.dtype)
-    for on_chip, in_hbm in _pairs(panel, matrix, depth, span):
-        nisa.dma_copy(dst=on_chip, src=in_hbm)
+    panel, stride = _new_panel(len(depth), len(span), matrix.dtype), matrix.stride
+    for tiles, partitions in _runs(len(depth), max(1, 2 * STREAM_BYTES // len(span))):
+        pattern = [[stride, partitions], [PARTITIONS * stride, len(tiles)], [1, len(span)]]
+        offset = depth[tiles.start * PARTITIONS] * stride + span.start
+        nisa.dma_copy(
+            dst=panel[:partitions, tiles.start : tiles.stop, :], src=matrix.ap(pattern, offset)
+        )
     return panel
-
-
-def store_panel(matrix: Place, depth: range, span: range, panel: Any) -> None:
-    for on_chip, in_hbm in _pairs(panel, matrix, depth, span):
-        nisa.dma_copy(dst=in_hbm, src=on_chip)
 
 
 def load_transposed(matrix: Place, depth: range, rows: range, panel: Any = None) -> Any:

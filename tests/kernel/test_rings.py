@@ -106,7 +106,7 @@ def test_vmap_scan_and_two_independent_rings():
 
 @jax_nki.kernel
 def trace_ring(x, groups):
-    """For two channels and each hop count: the rank's data that is here, and who the query names."""
+    """For two channels and each hop count: whose data is here, and whom the query names."""
     group, n = ncc.ReplicaGroup(groups), len(groups[0])
     here = [staged(x), staged(x)]
     data, named = nl.ndarray((1, 2, n), x.dtype), nl.ndarray((1, 2, n), nl.int32)
@@ -217,8 +217,8 @@ def test_a_whole_node_has_four_channels():
 
 
 def test_outside_shard_map():
-    with pytest.raises(KernelError, match="call it inside jax.shard_map") as caught:
+    with pytest.raises(KernelError, match=r"call it inside jax.shard_map") as caught:
         step(ranks(1)[0], ranks(1)[0], ((0, 1),))
     assert str(caught.value.location) == marked_line(step)
-    with pytest.raises(ValueError, match="axis_name is 'x'.* inside jax.shard_map"):
+    with pytest.raises(ValueError, match=r"axis_name is 'x'.* inside jax.shard_map"):
         replica_groups("x")

@@ -91,9 +91,11 @@ def test_what_is_absent_raises_by_name():
 def test_older_spellings():
     import neuronxcc.nki.typing as nt
 
+    from nki.dtype import float8_e4m3
     from nki.isa.constants import oob_mode
 
     assert nt.mutable_tensor[128, 512] is nki.typing.mutable_tensor
+    assert float8_e4m3 is nl.float8_e4m3
     assert (oob_mode, nl.bool, list(nl.range(2))) == (nisa.oob_mode, nl.bool_, [0, 1])
 
     def kernel():

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from jax_nki.ir.dtypes import DType as dtype
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang.missing import refusing_other_names
-from jax_nki.lang.nki import collectives, compiler, isa, language, lnc, typing
+from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
 from jax_nki.lang.recorder import is_recording
 from jax_nki.lang.simulation import (
     MultiRankExecutionError,
@@ -78,6 +77,7 @@ MODULES: dict[str, ModuleType] = {
     "nki": sys.modules[__name__],
     "nki.collectives": collectives,
     "nki.compiler": compiler,
+    "nki.dtype": dtype,
     "nki.isa": isa,
     "nki.isa.constants": isa.constants,
     "nki.language": language,

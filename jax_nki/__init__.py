@@ -3,23 +3,60 @@
 Without AWS's `nki` package, importing this one also makes `import nki` work.
 """
 
+from jax_nki import aliases  # noqa: F401 (first, because our own kernels import `nki`)
+
+# isort: split
 from jax_nki import primitives
-from jax_nki.backends.neuron.sdk import install_nki as _install_nki
 from jax_nki.faults import check_faults
 from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.modes import simulate, target
+from jax_nki.ops import simulator as _simulator  # noqa: F401 (gives `nki.simulate` its runner)
+from jax_nki.ops.control import cond, fori_loop, on_chip, while_loop
+from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel
+from jax_nki.ops.ragged_dot import ragged_dot
+from jax_nki.ops.rings import (
+    all_gather_matmul,
+    matmul_reduce_scatter,
+    ring_all_gather,
+    ring_all_reduce,
+    ring_permute,
+    ring_permute_reduce,
+    ring_reduce_scatter,
+    ring_source,
+)
 from jax_nki.ops.sharding import replica_groups
+from jax_nki.ops.tiles import TileLoader, col_major, load_tile, row_major, store_tile
+from jax_nki.profiling import Report, profile
 
 __all__ = [
     "KernelError",
     "KernelWarning",
+    "Report",
+    "TileLoader",
+    "all_gather_matmul",
     "check_faults",
+    "col_major",
+    "cond",
+    "decode_attention",
+    "fori_loop",
     "kernel",
+    "load_tile",
+    "matmul_reduce_scatter",
+    "on_chip",
     "primitives",
+    "profile",
+    "ragged_dot",
     "replica_groups",
+    "ring_all_gather",
+    "ring_all_reduce",
+    "ring_permute",
+    "ring_permute_reduce",
+    "ring_reduce_scatter",
+    "ring_source",
+    "row_major",
     "simulate",
+    "store_tile",
     "target",
+    "while_loop",
 ]
-
-_install_nki()

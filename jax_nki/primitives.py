@@ -3,6 +3,41 @@
 Their identities are stable. Their parameters are private, and may change in any release.
 """
 
+from jax_nki.ops.control import cond_p, loop_p, tangent_p
+from jax_nki.ops.decode_attention import decode_attention_p
 from jax_nki.ops.kernel import kernel_p
+from jax_nki.ops.ragged_dot import ragged_dot_p, ragged_outer_p
+from jax_nki.ops.rings import (
+    all_gather_matmul_p,
+    all_gather_outer_p,
+    matmul_reduce_scatter_p,
+    ring_all_gather_p,
+    ring_all_reduce_p,
+    ring_permute_p,
+    ring_permute_reduce_p,
+    ring_reduce_scatter_p,
+    ring_source_p,
+)
+from jax_nki.ops.tiles.load import load_tile_p
+from jax_nki.ops.tiles.store import store_tile_p
 
-__all__ = ["kernel_p"]
+__all__ = [
+    "all_gather_matmul_p",
+    "all_gather_outer_p",
+    "cond_p",
+    "decode_attention_p",
+    "kernel_p",
+    "load_tile_p",
+    "loop_p",
+    "matmul_reduce_scatter_p",
+    "ragged_dot_p",
+    "ragged_outer_p",
+    "ring_all_gather_p",
+    "ring_all_reduce_p",
+    "ring_permute_p",
+    "ring_permute_reduce_p",
+    "ring_reduce_scatter_p",
+    "ring_source_p",
+    "store_tile_p",
+    "tangent_p",
+]

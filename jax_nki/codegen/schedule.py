@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from jax_nki.codegen.graph import Carry, Frame, Graph, Kind, Loop, Node, Scope
 
 ELEMENTWISE = frozenset(
-    Kind[name] for name in "FILL IOTA COPY BITCAST BINARY SCALAR UNARY SELECT".split()
+    Kind[name]
+    for name in ["FILL", "IOTA", "COPY", "BITCAST", "BINARY", "SCALAR", "UNARY", "SELECT"]
 )
 GATHERING = frozenset({Kind.COLUMNS, Kind.WINDOW})
 REDUCING = frozenset({Kind.REDUCE_COLUMNS, Kind.REDUCE_BLOCKS})

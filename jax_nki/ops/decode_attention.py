@@ -144,7 +144,7 @@ def _windows(lengths: jax.Array, cache_length: int, height: int, capacity: int) 
 
 
 def _normalized(values: jax.Array, sums: jax.Array) -> jax.Array:
-    return values / jnp.where(sums == 0, 1, sums)
+    return values / jnp.where(sums == 0, np.float32(1), sums)
 
 
 def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) -> jax.Array:
@@ -213,7 +213,8 @@ class _Streams(NamedTuple):
         depth, rows = q.shape[-1], min(q.shape[-1], PARTITIONS)
         q = jnp.broadcast_to(q, (*sequences, *q.shape[-2:]))
         q = q.reshape(math.prod(sequences) * sets, self.heads, -1, depth)
-        q = jnp.pad(q, [(0, 0), (0, 0), (0, -q.shape[2] % self.part), (0, -depth % rows)])
+        padding = 0, 0, -q.shape[2] % self.part, -depth % rows
+        q = lax.pad(q, jnp.zeros((), q.dtype), [(0, after, 0) for after in padding])
         q = q.reshape(len(q), self.heads, parts, self.part, -1, rows).transpose(5, 0, 2, 4, 1, 3)
         return q.reshape(rows, math.prod(self.shape), -1)
 

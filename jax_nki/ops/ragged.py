@@ -2,7 +2,7 @@
 
 An op's primitive takes operands with equally many leading dimensions of lanes, where a dimension
 of 1 is shared by all its lanes. A work list spans the lanes, so `vmap` adds no loop and no copy.
-Everything here is int32 arithmetic that Neuron's compiler accepts.
+Everything here is int32 arithmetic that Neuron's compiler accepts, even under `jax.enable_x64`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,8 @@ def clamped_sizes(op: str, name: str, sizes: Any, limit: int) -> jax.Array:
         raise TypeError(f"{op}: {name} is {array.dtype}; pass an array of integers")
     if jnp.iinfo(array.dtype).bits < 32:
         array = array.astype(jnp.int32)
-    return jnp.asarray(module.clip(array, 0, min(limit, _MOST_ROWS)).astype(jnp.int32))
+    clamped = module.minimum(module.maximum(array, 0), min(limit, _MOST_ROWS))
+    return jnp.asarray(clamped.astype(jnp.int32))
 
 
 def require_indexable(op: str, what: str, count: int) -> None:
@@ -157,6 +158,6 @@ def cut_into_tiles(sizes: jax.Array, tile: int, capacity: int) -> Tiles:
         further = jnp.minimum(segment + (1 << bit), sizes.size - 1)
         segment = jnp.where(_take(starts, further) <= entry, further, segment)
     is_live = entry < ends[-1]
-    offset = jnp.where(is_live, entry - _take(starts, segment), 0) * tile
-    size = jnp.where(is_live, jnp.minimum(_take(sizes, segment) - offset, tile), 0)
+    offset = jnp.where(is_live, entry - _take(starts, segment), np.int32(0)) * tile
+    size = jnp.where(is_live, jnp.minimum(_take(sizes, segment) - offset, tile), np.int32(0))
     return Tiles(ends[-1], segment, offset, size)

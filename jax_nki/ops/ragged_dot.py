@@ -122,7 +122,7 @@ class _Work(NamedTuple):
         height = min(rows, PARTITIONS)
         fields = jnp.stack([self.first, self.second, -self.is_own.astype(jnp.int32)], axis=-1)
         fields = fields.reshape(tiles, -1, height, 3).swapaxes(1, 2).reshape(tiles, height, -1)
-        previous = jnp.pad(self.weights[:-1], (1, 0), constant_values=-1)
+        previous = jnp.pad(self.weights[:-1], (1, 0), constant_values=jnp.int32(-1))
         groups = jnp.stack([self.weights, -(self.weights == previous).astype(jnp.int32)], axis=-1)
         return fields, groups[:, None], self.used.reshape(1, 1)
 
@@ -138,7 +138,7 @@ def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape)
     rank, groups = sizes.ndim - 1, sizes.shape[-1]
     lanes = jnp.broadcast_shapes(*(shape[:rank] for shape in (sizes.shape, first, second, weights)))
     ends = ragged.running_totals(sizes, m)
-    starts = jnp.pad(ends[..., :-1], [(0, 0)] * rank + [(1, 0)])
+    starts = jnp.pad(ends[..., :-1], [(0, 0)] * rank + [(1, 0)], constant_values=jnp.int32(0))
 
     # Lanes that share their weights go last, after the groups.
     order = sorted(range(rank + 1), key=lambda axis: axis < rank and weights[axis] == 1)
@@ -150,7 +150,7 @@ def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape)
     capacity = math.prod(lanes) * (m // height + min(groups, m))
     tiles = ragged.cut_into_tiles(ordered(ends - starts), height, capacity)
     row = jnp.arange(height, dtype=jnp.int32)[None, :]
-    within_group = tiles.offset[:, None] + jnp.clip(row, 0, jnp.maximum(tiles.size - 1, 0)[:, None])
+    within_group = tiles.offset[:, None] + jnp.minimum(row, jnp.maximum(tiles.size - 1, 0)[:, None])
 
     def rows_in(shape: Shape) -> jax.Array:
         first_rows = ragged.lane_numbers(shape, lanes)[..., None] * m + jnp.minimum(starts, m - 1)

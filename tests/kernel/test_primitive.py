@@ -285,7 +285,7 @@ def test_a_sharded_operand_on_an_explicit_mesh_is_never_gathered():
     batched = jax.vmap(lambda x: bare(x, x, count(1)))
     for run in (lambda xs: bare(xs, xs, count(1)), batched):
         for call in (run, jax.jit(run)):
-            with jax.set_mesh(mesh), pytest.raises(ValueError, match="sharded.*jax.shard_map"):
+            with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"sharded.*jax.shard_map"):
                 call(xs)
     close(per_rank(lambda x: bare(x, x, count(1)), mesh)(xs), np.stack([X, Y]) ** 2)
     with jax.set_mesh(mesh):

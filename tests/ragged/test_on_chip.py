@@ -76,6 +76,12 @@ def test_each_op_and_its_vmap_is_one_kernel_call(chip, lnc):
         assert len(programs(double, jax.vmap(decode_attention, (0, None, None, 0)), beams)) == 1
 
 
+def test_x64_mode_adds_no_64_bit_values():
+    with installed() as double, jax.enable_x64():
+        programs(double, value_and_gradients(ragged_dot), abstract((300, 8), (4, 8, 8), (4,)))
+        programs(double, decode_attention, abstract((2, 4, 8), *2 * [(2, 2, 200, 8)], (2,)))
+
+
 def test_programs_do_not_grow_with_the_run_time_work():
     with installed() as double:
 

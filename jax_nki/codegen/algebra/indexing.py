@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from jax_nki.codegen.algebra import arrays, integers, matrices, reductions, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Axes, Shape, elementwise, without
 from jax_nki.codegen.algebra.values import Value, clamp_index
-from jax_nki.codegen.graph import Kind, Node, footprint, graph
+from jax_nki.codegen.graph import Kind, Node, graph
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32

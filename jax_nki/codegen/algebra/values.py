@@ -27,10 +27,10 @@ _COMPARISONS = {
     "equal": np.equal,
     "not_equal": np.not_equal,
 }
-_ARITHMETIC = {name: getattr(np, name) for name in "add subtract multiply power".split()}
+_ARITHMETIC = {name: getattr(np, name) for name in ["add", "subtract", "multiply", "power"]}
 _BITWISE = {
     name: getattr(np, name)
-    for name in "bitwise_and bitwise_or bitwise_xor left_shift right_shift".split()
+    for name in ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]
 }
 _ON_CONSTANTS = _COMPARISONS | _ARITHMETIC | {"maximum": np.maximum, "minimum": np.minimum}
 

@@ -96,10 +96,29 @@ _register(
     note="Exact. On floats it takes about 100 instructions a tile.",
 )
 
-for _name in (
-    "exp exp2 expm1 log log1p sqrt rsqrt cbrt erfc atan2 atan asin acos "
-    "sinh cosh asinh acosh atanh floor ceil is_finite"
-).split():
+for _name in [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "cbrt",
+    "erfc",
+    "atan2",
+    "atan",
+    "asin",
+    "acos",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "floor",
+    "ceil",
+    "is_finite",
+]:
     _register(_name, Section.FUNCTIONS, getattr(floats, _name))
 for _name in ("sin", "cos", "tan"):
     _note = "Right for any angle, at about 60 instructions a tile."

@@ -11,7 +11,17 @@ from jax_nki.ir.dtypes import DType
 
 DTYPES = {"bool": dtypes.uint8} | {
     name: dtypes.BY_NAME[name]
-    for name in "float32 bfloat16 float16 int32 uint32 int16 uint16 int8 uint8".split()
+    for name in [
+        "float32",
+        "bfloat16",
+        "float16",
+        "int32",
+        "uint32",
+        "int16",
+        "uint16",
+        "int8",
+        "uint8",
+    ]
 }
 
 

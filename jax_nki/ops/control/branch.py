@@ -1,0 +1,147 @@
+"""`cond_p`: runs one of several jaxprs of the same signature, chosen by an index in range."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import batching
+
+from jax_nki.modes import Mode
+from jax_nki.ops import sharding
+from jax_nki.ops.control import lockstep
+from jax_nki.ops.control.jaxprs import (
+    Flat,
+    Mask,
+    batched_outputs,
+    effects_of,
+    either,
+    evaluate,
+    lanes_first,
+    merged,
+    over_lanes,
+    perturbed_outputs,
+    picked,
+    restricted,
+    split,
+    trace,
+    types_of,
+    with_varying,
+)
+from jax_nki.ops.control.tangent import define_jvp, differentiated_per_lane
+from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.sharding import vary, varying_axes
+
+cond_p = new_primitive("nki_cond", multiple_results=True)
+
+Branches = tuple[ClosedJaxpr, ...]
+
+
+def unify(jaxprs: Sequence[ClosedJaxpr]) -> tuple[Branches, list[Any]]:
+    """Branches that take all the jaxprs' constants first and give the same types; the constants."""
+    captured = [const for jaxpr in jaxprs for const in jaxpr.consts]
+    results = list(zip(*(jaxpr.out_avals for jaxpr in jaxprs), strict=True))
+    axes = [varying_axes(*avals) for avals in results]
+
+    def branch(position: int, *args: Any) -> list[Any]:
+        *consts, operands = split(args, *(len(jaxpr.consts) for jaxpr in jaxprs))
+        values = evaluate(jaxprs[position], *operands, consts=consts[position])
+        return list(map(vary, values, axes))
+
+    if not captured and not any(axes):
+        return tuple(jaxprs), []
+    types = types_of(captured) + list(jaxprs[0].in_avals)
+    return tuple(trace(functools.partial(branch, i), types) for i in range(len(jaxprs))), captured
+
+
+def switch(index: Any, functions: Sequence[Flat], operands: Sequence[Any], mode: Mode) -> list[Any]:
+    branches, captured = unify([trace(function, types_of(operands)) for function in functions])
+    results: list[Any] = cond_p.bind(index, *captured, *operands, branches=branches, mode=mode)
+    return results
+
+
+def _functions(branches: Branches) -> list[Flat]:
+    return [functools.partial(evaluate, branch) for branch in branches]
+
+
+@cond_p.def_effectful_abstract_eval
+def _abstract_eval(index: Any, *operands: Any, branches: Branches, mode: Mode) -> Any:
+    sharding.refuse_sharded("jax_nki.cond", (index, *operands))
+    results = [
+        with_varying(avals[0], varying_axes(index)).update(
+            weak_type=all(aval.weak_type for aval in avals)
+        )
+        for avals in zip(*(branch.out_avals for branch in branches), strict=True)
+    ]
+    return results, effects_of(branches)
+
+
+def _selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
+    """Runs every branch, and keeps the results of one."""
+    results = zip(*(evaluate(branch, *operands) for branch in branches), strict=True)
+    return [lax.select_n(index, *cases) for cases in results]
+
+
+def reference(index: Any, *operands: Any, branches: Branches, mode: Mode) -> list[Any]:
+    if lockstep.parting_axes(jax.typeof(index), branches):
+        return _selected(index, *operands, branches=branches)
+    return list(lax.switch(index, _functions(branches), *operands))
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mode) -> Any:
+    operands, mapped = lanes_first(operands, dims)
+    with mode.restored():
+        if mapped[0]:
+            lanes = over_lanes(functools.partial(_selected, branches=branches), axis, mapped)
+            params = {"branches": branches, "mode": mode}
+            results = differentiated_per_lane(lanes, cond_p, params, axis, mapped)(*operands)
+            return results, [0] * len(results)
+        outputs = functools.reduce(either, (batched_outputs(b, mapped[1:], axis) for b in branches))
+        functions = [over_lanes(f, axis, mapped[1:], outputs) for f in _functions(branches)]
+        results = switch(operands[0], functions, operands[1:], mode)
+    return results, [0 if each else None for each in outputs]
+
+
+def _perturbed(moving: Mask, *, branches: Branches, mode: Mode) -> tuple[Mask, Mask]:
+    with mode.restored():
+        return moving, functools.reduce(
+            either, (perturbed_outputs(b, moving[1:]) for b in branches)
+        )
+
+
+def _forward(
+    primals: Any, seeds: Any, inputs: Mask, outputs: Mask, *, branches: Branches, mode: Mode
+) -> list[Any]:
+    index, *operands = primals
+
+    def derivative(function: Flat, *args: Any) -> Any:
+        point, seeds = split(args, len(operands))
+        moving = restricted(function, point, inputs[1:], outputs)
+        return jax.jvp(moving, picked(inputs[1:], point), seeds)[1]
+
+    functions = [functools.partial(derivative, each) for each in _functions(branches)]
+    return switch(index, functions, operands + seeds, mode)
+
+
+def _transposed(
+    primals: Any, cotangents: Any, inputs: Mask, outputs: Mask, *, branches: Branches, mode: Mode
+) -> list[Any]:
+    index, *operands = primals
+    given = [cotangent is not None for cotangent in cotangents]
+    live = merged(outputs, given, outputs)
+
+    def pull_back(function: Flat, *args: Any) -> Any:
+        point, seeds = split(args, len(operands))
+        moving = restricted(function, point, inputs[1:], live)
+        return jax.vjp(moving, *picked(inputs[1:], point))[1](seeds)
+
+    functions = [functools.partial(pull_back, each) for each in _functions(branches)]
+    return switch(index, functions, operands + picked(given, cotangents), mode)
+
+
+batching.fancy_primitive_batchers[cond_p] = _batch
+define_jvp(cond_p, _perturbed, _forward, _transposed)

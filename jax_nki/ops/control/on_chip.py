@@ -1,0 +1,123 @@
+"""`on_chip`: turns the `lax` loops and branches in a function into ours."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jax_nki.modes import Mode, current_mode
+from jax_nki.ops.control import lockstep
+from jax_nki.ops.control.api import check_max_steps, while_loop
+from jax_nki.ops.control.branch import switch
+from jax_nki.ops.control.jaxprs import equations, merged, picked, split
+from jax_nki.ops.control.rewriting import Rewriter, bind
+
+_REWRITTEN = frozenset({"while", "cond", "custom_jvp_call", "custom_vjp_call"})
+
+
+def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callable[..., Any]:
+    """`fun`, with every data-dependent `lax` loop and branch in it run on the chip.
+
+    >>> import jax, jax_nki
+    >>> def power(x, n):
+    ...     return jax.lax.fori_loop(0, n, lambda i, product: product * x, 1.0)
+    >>> float(jax.jit(jax.grad(jax_nki.on_chip(power, max_steps=8)))(2.0, 3))
+    12.0
+
+    Each `lax.while_loop`, `lax.fori_loop` with a traced bound, `lax.cond` and `lax.switch` becomes
+    `jax_nki.while_loop` or `jax_nki.cond`: inside `jit`, `scan`, `remat`, `shard_map` and
+    `custom_linear_solve` too, and in `custom_jvp` and `custom_vjp` rules. Static loops stay as
+    they are. Shapes, dtypes and precision are `fun`'s, and every transformation applies.
+
+    Args:
+      fun: A JAX function. Its array arguments are traced, and the rest are passed as they are.
+      max_steps: As for `while_loop`, for each of the loops.
+    """
+    if not callable(fun):
+        raise TypeError(f"on_chip: fun is {fun!r}; pass a function")
+    check_max_steps("on_chip", max_steps)
+
+    @functools.wraps(fun)
+    def rewritten(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
+
+        def of_arrays(*arrays: Any) -> Any:
+            args, kwargs = jax.tree.unflatten(tree, merged(is_array, arrays, leaves))
+            return fun(*args, **kwargs)
+
+        arrays = picked(is_array, leaves)
+        jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+        results = OnChip(max_steps, current_mode()).evaluate(jaxpr, *arrays)
+        return jax.tree.unflatten(jax.tree.structure(shape), results)
+
+    return rewritten
+
+
+def is_dynamic_control_flow(equation: JaxprEqn) -> bool:
+    """`lax.platform_dependent` is a `cond` too, but it is settled when lowering."""
+    name = equation.primitive.name
+    return name in ("while", "cond") and equation.params.get("branches_platforms") is None
+
+
+@dataclasses.dataclass(frozen=True)
+class OnChip(Rewriter):
+    max_steps: int | None
+    mode: Mode
+
+    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive.name, equation.params
+        with self.mode.restored():
+            if name == "while":
+                return self._while(operands, **params)
+            if is_dynamic_control_flow(equation):
+                index, *operands = operands
+                lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
+                functions = [self.function(branch) for branch in params["branches"]]
+                return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
+            inside = (each.primitive.name for each in equations([equation]))
+            if not self.axes and _REWRITTEN.isdisjoint(inside):
+                return bind(equation, operands)
+            return super().apply(equation, operands)
+
+    def _while(
+        self,
+        operands: list[Any],
+        *,
+        cond_jaxpr: Any,
+        body_jaxpr: Any,
+        cond_nconsts: int,
+        body_nconsts: int,
+        **_: Any,
+    ) -> Sequence[Any]:
+        cond_consts, body_consts, init = split(operands, cond_nconsts, body_nconsts)
+
+        def test(carry: list[Any]) -> Any:
+            return self.evaluate(cond_jaxpr, *cond_consts, *carry)[0]
+
+        def step(carry: list[Any]) -> list[Any]:
+            return self.evaluate(body_jaxpr, *body_consts, *carry)
+
+        if not cond_jaxpr.out_avals[0].shape:
+            return while_loop(test, step, init, max_steps=self.max_steps)
+
+        # `vmap` has left a condition for each lane, and the lanes leading every carry.
+        def masked_step(carry: list[Any]) -> list[Any]:
+            active = test(carry)
+
+            def choose(new: Any, old: Any) -> Any:
+                mask = lax.broadcast_in_dim(active, old.shape, range(active.ndim))
+                return lax.select(mask, new, old)
+
+            gated = [choose(value, lax.stop_gradient(value)) for value in carry]
+            return list(map(choose, step(gated), carry))
+
+        return while_loop(lambda c: test(c).any(), masked_step, init, max_steps=self.max_steps)

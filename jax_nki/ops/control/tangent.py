@@ -1,0 +1,241 @@
+"""`tangent_p`: the derivative of a loop or a branch, as a linear map that knows its transpose.
+
+The JVP of a loop binds the loop again for its value, and this for its tangents. Left alone, it
+lowers to a loop that carries both. Transposed, it becomes a loop that saves its states and one that
+goes back over them. So forward mode saves nothing, and no rule for partial evaluation is needed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching
+
+from jax_nki.backends.world import World
+from jax_nki.modes import Mode
+from jax_nki.ops.control.jaxprs import (
+    Mask,
+    lanes_first,
+    merged,
+    named_axes,
+    over_lanes,
+    picked,
+    split,
+    types_of,
+)
+from jax_nki.ops.control.rewriting import Rewriter
+from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.sharding import vary, varying_axes
+
+tangent_p = new_primitive("nki_tangent", multiple_results=True)
+
+# Both take the primals first. A cotangent is None where it is a symbolic zero.
+Forward = Callable[[list[Any], list[Any]], Sequence[Any]]
+Transposed = Callable[[list[Any], list[Any]], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LinearMap:
+    """A linear map and its transpose. Each is traced only if it is needed."""
+
+    name: str
+    forward: Forward
+    transposed: Transposed
+    num_primals: int
+    result_types: Sequence[Any]
+    effects: frozenset[Any]
+    jaxprs: tuple[Any, ...]  # Those of the op that it is the derivative of.
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def define_jvp(
+    primitive: Primitive,
+    perturbed: Callable[..., tuple[Mask, Mask]],
+    forward: Callable[..., Sequence[Any]],
+    transposed: Callable[..., Sequence[Any]],
+) -> None:
+    """Gives a primitive derivatives of any order.
+
+    Args:
+      perturbed: From a mask of the operands with tangents and the parameters, the masks of the
+        operands that need one and of the results that get one.
+      forward: From `(primals, tangents, inputs, outputs)` and the parameters, the results'
+        tangents. `inputs` and `outputs` are those masks, and select the lists' entries.
+      transposed: The same, from cotangents to cotangents.
+    """
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        results = primitive.bind(*primals, **params)
+        types = [aval.to_tangent_aval() for aval in types_of(results)]
+        inputs, outputs = perturbed([type(each) is not ad.Zero for each in tangents], **params)
+        zeros = [ad.Zero(aval) for aval in types]
+        if not any(outputs):
+            return results, zeros
+
+        def backward(primals: list[Any], cotangents: list[Any]) -> Sequence[Any]:
+            return _summing_once(transposed, primals, cotangents, inputs, outputs, types, params)
+
+        linear = LinearMap(
+            primitive.name,
+            lambda primals, tangents: forward(primals, tangents, inputs, outputs, **params),
+            backward,
+            len(primals),
+            picked(outputs, types),
+            primitive.abstract_eval(*types_of(primals), **params)[1],
+            tuple(jaxprs_in_params(params)),
+        )
+        seeds = map(ad.instantiate_zeros, picked(inputs, tangents))
+        found = tangent_p.bind(*primals, *seeds, linear=linear, mode=params["mode"])
+        return results, merged(outputs, found, zeros)
+
+    ad.primitive_jvps[primitive] = rule
+
+
+def _summing_once(
+    transposed: Callable[..., Sequence[Any]],
+    primals: list[Any],
+    cotangents: list[Any],
+    inputs: Mask,
+    outputs: Mask,
+    result_types: list[Any],
+    params: dict[str, Any],
+) -> Sequence[Any]:
+    """Transposes under `shard_map`, with one `psum` after the loop instead of one on each trip.
+
+    A replicated weight's cotangent is a sum over devices. Inside the loop that sum could not be
+    compiled, and would hang if the devices took different numbers of trips.
+    """
+    axes = varying_axes(*types_of(primals), *result_types)
+    if not axes:
+        return transposed(primals, cotangents, inputs, outputs, **params)
+
+    def missing(value: Any) -> tuple[Any, ...]:
+        lacking = axes - varying_axes(jax.typeof(value))
+        return tuple(axis for axis in World.current().manual if axis in lacking)
+
+    def as_partial_sum(cotangent: Any) -> Any:
+        if cotangent is None or not (replicated := missing(cotangent)):
+            return cotangent
+        return jnp.where(lax.axis_index(replicated) == 0, vary(cotangent, axes), 0)
+
+    retyped = Rewriter(axes=axes)
+    found = transposed(
+        [retyped.adapt(primal) for primal in primals],
+        [as_partial_sum(cotangent) for cotangent in cotangents],
+        inputs,
+        outputs,
+        **retyped.params(params),
+    )
+    pairs = zip(found, picked(inputs, primals), strict=True)
+    return [
+        each if each is None or not missing(primal) else lax.psum(each, missing(primal))
+        for each, primal in pairs
+    ]
+
+
+def differentiated_per_lane(
+    batched: Callable[..., list[Any]], primitive: Primitive, params: Any, axis: Any, mapped: Mask
+) -> Callable[..., list[Any]]:
+    """`batched`, with the derivatives of `primitive`, taken lane by lane.
+
+    Lanes that go different ways all run every step, and select. Differentiating that as it stands
+    would multiply a zero by whatever the unwanted steps produce, which may be NaN.
+    """
+    call = jax.custom_jvp(batched)
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        moving = [type(tangent) is not SymbolicZero for tangent in tangents]
+        kept: list[bool] = []
+
+        def lane(*args: Any) -> Any:
+            given, seeds = split(args, len(primals))
+            zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types_of(given)]
+            results, found = ad.primitive_jvps[primitive](
+                given, merged(moving, seeds, zeros), **params
+            )
+            kept[:] = (type(each) is not ad.Zero for each in found)
+            return results, picked(kept, found)
+
+        lanes = over_lanes(lane, axis, [*mapped, *picked(moving, mapped)])
+        results, found = lanes(*primals, *picked(moving, tangents))
+        zeros = [SymbolicZero(aval.to_tangent_aval()) for aval in types_of(results)]
+        return results, merged(kept, found, zeros)
+
+    call.defjvp(rule, symbolic_zeros=True)
+    return call
+
+
+def _apply(*operands: Any, linear: LinearMap, mode: Mode) -> list[Any]:
+    with mode.restored():
+        return list(linear.forward(*split(operands, linear.num_primals)))
+
+
+@tangent_p.def_effectful_abstract_eval
+def _abstract_eval(*_: Any, linear: LinearMap, mode: Mode) -> Any:
+    return list(linear.result_types), linear.effects
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, linear: LinearMap, mode: Mode) -> Any:
+    primals, tangents = split(operands, linear.num_primals)
+    given = [None if type(each) is ad.Zero else each for each in cotangents]
+    if all(each is None for each in given):
+        return [None] * len(operands)
+    with mode.restored():
+        found = linear.transposed(primals, given)
+    wanted = [ad.is_undefined_primal(tangent) for tangent in tangents]
+    return [None] * len(primals) + merged(wanted, picked(wanted, found), [None] * len(tangents))
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    _, found = jax.jvp(
+        lambda *xs: _apply(*merged(moving, xs, primals), **params),
+        picked(moving, primals),
+        picked(moving, tangents),
+    )
+    return tangent_p.bind(*primals, **params), found
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, linear: LinearMap, mode: Mode) -> Any:
+    operands, mapped = lanes_first(operands, dims)
+    if not any(mapped) and axis.name not in named_axes(linear.jaxprs):
+        return tangent_p.bind(*operands, linear=linear, mode=mode), [None] * len(
+            linear.result_types
+        )
+    of_primals, of_tangents = split(mapped, linear.num_primals)
+
+    def forward(primals: list[Any], tangents: list[Any]) -> Any:
+        lane = lambda *args: _apply(*args, linear=linear, mode=mode)  # noqa: E731
+        return over_lanes(lane, axis, mapped)(*primals, *tangents)
+
+    def transposed(primals: list[Any], cotangents: list[Any]) -> Any:
+        def lane(*args: Any) -> Any:
+            return list(linear.transposed(*split(args, linear.num_primals)))
+
+        found = over_lanes(lane, axis, of_primals + [True] * len(cotangents))(*primals, *cotangents)
+        pairs = zip(found, of_tangents, strict=True)
+        return [each if has or each is None else each.sum(0) for each, has in pairs]
+
+    types = [_with_lanes(aval, axis.size) for aval in linear.result_types]
+    lanes = dataclasses.replace(linear, forward=forward, transposed=transposed, result_types=types)
+    return tangent_p.bind(*operands, linear=lanes, mode=mode), [0] * len(types)
+
+
+def _with_lanes(aval: Any, size: int) -> Any:
+    sharding = aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
+    return aval.update(shape=(size, *aval.shape), sharding=sharding)
+
+
+ad.primitive_transposes[tangent_p] = _transpose
+ad.primitive_jvps[tangent_p] = _jvp
+batching.fancy_primitive_batchers[tangent_p] = _batch
+register_op(tangent_p, reference=_apply, kernel_form=_apply)

@@ -1,0 +1,69 @@
+"""Runs JAX functions as generated kernels, and holds them to JAX's own results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_nki
+from jax_nki import codegen
+
+# For each float type, the relative error allowed: a few units in its last place.
+TOLERANCES = {"float32": 2e-6, "bfloat16": 2.0**-7, "float16": 2.0**-10}
+
+
+def as_kernel(fun, *args):
+    """`fun`, of flat arrays and returning a list of them, compiled to one kernel."""
+    jaxpr = jax.make_jaxpr(fun)(*args)
+    kernel = jax_nki.kernel(codegen.kernel_body(jaxpr, lambda _: None))
+
+    def as_tensor(x):
+        x = np.asarray(x)
+        return (x.view(np.uint8) if x.dtype == bool else x).reshape(x.shape or (1, 1))
+
+    def run(*operands):
+        results = kernel(*map(as_tensor, operands))
+        pairs = zip(results, jaxpr.out_avals, strict=True)
+        return [np.asarray(x).reshape(aval.shape).view(aval.dtype) for x, aval in pairs]
+
+    return run
+
+
+def exactly(fun, *args):
+    """XLA's results, with no excess precision kept between 16-bit operations."""
+    options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+    return jax.jit(fun, compiler_options=options)(*args)
+
+
+def assert_same(actual, expected, label="", *, ulps=1, scale=0):
+    """Integers must be equal. Floats may differ by `ulps` tolerances, of `scale` if that is more."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), label
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        np.testing.assert_array_equal(actual, expected, err_msg=label)
+        return
+    relative = ulps * TOLERANCES[expected.dtype.name]
+    # XLA flushes subnormals to zero, but not in every operation.
+    absolute = max(relative * scale, float(jnp.finfo(expected.dtype).tiny))
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_allclose(actual, expected, rtol=relative, atol=absolute, err_msg=label)
+
+
+def check(cases, *args, **tolerance):
+    """Compiles all `cases`, a dict of functions of `args`, into one kernel, and checks each."""
+
+    def together(*operands):
+        return [case(*operands) for case in cases.values()]
+
+    results = as_kernel(together, *args)(*args)
+    failures = []
+    for name, actual, expected in zip(cases, results, exactly(together, *args), strict=True):
+        try:
+            assert_same(actual, expected, str(name), **tolerance)
+        except AssertionError as error:
+            failures.append(str(error))
+    assert not failures, "\n".join(failures)
+
+
+def whole_numbers(rng, shape, dtype="float32", size=4):
+    """Small integers, on which every order of summation agrees."""
+    return rng.integers(-size, size + 1, shape).astype(dtype)

@@ -1,0 +1,96 @@
+"""Runs each probe in a process of its own, and reports.
+
+A probe may hang or crash a runtime, and one process holds the Neuron devices at a time. So this
+one never starts a JAX back end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from jax_nki.selftest import worker
+
+
+def _in_own_process(name: str, seconds: float) -> dict[str, Any]:
+    command = [sys.executable, "-m", worker.__name__, name]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, stdout=pipe, stderr=pipe, text=True, errors="replace", start_new_session=True
+    ) as process:
+        try:
+            out, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return {"status": "failed", "finding": f"no answer within {seconds:g} s"}
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it started.
+    answers = [line for line in out.splitlines() if line.startswith('{"')]
+    if process.returncode == 0 and answers:
+        outcome: dict[str, Any] = json.loads(answers[-1])
+        return outcome
+    last_words = errors.strip().splitlines()[-1:]
+    return {"status": "failed", "finding": " ".join([f"exit {process.returncode}.", *last_words])}
+
+
+def _describe(environment: dict[str, Any]) -> str:
+    versions = environment["versions"].items()
+    lines = [
+        ", ".join(f"{name} {version or 'absent'}" for name, version in versions),
+        f"{environment['machine']}; {environment['devices']} {environment['platform']} devices of "
+        f"kind {environment['device_kind']}; chip {environment['chip'] or 'unset'}, "
+        f"LNC {environment['lnc'] or 'unset'}",
+        *(f"Missing: {each}" for each in environment["missing"]),
+    ]
+    if environment["platform"] != "neuron":
+        lines.append("The probes run simulated, on the CPU. They say nothing about a chip.")
+    return "\n".join(lines)
+
+
+def _table(results: Sequence[dict[str, Any]]) -> str:
+    width = max(len(each["probe"]) for each in results)
+    rows = [("Probe", "Status", "Finding"), ("-" * width, "-------", "---")]
+    for each in results:
+        finding = textwrap.shorten(each["finding"], 240, placeholder=" ...").replace("|", "\\|")
+        rows.append((each["probe"], each["status"], finding))
+    return "\n".join(
+        f"| {name:{width}} | {status:7} | {finding} |" for name, status, finding in rows
+    )
+
+
+def run(names: Sequence[str], *, as_json: bool, seconds: float) -> int:
+    """Runs the named probes, or all, and returns an exit status. Progress goes to stderr."""
+    environment = _in_own_process(worker.ENVIRONMENT, seconds)
+    if "versions" not in environment:
+        problem = f"JAX could not start: {environment['finding']}"
+        print(json.dumps({"error": problem, "passed": False}) if as_json else problem)
+        return 1
+    print(_describe(environment), file=sys.stderr)
+    names, results = names or list(worker.PROBES), []
+    for position, name in enumerate(names, 1):
+        print(f"[{position}/{len(names)}] {name} ... ", end="", file=sys.stderr, flush=True)
+        began = time.monotonic()
+        outcome = _in_own_process(name, seconds)
+        if outcome["status"] == "failed" and worker.PROBES[name].is_question:
+            outcome["status"] = "no"
+        results.append({"probe": name, **outcome, "seconds": round(time.monotonic() - began, 1)})
+        print(f"{outcome['status']} ({results[-1]['seconds']} s)", file=sys.stderr)
+
+    failed = sum(each["status"] == "failed" for each in results)
+    simulated = environment["platform"] != "neuron"
+    if as_json:
+        report = {"simulated": simulated, "passed": not failed, "probes": results}
+        print(json.dumps({"environment": environment, **report}, indent=2))
+    else:
+        where = "simulated on the CPU" if simulated else "on Neuron"
+        print(f"\n{_describe(environment)}\n\n{_table(results)}")
+        print(f"\n{failed} of {len(results)} probes failed, {where}.")
+    return int(failed > 0)

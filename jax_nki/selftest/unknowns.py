@@ -1,0 +1,184 @@
+"""A probe for each thing about the chip or the SDK that AWS's documentation leaves open."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+import jax_nki
+from jax_nki.kernels import probes
+from jax_nki.selftest.probe import Probe, devices, expect, mesh_of, normal, per_rank
+
+
+def _ranks() -> np.ndarray:
+    return np.arange(len(devices()), dtype=np.float32)
+
+
+def _tables() -> np.ndarray:
+    """For each rank, a table whose row `r` holds `r`."""
+    return np.tile(_ranks()[None, :, None], (len(devices()), 1, 1))
+
+
+def _count(value: int) -> np.ndarray:
+    return np.array([[value]], np.int32)
+
+
+def _rank_numbering() -> str:
+    found = per_rank(jax_nki.kernel(probes.row_of_rank), mesh_of(ring=-1))(_tables())
+    expect(found.ravel(), _ranks(), "rank_id")
+    return "on a mesh in device order, a rank is its position"
+
+
+def _permuted_rank_numbering() -> str:
+    mesh = mesh_of(ring=-1)
+    # `out_shape` gets past the refusal of permuted meshes, which stands until this is answered.
+    row = jax_nki.kernel(probes.row_of_rank, out_shape=jax.ShapeDtypeStruct((1, 1), np.float32))
+    backwards = Mesh(mesh.devices[::-1], mesh.axis_names, axis_types=mesh.axis_types)
+    found = np.asarray(per_rank(row, backwards)(_tables())).ravel()
+    if (found == _ranks()).all():
+        return "ranks follow mesh positions"
+    expect(found, _ranks()[::-1], "rank_id")
+    return "ranks follow device numbers"
+
+
+def _ring_order() -> str:
+    def on_rank(rank: Any) -> Any:
+        arrived = jax_nki.ring_permute([rank, rank], "ring", by_channel=True)
+        named = [jax_nki.ring_source(1, "ring", channel=channel) for channel in (0, 1)]
+        return jnp.stack(arrived), jnp.stack(named)
+
+    arrived, named = per_rank(on_rank, mesh_of(ring=-1))(_ranks())
+    expect(named, arrived, "the predecessor that another kernel names")
+    orders = "; ".join(" ".join(map(str, channel)) for channel in np.asarray(named).T)
+    return f"separate kernels agree; predecessors by channel: {orders}"
+
+
+def _rank_query() -> str:
+    query = jax_nki.kernel(probes.row_of_ring_query)
+    mesh = mesh_of(group=2, ring=-1)
+    found = per_rank(lambda table: query(table, jax_nki.replica_groups("ring")), mesh)(_tables())
+    expect(found.ravel(), _ranks() % mesh.shape["ring"], "the ring's rank query")
+    return "it counts within the group"
+
+
+def _forms_a_ring(**sizes: int) -> str:
+    mesh = mesh_of(**sizes)
+    found = per_rank(lambda rank: jax_nki.ring_all_reduce(rank, "ring"), mesh)(_ranks())
+    grid = _ranks().reshape(mesh.devices.shape)
+    sums = grid.sum(mesh.axis_names.index("ring"), keepdims=True)
+    expect(found, np.broadcast_to(sums, grid.shape).ravel(), "the sum")
+    return "they form a ring"
+
+
+def _independent_rings() -> str:
+    def on_rank(rank: Any) -> Any:
+        jax_nki.ring_all_reduce(3 * rank, "ring")
+        return jax_nki.ring_all_reduce(rank, "ring"), jax_nki.ring_all_reduce(-2 * rank, "ring")
+
+    total = np.full_like(_ranks(), _ranks().sum())
+    expect(per_rank(on_rank, mesh_of(ring=-1))(_ranks()), (total, -2 * total), "the sums")
+    return "two in one module, and an unused third, do not interfere"
+
+
+def _ring_reduction(dtype: Any, large: int) -> str:
+    add = jax_nki.kernel(probes.ring_add, check="off")
+    run = per_rank(lambda x, y: add(x, y, jax_nki.replica_groups("ring")), mesh_of(ring=-1))
+    ones = np.ones((len(devices()), 1, 8), dtype)
+    found = int(np.asarray(run(np.full_like(ones, large), ones))[0, 0, 0])
+    return f"{large} + 1 gives {found}"
+
+
+def _trips(count: int) -> str:
+    x = normal(4, 4)
+    expect(jax.jit(jax_nki.kernel(probes.times_power))(x, x, _count(count)), x, "the result")
+    return "the body does not run"
+
+
+def _stores_from_two_loops() -> str:
+    copy, x = jax_nki.kernel(probes.copy_rows), normal(4, 8)
+    found = jax.jit(lambda x, a, b: copy(copy(x, a), b))(x, _count(3), _count(2))
+    expect(found, x * (np.arange(4) < 2)[:, None], "the copy")
+    return "two such kernels compile in one module"
+
+
+def _aliasing() -> str:
+    original, row = normal(4, 8), normal(1, 8)
+    x = jnp.asarray(original)
+    found = jax.jit(jax_nki.kernel(probes.overwrite_first_row))(x, row)
+    expect(found, np.concatenate([row, original[1:]]), "the result")
+    expect(x, original, "the caller's array")
+    return "the result is updated, and the caller's array is not"
+
+
+def _partial_window() -> str:
+    x = np.arange(4, dtype=np.float32)[:, None]
+    found = jax_nki.kernel(probes.skipping_window)(x, _count(3))
+    return f"rows 3 and 4 of 4, skipping, over -1: {np.asarray(found).ravel().tolist()}"
+
+
+def _compile_cache() -> str:
+    def times(factor: float) -> Any:
+        return jax_nki.fori_loop(0, 1, lambda _, x: x * factor, 1.0)
+
+    expect([times(2), times(3)], [2, 3], "a result")
+    return "two kernels of one name stay apart"
+
+
+def _kernel_in_scan() -> str:
+    power, x = jax_nki.kernel(probes.times_power), normal(4, 4)
+    run = jax.jit(lambda y: jax.lax.scan(lambda y, _: (power(x, y, _count(1)), None), y, length=2))
+    expect(run(x)[0], x**3, "the result", 1e-6)
+    return "it works"
+
+
+def _nested_loops() -> str:
+    def triangle(n: Any) -> Any:
+        inner = lambda i, total: jax_nki.fori_loop(0, i, lambda _, t: t + 1, total)  # noqa: E731
+        return jax_nki.fori_loop(0, n, inner, 0)
+
+    expect(jax.jit(triangle)(5), 10, "the count")
+    return "they work, with the compiler flags now set"
+
+
+def _ring_in_loop() -> str:
+    def double(rank: Any, n: Any) -> Any:
+        step = lambda _, x: x + jax_nki.ring_all_reduce(x, "ring")  # noqa: E731
+        return jax_nki.fori_loop(0, jax.lax.pmax(n, "ring"), step, rank)
+
+    ranks = _ranks()
+    found = per_rank(double, mesh_of(ring=-1))(ranks, np.full(len(ranks), 2, np.int32))
+    once = ranks + ranks.sum()
+    expect(found, once + once.sum(), "the result")
+    return "it works"
+
+
+def _question(run: Any, *args: Any, **kwargs: Any) -> Probe:
+    return Probe(functools.partial(run, *args, **kwargs), is_question=True)
+
+
+PROBES = {
+    "rank-numbering": Probe(_rank_numbering),
+    "rank-numbering-permuted": _question(_permuted_rank_numbering),
+    "ring-order": Probe(_ring_order),
+    "rank-query": Probe(_rank_query),
+    "independent-rings": Probe(_independent_rings),
+    "groups-of-2": _question(_forms_a_ring, group=-1, ring=2),
+    "groups-of-4": _question(_forms_a_ring, group=-1, ring=4),
+    "groups-strided": _question(_forms_a_ring, ring=-1, group=2),
+    "ring-int32-sum": _question(_ring_reduction, np.int32, 2**24),
+    "ring-bfloat16-sum": _question(_ring_reduction, jnp.bfloat16, 128),
+    "ring-in-loop": _question(_ring_in_loop),
+    "zero-trips": Probe(functools.partial(_trips, 0)),
+    "negative-trips": _question(_trips, -2),
+    "nested-loops": _question(_nested_loops),
+    "stores-from-two-loops": Probe(_stores_from_two_loops),
+    "kernel-in-scan": _question(_kernel_in_scan),
+    "written-input": Probe(_aliasing),
+    "partial-window": _question(_partial_window),
+    "compile-cache": Probe(_compile_cache),
+}

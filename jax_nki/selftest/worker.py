@@ -1,0 +1,68 @@
+"""Runs one probe in this process, and prints its outcome as the last line, in JSON."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import platform
+import sys
+import warnings
+from typing import Any
+
+import jax
+
+import jax_nki
+from jax_nki.backends.cpu.library import cpu_level
+from jax_nki.backends.neuron import sdk
+from jax_nki.demo import CPU_DEVICES
+from jax_nki.modes import current_mode
+from jax_nki.selftest import ops, unknowns
+from jax_nki.selftest.probe import Skip, devices
+
+PROBES = ops.PROBES | unknowns.PROBES
+ENVIRONMENT = "environment"
+_PACKAGES = ("jax_nki", "jax", "jaxlib", "nki", "jax-neuronx", "libneuronxla", "neuronx-cc")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def describe_environment() -> dict[str, Any]:
+    first, mode = devices()[0], current_mode()
+    missing = [] if first.platform == "neuron" else ["JAX sees no Neuron device."]
+    try:
+        sdk.require()
+    except ImportError as error:
+        missing.append(str(error))
+    return {
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "machine": f"{platform.system()} {platform.machine()} ({cpu_level()})",
+        "platform": first.platform,
+        "devices": len(devices()),
+        "device_kind": first.device_kind,
+        "chip": mode.chip,
+        "lnc": mode.lnc,
+        "missing": missing,
+    }
+
+
+def run_probe(name: str) -> dict[str, str]:
+    # The probes go on purpose where the warnings advise against going.
+    warnings.simplefilter("ignore", jax_nki.KernelWarning)
+    try:
+        with jax_nki.simulate(ring_seed=0):
+            return {"status": "ok", "finding": PROBES[name].run()}
+    except Skip as reason:
+        return {"status": "skipped", "finding": str(reason)}
+    except Exception as error:
+        return {"status": "failed", "finding": f"{type(error).__name__}: {error}"}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+    (wanted,) = sys.argv[1:]
+    print(json.dumps(describe_environment() if wanted == ENVIRONMENT else run_probe(wanted)))

@@ -1,0 +1,49 @@
+"""Each layer imports only what the architecture allows it."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_nki
+
+PACKAGE = Path(jax_nki.__file__).parent
+NUMPY = ("numpy", "ml_dtypes")
+ALLOWED = {
+    "ir": ("jax_nki.ir", *NUMPY),
+    "lang": ("jax_nki.lang", "jax_nki.ir", *NUMPY),
+    "kernels": ("jax_nki.kernels", "nki"),
+    "codegen": ("jax_nki.codegen", "jax_nki.lang", "jax_nki.ir", "jax", *NUMPY),
+    "backends": ("jax_nki.backends", "jax_nki.lang", "jax_nki.ir", "jax", "scipy", *NUMPY),
+}
+
+
+def imports(folder):
+    for file in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def is_under(name, packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("layer", ALLOWED)
+def test_layers(layer):
+    allowed = (*ALLOWED[layer], *sys.stdlib_module_names)
+    found = list(imports(PACKAGE / layer))
+    assert found and not [(file, name) for file, name in found if not is_under(name, allowed)]
+
+
+def test_nothing_private_is_imported_from_jax():
+    from_jax = [name for _, name in imports(PACKAGE) if is_under(name, ["jax", "jaxlib"])]
+    assert from_jax and not [name for name in from_jax if "._" in name]
+
+
+def test_only_kernels_import_nki_by_that_name():
+    folders = {file.parent.name for file, name in imports(PACKAGE) if is_under(name, ["nki"])}
+    assert folders == {"kernels"}

@@ -11,6 +11,10 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 import jax_nki  # noqa: E402, F401 (makes `import nki` work in every test module)
 
 
+def pytest_report_header():
+    return f"jax {jax.__version__}, jax_nki from {jax_nki.__path__[0]}"
+
+
 @pytest.fixture(autouse=True)
 def no_neuron_variables(monkeypatch):
     monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)

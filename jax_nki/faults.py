@@ -45,22 +45,24 @@ def check_faults() -> None:
 
 
 def wait_for_devices() -> None:
-    """Returns once all that was dispatched to this process's CPU devices has run."""
+    """Returns once all that this thread dispatched to the process's CPU devices has run."""
     # JAX's tracing state and mesh belong to a thread, and the caller may be inside either.
     with concurrent.futures.ThreadPoolExecutor(1) as clean:
-        clean.submit(_wait).result()
+        markers = clean.submit(_markers).result()
+    # XLA runs one thread's work for a device in order, and so too all work that spans devices.
+    with jax.disable_jit(False):
+        jax.block_until_ready([marker(operand) for marker, operand in markers])
+
+
+def _markers() -> list[tuple[jax.stages.Compiled, jax.Array]]:
+    try:
+        devices = jax.local_devices(backend="cpu")
+    except RuntimeError:  # JAX_PLATFORMS leaves out the CPU, so the executor never ran.
+        return []
+    everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
+    operands = [jax.device_put(np.int32(0), place) for place in (everywhere, *devices)]
+    return [(_marker.lower(operand).compile(), operand) for operand in operands]
 
 
 # XLA would run a cheaper computation at once, ahead of the queue.
 _marker = jax.jit(lambda x: x + jax.lax.iota(np.int32, 4096))
-
-
-def _wait() -> None:
-    try:
-        devices = jax.local_devices(backend="cpu")
-    except RuntimeError:  # JAX_PLATFORMS leaves out the CPU, so the executor never ran.
-        return
-    # XLA runs each device's own work in order, and so too all the work that spans devices.
-    everywhere = jax.sharding.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
-    places = [everywhere, *devices]
-    jax.block_until_ready([_marker(jax.device_put(np.int32(0), place)) for place in places])

@@ -89,9 +89,16 @@ def test_a_fault_ahead_of_a_ring_hangs_nobody():
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_check_faults_waits_for_work_whose_results_were_dropped(devices):
-    run = per_rank(grams, mesh_of(x=devices))
-    tiles = np.ones((devices, 4000, 128, 32), np.float32)
+    @jax_nki.kernel
+    def slow_to_fault(tiles, n):
+        tile, count = nl.load(tiles[0]), nisa.scalar_load(nl.load(n))
+        for _ in nl.dynamic_range(count):
+            nisa.activation(tile, nl.tanh, tile)
+        return returned(nl.load(tiles[count]))
+
+    run = per_rank(slow_to_fault, mesh_of(x=devices))
+    tiles = np.ones((devices, 1, 128, 512), np.float32)
     for _ in range(2):
-        run(tiles, counts(*[4001] * devices))
-        with pytest.raises(RuntimeError, match="'grams'"):
+        run(tiles, counts(*[10_000] * devices))
+        with pytest.raises(RuntimeError, match="'slow_to_fault'"):
             jax_nki.check_faults()

@@ -52,9 +52,9 @@ def checked(
         pairs = zip(outputs, others, strict=True)
         return counts & jnp.concatenate([(_bits(a) != _bits(b)).ravel() for a, b in pairs])
 
-    def next_fill(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def next_fill(state: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
         changed = changes(state[0] + 1, np.int32(len(sources)))
-        return state[0] + 1, changed.any(), lax.argmax(changed, 0, np.int32)
+        return state[0] + 1, changed.any() | (zero != 0), lax.argmax(changed, 0, np.int32) + zero
 
     fill, found, position = lax.while_loop(
         lambda state: is_sound & (state[0] < _FILLS) & ~any_rank(state[1]),
@@ -86,7 +86,7 @@ def checked(
         ]
         for i, (view, output) in enumerate(zip(program.outputs, outputs, strict=True))
     ]
-    pieces = message.table(rows)[(position >= np.int32(starts[1:-1])).sum()]
+    pieces = message.table(rows)[(position >= np.array(starts[1:-1], np.int32)).sum()]
     report = jax.ffi.ffi_call(
         library.REPORT_TARGET,
         [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
@@ -102,7 +102,7 @@ class _Message:
         self._texts: Table[str] = Table()
 
     def one_of(self, texts: Sequence[str], choice: jax.Array) -> jax.Array:
-        return jnp.asarray(np.int32([~self._texts[text] for text in texts]))[choice]
+        return jnp.array([~self._texts[text] for text in texts], np.int32)[choice]
 
     def table(self, rows: Sequence[Sequence[Piece]]) -> jax.Array:
         width = max(map(len, rows))

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_nki.backends.neuron.redirection import names_in
+
 _ABSENT = object()
 _LIBRARIES = sys.stdlib_module_names | {"jax", "nki", "numpy", "jax_nki"}
 
@@ -102,7 +104,7 @@ class Bindings:
         if isinstance(value, types.FunctionType) and not _is_library(
             value.__globals__.get("__name__")
         ):
-            names = tuple(_names_in(value.__code__))
+            names = tuple(names_in(value.__code__))
             self._hold(lambda: value.__code__)
             self._hold(lambda: value.__defaults__)
             self._hold_names(value.__globals__, names)
@@ -121,10 +123,3 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return _ABSENT
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

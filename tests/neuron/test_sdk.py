@@ -2,8 +2,6 @@
 
 import importlib
 import inspect
-import os
-import subprocess
 import sys
 import textwrap
 import types
@@ -12,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from neuron_double import PACKAGE_PATH, installed, lower_for_neuron
+from support import run_python
 
 import jax_nki
 import nki
@@ -28,11 +27,8 @@ def copy(x):
     return out
 
 
-def run_python(code, path):
-    paths = [str(path), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+def printed_by(code, path):
+    done = run_python("-c", textwrap.dedent(code), PYTHONPATH=str(path))
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -50,7 +46,7 @@ def test_a_placeholder_gives_way_to_our_nki(tmp_path, placeholder):
         except ImportError as error:
             print(error)
     """
-    first, message = run_python(code, tmp_path).splitlines()
+    first, message = printed_by(code, tmp_path).splitlines()
     assert first == "jax_nki.lang.nki.language 3"
     assert "placeholder" in message
 
@@ -68,7 +64,37 @@ def test_the_sdks_package_stays_the_one_imported_and_its_kernels_run_on_cpu():
 
         print(jax_nki.kernel(square)(np.float32([[2, 3]])), nl.__name__, dma_copy.__module__)
     """
-    assert run_python(code, PACKAGE_PATH) == "[[4. 9.]] nki.language nki.isa"
+    assert printed_by(code, PACKAGE_PATH) == "[[4. 9.]] nki.language nki.isa"
+
+
+@pytest.mark.parametrize(
+    ("source", "imported", "message"),
+    [
+        ("__version__ = '0.1.0'; jit = lambda f: f", "nki", "the version installed is 0.1.0"),
+        (
+            "raise OSError('no libnrt')",
+            "jax_nki.lang.nki",
+            "fails to import with OSError('no libnrt')",
+        ),
+    ],
+)
+def test_an_old_or_broken_sdk_stops_only_the_lowering(tmp_path, source, imported, message):
+    (tmp_path / "nki").mkdir()
+    (tmp_path / "nki" / "__init__.py").write_text(source)
+    code = """
+        import jax, jax_nki, nki
+        jax.config.update("jax_num_cpu_devices", 3)  # It fails once a back end has started.
+        load, x = jax.jit(lambda x, i: jax_nki.load_tile(x, i, (2,))), jax.numpy.arange(4.0)
+        with jax_nki.simulate(), jax_nki.target("trn2", lnc=1):
+            print(nki.__name__, load(x, 3))
+            try:
+                load.trace(x, 3).lower(lowering_platforms=("neuron",))
+            except ImportError as error:
+                print(error)
+    """
+    first, error = printed_by(code, tmp_path).splitlines()
+    assert first == f"{imported} [3. 0.]"
+    assert message in error and "pip install" in error
 
 
 def test_a_missing_sdk_says_what_to_install():

@@ -1,6 +1,7 @@
 """Each layer imports only what the architecture allows it."""
 
 import ast
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -25,7 +26,11 @@ def imports(folder):
             if isinstance(node, ast.Import):
                 yield from ((file, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
+                package = ".".join(file.parent.relative_to(PACKAGE.parent).parts)
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                yield from ((file, f"{module}.{alias.name}") for alias in node.names)
 
 
 def is_under(name, packages):
@@ -37,6 +42,12 @@ def test_layers(layer):
     allowed = (*ALLOWED[layer], *sys.stdlib_module_names)
     found = list(imports(PACKAGE / layer))
     assert found and not [(file, name) for file, name in found if not is_under(name, allowed)]
+
+
+def test_ops_import_nothing_that_is_built_on_them():
+    above = ("jax_nki.selftest", "jax_nki.demo", "jax_nki.profiling", "jax_nki.primitives")
+    found = list(imports(PACKAGE / "ops"))
+    assert found and not [(file, name) for file, name in found if is_under(name, above)]
 
 
 def test_nothing_private_is_imported_from_jax():

@@ -44,11 +44,12 @@ def _is_users(module_name: object) -> bool:
     return not in_library and not module_name.startswith(_OUR_MACHINERY)
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """The globals and attributes that some code, or a function inside it, mentions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def _groups_in(replica_group: object) -> Any:
@@ -68,7 +69,9 @@ class Redirection:
 
     def __init__(self, aws: types.ModuleType) -> None:
         self.aws = aws
-        self._kernel_type = type(aws.jit(_is_users))
+        jitted = aws.jit(_is_users)
+        # An unsupported release may wrap kernels in plain functions, which are looked inside.
+        self._kernel_types = (type(jitted),) if hasattr(jitted, "func") else ()
         self._group_type: type | None = None
         self._twins: dict[int, tuple[Any, Any]] = {}  # By the id of AWS's: it, and ours.
         self._roots: list[Any] = []
@@ -115,7 +118,7 @@ class Redirection:
                 # Plain attribute access would wake a lazily loaded module.
                 namespace = object.__getattribute__(module, "__dict__")
                 for key, value in list(namespace.items()):
-                    if id(value) in self._twins or issubclass(type(value), self._kernel_type):
+                    if id(value) in self._twins or issubclass(type(value), self._kernel_types):
                         self._redirect_item(namespace, key)
         for root in self._roots:
             self._ours(root)
@@ -165,7 +168,7 @@ class Redirection:
     def _rebuilt(self, value: Any) -> Any:
         """A replacement for what cannot be changed in place; otherwise `value`, changed."""
         kind = type(value)
-        if issubclass(kind, self._kernel_type):
+        if issubclass(kind, self._kernel_types):
             return our_nki.jit(self._ours(value.func))
         if kind is self._group_type and (groups := _groups_in(value)):
             return self._ours(kind)(groups)
@@ -218,7 +221,7 @@ class Redirection:
             return
         self._redirect(function.__defaults__, functools.partial(setattr, function, "__defaults__"))
         self._ours(function.__kwdefaults__)
-        names = dict.fromkeys(_names_in(function.__code__))
+        names = dict.fromkeys(names_in(function.__code__))
         namespaces = [function.__globals__]
         for namespace in namespaces:  # It grows, so that `helpers.table` is reached too.
             for name in names:

@@ -46,7 +46,7 @@ _CHIP_BY_SETTING = {
 # Held while `nki` means our facade, and while AWS's tracer runs, which needs it to mean theirs.
 _lock = threading.RLock()
 _redirection: Redirection | None = None
-_import_failure: ImportError | None = None
+_import_failure: Exception | None = None
 
 
 def install_nki() -> None:
@@ -55,11 +55,32 @@ def install_nki() -> None:
     try:
         if hasattr(importlib.import_module("nki"), "jit"):
             return
-    except ImportError as failure:
-        _import_failure = failure
-    for name in [name for name in sys.modules if is_under_nki(name)]:
-        del sys.modules[name]  # What an empty placeholder left behind.
-    sys.modules.update(our_nki.MODULES)
+    except Exception as failure:  # A broken SDK must not stop CPU runs; `require` reports it.
+        is_absent = isinstance(failure, ModuleNotFoundError) and failure.name == "nki"
+        _import_failure = None if is_absent else failure
+    _replace_nki(our_nki.MODULES)
+
+
+def _replace_nki(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+    """Makes `modules` all that is imported of `nki`, and returns what was."""
+    before = {name: sys.modules.pop(name) for name in list(sys.modules) if is_under_nki(name)}
+    sys.modules.update(modules)
+    return before
+
+
+@contextlib.contextmanager
+def importing_our_kernels() -> Iterator[None]:
+    """Hides an unsupported NKI, which may lack what our kernels import, behind our facade."""
+    aws = _aws_nki()
+    if aws is None or _numbers(_version_text(aws))[:2] in SUPPORTED_JAX:
+        yield
+        return
+    with _lock:
+        theirs = _replace_nki(our_nki.MODULES)
+        try:
+            yield
+        finally:
+            _replace_nki(theirs)
 
 
 def _aws_nki() -> ModuleType | None:
@@ -159,8 +180,11 @@ def require() -> Version:
     """
     aws = _aws_nki()
     if aws is None:
+        state = (
+            f"fails to import with {_import_failure!r}" if _import_failure else "is not installed"
+        )
         raise ImportError(
-            "Lowering for Neuron needs AWS's nki package, 0.7 or 0.8, which is not installed "
+            f"Lowering for Neuron needs AWS's nki package, 0.7 or 0.8, which {state} "
             f"(the one on PyPI is an empty placeholder). Run: {_INSTALL}"
         ) from _import_failure
     found = _version_text(aws)

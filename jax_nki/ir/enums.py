@@ -9,11 +9,9 @@ class Token(enum.Enum):
     """Equals the member of the same name in AWS's package, which a kernel may have kept."""
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, enum.Enum)
-            and other._name_ == self._name_
-            and type(other).__name__ == type(self).__name__
-        )
+        if isinstance(other, enum.Enum) and type(other).__name__ == type(self).__name__:
+            return other._name_ == self._name_
+        return NotImplemented
 
     __hash__ = enum.Enum.__hash__
 
@@ -30,6 +28,20 @@ class MemoryRegion(Token):
 SBUF, PSUM, PRIVATE_HBM, SHARED_HBM = MemoryRegion
 ON_CHIP = (SBUF, PSUM)
 HBM = (SHARED_HBM, PRIVATE_HBM)
+
+
+class InputRegion(enum.Enum):
+    """The `buffer` of a kernel's input, which is in shared HBM.
+
+    AWS's library compares it with `nl.shared_hbm`, and its tutorials with `nl.hbm`. It equals both.
+    """
+
+    shared_hbm = "shared_hbm"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, enum.Enum) and other._name_ in ("shared_hbm", "private_hbm")
+
+    __hash__ = enum.Enum.__hash__
 
 
 class engine(Token):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from jax_nki.ir.dtypes import DType
-from jax_nki.ir.enums import SBUF, MemoryRegion
+from jax_nki.ir.enums import SBUF, InputRegion, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import TRANSPOSE_AXES
 from jax_nki.ir.values import Shape
@@ -102,7 +102,7 @@ class NkiGrid:
         return self._source.dtype
 
     @property
-    def buffer(self) -> MemoryRegion:
+    def buffer(self) -> MemoryRegion | InputRegion:
         return self._source.buffer
 
     @property

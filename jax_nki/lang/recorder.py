@@ -10,7 +10,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -89,6 +89,7 @@ class Recorder:
         self.accepted: set[Topic] = set()
         self.location: Location | None = None
         self._suffix = ""
+        self._inputs: dict[int, Tensor] = {}
         self._counts: dict[type, int] = collections.defaultdict(int)
         self._ids = itertools.count()
         self._in_scope: dict[int, Tensor | Register] = {}
@@ -99,12 +100,16 @@ class Recorder:
     def new_input(self, shape: Shape, dtype: DType) -> Tensor:
         tensor = Tensor(next(self._ids), shape, dtype, SHARED_HBM)
         limits.check_tensor(tensor, self.target.chip)
+        self._inputs[tensor.id] = tensor
         return tensor
 
-    def begin_core(self, core: int, inputs: Iterable[Tensor]) -> Block:
+    def is_input(self, tensor: Tensor) -> bool:
+        return self._inputs.get(tensor.id) is tensor
+
+    def begin_core(self, core: int) -> Block:
         self.core = core
         self.regions = [Region(None, [], [])]
-        self._in_scope = {tensor.id: tensor for tensor in inputs}
+        self._in_scope = dict(self._inputs)
         self._shared_seen.clear()
         self._counts.clear()
         return self.regions[0].block
@@ -254,7 +259,7 @@ def record(
     try:
         inputs = tuple(recorder.new_input(*each) for each in input_types)
         for core in range(target.lnc):
-            cores.append(recorder.begin_core(core, inputs))
+            cores.append(recorder.begin_core(core))
             top = recorder.regions[0]
             results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
             if recorder.regions[-1] is top:

@@ -10,19 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_nki.ir.dtypes import DType, as_dtype
-from jax_nki.ir.enums import SBUF, MemoryRegion
+from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.findings import forbidden
 from jax_nki.ir.kinds import Integer, Many, Member, Mismatch
 from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
 from jax_nki.lang.layouts import as_shape, reshaped_strides
-from jax_nki.lang.recorder import current
+from jax_nki.lang.recorder import current, is_recording
 
 
 def as_region(buffer: Any) -> MemoryRegion:
     if type(buffer) is MemoryRegion:
         return buffer
+    if type(buffer) is InputRegion:
+        return SHARED_HBM
     try:
         return MemoryRegion(Member(MemoryRegion).normalize(buffer))
     except Mismatch:
@@ -85,8 +87,10 @@ class NkiTensor:
         return self._ir.dtype
 
     @property
-    def buffer(self) -> MemoryRegion:
-        return self._ir.space
+    def buffer(self) -> MemoryRegion | InputRegion:
+        tensor = self._ir.tensor
+        is_input = not tensor.on_chip and is_recording() and current().is_input(tensor)
+        return InputRegion.shared_hbm if is_input else tensor.space
 
     @property
     def name(self) -> str:

@@ -176,3 +176,14 @@ def test_nki_objects_have_fields_with_or_without_dataclass():
 
     assert (Plain(2).label, Plain(columns=5).label) == ("2x4", "Nonex5")
     assert (Frozen().rows, Frozen(3).seen) == (None, [])
+
+
+def test_an_input_is_in_hbm_under_either_name():
+    def like(x):
+        assert x.buffer == x[1].buffer == nl.hbm and nl.shared_hbm == x.buffer != nl.sbuf
+        out = nl.empty_like(x)
+        assert out.buffer is nl.shared_hbm and out.buffer != nl.hbm
+        nisa.dma_copy(out, x)
+        return out
+
+    np.testing.assert_array_equal(jax_nki.kernel(like)(X), X)

@@ -21,6 +21,13 @@ Groups = tuple[tuple[int, ...], ...]
 Contribution = Callable[[int, int, Any], Place]
 
 
+def channel_spans(size: int, channels: int) -> list[range]:
+    """`range(size)` in even parts, one for each channel that has something to carry."""
+    count = min(channels, size)
+    cuts = [size * channel // count for channel in range(count + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+
+
 class Ring:
     """One kernel's use of the ring. A list of buffers has one for each channel, from 0."""
 
@@ -30,9 +37,9 @@ class Ring:
         self._two_cores = nl.num_programs(0) > 1
         self._names = itertools.count()
 
-    def buffer(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """An HBM tensor that collectives may use. At LNC2 the two cores share it."""
-        space = nl.shared_hbm if self._two_cores else nl.private_hbm
+    def buffer(self, shape: tuple[int, ...], dtype: Any, in_sbuf: bool = False) -> Any:
+        """A tensor that collectives may use. In HBM at LNC2, the two cores share it."""
+        space = nl.sbuf if in_sbuf else nl.shared_hbm if self._two_cores else nl.private_hbm
         return nl.ndarray(shape, dtype=dtype, buffer=space, name=f"ring_{next(self._names)}")
 
     def buffers(self, sizes: Sequence[int], dtype: Any) -> list[Any]:
@@ -85,14 +92,9 @@ class Ring:
             here, spare = spare, here
 
     def reduce(
-        self,
-        results: Sequence[Place],
-        sizes: Sequence[int],
-        contribution: Contribution,
-        carried: Any,
-        op: str,
-    ) -> None:
-        """Reduces this rank's chunk over the ring, into `results`, with one hop fewer than ranks.
+        self, sizes: Sequence[int], contribution: Contribution, carried: Any, op: str
+    ) -> Iterator[tuple[Place, Place]]:
+        """For each channel, this rank's part of its own chunk, and the other ranks' reduced.
 
         A chunk starts at its owner's successor, and each rank on the way home adds its part.
         Partial results travel as `carried`. The ring itself reduces only float32; anything else
@@ -112,11 +114,11 @@ class Ring:
             else:
                 self.reducing_hop(own, received, spare, op)
             own, next_own, received, spare = next_own, own, spare, received
-        for channel, (result, size) in enumerate(zip(results, sizes, strict=True)):
-            part = contribution(0, channel, own[channel])
-            if part.tensor is own[channel]:
-                self.barrier(part.tensor)
-            combine(result, part, Place(received[channel]), size, op)
+        for channel, buffer in enumerate(own):
+            part = contribution(0, channel, buffer)
+            if part.tensor is buffer:
+                self.barrier(buffer)
+            yield part, Place(received[channel])
 
 
 def _by_channel(buffers: Sequence[Any]) -> list[list[Any]]:

@@ -6,21 +6,14 @@ order. Nothing is padded, so a rank sends exactly `ranks - 1` chunks each time r
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import nki
 import nki.language as nl
 
-from .ring import Groups, Ring
-from .ring_memory import Place, copy, is_float
-
-
-def _spans(size: int, channels: int) -> list[range]:
-    count = min(channels, size)
-    cuts = [size * channel // count for channel in range(count + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+from .ring import Groups, Ring, channel_spans
+from .ring_memory import Place, combine, copy, is_float
 
 
 def _gather(ring: Ring, staged: Sequence[Any], spans: Sequence[range]) -> Any:
@@ -38,13 +31,15 @@ def _reduce(ring: Ring, results: Sequence[Place], x: Any, spans: Sequence[range]
         return Place(x, spans[channel].start, rank=ring.source(hops, channel))
 
     carried = nl.float32 if op == "add" and is_float(x.dtype) else x.dtype
-    ring.reduce(results, [len(span) for span in spans], row, carried, op)
+    sizes = [len(span) for span in spans]
+    for channel, terms in enumerate(ring.reduce(sizes, row, carried, op)):
+        combine(results[channel], *terms, sizes[channel], op)
 
 
 @nki.jit
 def ring_all_gather(x: Any, channels: int, groups: Groups) -> Any:
     """Every rank's `x[size]`, as `[ranks, size]`."""
-    ring, spans = Ring(groups), _spans(x.shape[0], channels)
+    ring, spans = Ring(groups), channel_spans(x.shape[0], channels)
     staged = ring.buffers([len(span) for span in spans], x.dtype)
     for buffer, span in zip(staged, spans, strict=True):
         copy(Place(buffer), Place(x, span.start), len(span))
@@ -57,7 +52,7 @@ def ring_reduce_scatter(x: Any, op: str, channels: int, groups: Groups) -> Any:
 
     `x` holds floats, whose sums travel in float32, or 32-bit integers, which stay exact.
     """
-    ring, spans = Ring(groups), _spans(x.shape[1], channels)
+    ring, spans = Ring(groups), channel_spans(x.shape[1], channels)
     out = nl.ndarray((x.shape[1],), dtype=x.dtype, buffer=nl.shared_hbm)
     _reduce(ring, [Place(out, span.start) for span in spans], x, spans, op)
     return out
@@ -69,7 +64,7 @@ def ring_all_reduce(x: Any, op: str, channels: int, groups: Groups) -> Any:
 
     Each row is reduced once and then gathered, so every rank gets the same bits.
     """
-    ring, spans = Ring(groups), _spans(x.shape[1], channels)
+    ring, spans = Ring(groups), channel_spans(x.shape[1], channels)
     staged = ring.buffers([len(span) for span in spans], x.dtype)
     _reduce(ring, [Place(buffer) for buffer in staged], x, spans, op)
     return _gather(ring, staged, spans)

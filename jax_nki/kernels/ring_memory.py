@@ -33,6 +33,9 @@ class Place(NamedTuple):
     def dtype(self) -> Any:
         return self.tensor.dtype if self.seen_as is None else self.seen_as
 
+    def advanced(self, elements: int) -> Place:
+        return self._replace(offset=self.offset + elements)
+
     def ap(self, pattern: list[list[int]], offset: int) -> Any:
         return self.tensor.ap(
             pattern=pattern,

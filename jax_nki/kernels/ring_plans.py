@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import nki.language as nl
@@ -96,12 +96,18 @@ def plans(product: Product) -> list[Plan]:
     return [plan for split in splits if (plan := _plan_blocks(product, split)) is not None]
 
 
-def plan_gathering(product: Product) -> tuple[Product, Plan]:
+def by_channel(product: Product, spans: Sequence[range]) -> Product:
+    """Each channel's rows belong to another rank, and so take a pass of their own."""
+    return product._replace(rows=max(map(len, spans)), passes=product.passes * len(spans))
+
+
+def plan_gathering(whole: Product, spans: Sequence[range]) -> tuple[Product, Plan]:
     """Chooses between chunks that travel in HBM, and each core's rows travelling in its SBUF."""
-    cores, row_bytes = nl.num_programs(0), product.batch * product.item_bytes
+    product, cores = by_channel(whole, spans), nl.num_programs(0)
+    row_bytes = len(spans) * product.batch * product.item_bytes
     staging = row_bytes * product.rows * product.depth // cores
     choices = [(product, plan._replace(traffic=plan.traffic + staging)) for plan in plans(product)]
-    if product.rows % cores == 0:
+    if all(len(span) % cores == 0 for span in spans):
         on_chip = product._replace(left=Left.ON_CHIP)
         buffer = row_bytes * ceil_div(product.depth, PARTITIONS) * product.rows // cores
         if plan := _plan_blocks(on_chip, splits_rows=True, reserved_bytes=2 * buffer):

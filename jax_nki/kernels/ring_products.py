@@ -7,7 +7,8 @@ hold position `tile * 128 + partition` of the depth.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import nki.isa as nisa
@@ -37,13 +38,28 @@ def _runs(depth: int, most_tiles: int) -> Iterator[tuple[range, int]]:
 
 def load_panel(matrix: Place, depth: range, span: range) -> Any:
     """The panel `matrix[depth, span]`."""
-    panel, stride = _new_panel(len(depth), len(span), matrix.dtype), matrix.stride
-    for tiles, partitions in _runs(len(depth), max(1, 2 * STREAM_BYTES // len(span))):
-        pattern = [[stride, partitions], [PARTITIONS * stride, len(tiles)], [1, len(span)]]
-        offset = depth[tiles.start * PARTITIONS] * stride + span.start
-        nisa.dma_copy(
-            dst=panel[:partitions, tiles.start : tiles.stop, :], src=matrix.ap(pattern, offset)
-        )
+    return load_stacked(lambda _: matrix, [depth.stop], matrix.dtype, depth, span)
+
+
+def load_stacked(
+    matrix_at: Callable[[int], Place], heights: Sequence[int], dtype: Any, depth: range, span: range
+) -> Any:
+    """The panel `[depth, span]` of some matrices, one above another, of the given `heights`."""
+    panel = _new_panel(len(depth), len(span), dtype)
+    most_tiles = max(1, 2 * STREAM_BYTES // len(span))
+    for i, (top, bottom) in enumerate(itertools.pairwise([0, *itertools.accumulate(heights)])):
+        row, stop = max(top, depth.start), min(bottom, depth.stop)
+        while row < stop:
+            matrix, (tile, first) = matrix_at(i), divmod(row - depth.start, PARTITIONS)
+            partitions = min(PARTITIONS - first, stop - row)
+            tiles = min((stop - row) // PARTITIONS, most_tiles) if partitions == PARTITIONS else 1
+            stride = matrix.stride
+            pattern = [[stride, partitions], [PARTITIONS * stride, tiles], [1, len(span)]]
+            nisa.dma_copy(
+                dst=panel[nl.ds(first, partitions), nl.ds(tile, tiles), :],
+                src=matrix.ap(pattern, (row - top) * stride + span.start),
+            )
+            row += partitions * tiles
     return panel
 
 
@@ -101,7 +117,8 @@ class _Block:
         strips = pieces(range(len(self._columns)), STREAM_BYTES // item_bytes(self._out.dtype))
         for band in pieces(range(len(self._rows)), PARTITIONS):
             for strip in strips:
-                before = after = self._sums.get((band, strip))
+                before = self._sums.get((band, strip))
+                after: Any = before
                 if before is None or is_last:
                     after = nl.ndarray((len(band), len(strip)), dtype=dtype, buffer=nl.sbuf)
                 for span in pieces(strip, MOVING_COLUMNS):

@@ -35,7 +35,7 @@ def test_outside_shard_map():
         (lambda x: ring_permute(x, ("x", "x")), "axis_name is .*each only once"),
         (lambda x: ring_permute(x, ()), "at least one axis"),
         (lambda x: ring_permute("a", "x"), "x holds 'a'; pass arrays"),
-        (lambda x: ring_permute(jax.random.key(0), "x"), "x has dtype key.*key_data"),
+        (lambda x: ring_all_reduce(jax.random.key(0), "x"), "x has dtype key.*key_data"),
         (lambda x: ring_permute(x, "x", by_channel=True), "by_channel is set.*list or tuple"),
         (lambda x: ring_permute([x] * 3, "x", by_channel=True), "x has entries for 3.*use 1 to 2"),
         (lambda x: ring_permute_reduce(x, x[0], "x"), r"x is float32\[6, 3\] but y is .*broadcast"),
@@ -54,10 +54,10 @@ def test_outside_shard_map():
         (lambda x: ring_reduce_scatter(x, "x", tiled=True), "scatter_dimension 0 has size 6.*pad"),
         (lambda x: ring_reduce_scatter(x, "x"), "size 6, but the ring has 4 ranks.*tiled=True"),
         (lambda x: ring_reduce_scatter(x[0, 0], "x"), "scatter_dimension is 0.*give x a dim"),
-        (lambda x: all_gather_matmul(x, x, "x"), r"w has shape \(6, 3\); pass x\[m, k\]"),
-        (lambda x: all_gather_matmul(x[None], x.T, "x"), "use jax.vmap"),
+        (lambda x: all_gather_matmul(x, x, "x"), r"w has shape \(6, 3\); pass x\[m, \.\.\., k\]"),
+        (lambda x: all_gather_matmul(x, x.T[None], "x"), "use jax.vmap"),
         (lambda x: all_gather_matmul(x, x.T.astype(int), "x"), "w has dtype int32.*cast"),
-        (lambda x: matmul_reduce_scatter(x, x.T, "x"), r"x has shape \(6, 3\).*pad its rows"),
+        (lambda x: matmul_reduce_scatter(x, x.T, "x"), r"x has shape \(6, 3\).*pad its first dim"),
     ],
 )
 def test_bad_arguments(call, words):

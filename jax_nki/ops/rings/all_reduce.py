@@ -105,7 +105,18 @@ def _batch(
 def _reference(x: jax.Array, *, op: Op, ring: Ring, mode: Mode, **_: Any) -> jax.Array:
     if numerics.xla_may_round(x.dtype, mode):
         return numerics.fold(lax.all_gather(x, ring.axes), op)
-    return _XLA_COLLECTIVES[op](numerics.widened(x, op), ring.axes).astype(x.dtype)
+    result = _XLA_COLLECTIVES[op](numerics.widened(x, op), ring.axes).astype(x.dtype)
+    if op == "add" or not numerics.is_float(x.dtype):
+        return result
+
+    # XLA's minimum and maximum may drop a NaN, which the kernel and `jnp.maximum` keep.
+    def with_nans(result: jax.Array) -> jax.Array:
+        return jnp.where(lax.pmax(jnp.isnan(x).astype(jnp.float32), ring.axes) > 0, jnp.nan, result)
+
+    if mode.collectives == "xla":  # Neuron has no `cond`.
+        return with_nans(result)
+    may_have_nans = jnp.isnan(lax.psum(x.sum(dtype=jnp.float32), ring.axes))
+    return lax.cond(may_have_nans, with_nans, lambda result: result, result)
 
 
 def _kernel_form(x: jax.Array, *, op: Op, ring: Ring, channels: int, **_: Any) -> jax.Array:

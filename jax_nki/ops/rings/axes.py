@@ -32,6 +32,8 @@ class Ring:
     @classmethod
     def named(cls, caller: str, axis_name: sharding.AxisName) -> Ring:
         axes = sharding.axis_names(axis_name)
+        if not all(isinstance(axis, Hashable) for axis in axes):
+            raise TypeError(f"{caller}: axis_name is {axis_name!r}; pass a name or a tuple of them")
         if not axes or len(set(axes)) < len(axes):
             raise ValueError(
                 f"{caller}: axis_name is {axis_name!r}; name at least one axis, and each only once"
@@ -111,6 +113,22 @@ def as_array(caller: str, name: str, value: Any) -> jax.Array:
             "jax.random.key_data"
         )
     return array
+
+
+def as_bits(caller: str, name: str, value: Any) -> jax.Array:
+    """As `as_array`, for ops that only move data: they also take PRNG keys, as their bits."""
+    return as_array(caller, name, jax.random.key_data(value) if _is_key(value) else value)
+
+
+def from_bits(moved: jax.Array, like: Any) -> jax.Array:
+    """Undoes `as_bits(like)`."""
+    if _is_key(like):
+        return jax.random.wrap_key_data(moved, impl=jax.random.key_impl(like))
+    return moved
+
+
+def _is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def batch_at(x: jax.Array, dim: int | None, size: int, at: int = 0) -> jax.Array:

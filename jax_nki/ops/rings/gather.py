@@ -15,7 +15,7 @@ from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.rings import numerics, scatter
-from jax_nki.ops.rings.axes import Ring, as_array, batch_at, dimension
+from jax_nki.ops.rings.axes import Ring, as_bits, batch_at, dimension, from_bits
 from jax_nki.ops.rings.registration import register_ring_op, type_like
 from jax_nki.ops.sharding import AxisName
 
@@ -48,11 +48,11 @@ def ring_all_gather(
     channels = ring.channel_count(caller, channels, mode)
 
     def gather(leaf: Any) -> jax.Array:
-        (leaf,) = ring.varied(as_array(caller, "x", leaf))
-        dim = dimension(caller, "axis", axis, leaf.ndim if tiled else leaf.ndim + 1)
-        stacked = ring_all_gather_p.bind(leaf, ring=ring, channels=channels, mode=mode)
+        (bits,) = ring.varied(as_bits(caller, "x", leaf))
+        dim = dimension(caller, "axis", axis, jnp.ndim(leaf) + (not tiled))
+        stacked = ring_all_gather_p.bind(bits, ring=ring, channels=channels, mode=mode)
         stacked = jnp.moveaxis(stacked, 0, dim)
-        return lax.collapse(stacked, dim, dim + 2) if tiled else stacked
+        return from_bits(lax.collapse(stacked, dim, dim + 2) if tiled else stacked, leaf)
 
     return jax.tree.map(gather, x)
 

@@ -20,7 +20,9 @@ from jax_nki.ops.sharding import AxisName
 all_gather_matmul_p = new_primitive("all_gather_matmul")
 
 
-def all_gather_matmul(x: ArrayLike, w: ArrayLike, axis_name: AxisName) -> jax.Array:
+def all_gather_matmul(
+    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, channels: int = 1
+) -> jax.Array:
     """`lax.all_gather(x, axis_name, tiled=True) @ w`, multiplying each chunk as it travels.
 
     >>> import jax, jax.numpy as jnp, jax_nki
@@ -32,17 +34,21 @@ def all_gather_matmul(x: ArrayLike, w: ArrayLike, axis_name: AxisName) -> jax.Ar
     and reverse derivatives of any order, which are ring kernels too.
 
     Args:
-      x: `[m, k]`, this rank's rows: float32, bfloat16 or float16.
+      x: `[m, ..., k]`, this rank's rows: float32, bfloat16 or float16.
       w: `[k, n]`. If its dtype is another, both are promoted.
       axis_name: A mesh or `vmap` axis, or a tuple of them.
+      channels: How many of the ring's channels share the traffic.
 
     Returns:
-      `[ranks * m, n]`, in the operands' dtype.
+      `[ranks * m, ..., n]`, in the operands' dtype.
     """
-    ring = Ring.named("all_gather_matmul", axis_name)
-    x, w = matrices("all_gather_matmul", x, w, ring)
-    chunks = all_gather_matmul_p.bind(x[None], w[None], ring=ring, mode=current_mode())
-    return lax.collapse(chunks, 0, 3)
+    caller = "all_gather_matmul"
+    ring, mode = Ring.named(caller, axis_name), current_mode()
+    channels = ring.channel_count(caller, channels, mode)
+    x, w = matrices(caller, x, w, ring)
+    rows = lax.collapse(x, 0, x.ndim - 1)
+    chunks = all_gather_matmul_p.bind(rows[None], w[None], ring=ring, channels=channels, mode=mode)
+    return chunks.reshape(ring.size * x.shape[0], *x.shape[1:-1], w.shape[1])
 
 
 def _x_cotangent(cotangent: jax.Array, w: jax.Array, **params: Any) -> jax.Array:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
-from jax import lax
 from jax.typing import ArrayLike
 
 from jax_nki.kernels import ring_matmuls
@@ -20,7 +20,9 @@ from jax_nki.ops.sharding import AxisName
 matmul_reduce_scatter_p = new_primitive("matmul_reduce_scatter")
 
 
-def matmul_reduce_scatter(x: ArrayLike, w: ArrayLike, axis_name: AxisName) -> jax.Array:
+def matmul_reduce_scatter(
+    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, channels: int = 1
+) -> jax.Array:
     """`lax.psum_scatter(x @ w, axis_name, tiled=True)`, multiplying while the sums travel.
 
     >>> import jax, jax.numpy as jnp, jax_nki
@@ -33,24 +35,28 @@ def matmul_reduce_scatter(x: ArrayLike, w: ArrayLike, axis_name: AxisName) -> ja
     `shard_map`, and has forward and reverse derivatives of any order, which are ring kernels too.
 
     Args:
-      x: `[ranks * m, k]`: float32, bfloat16 or float16.
+      x: `[ranks * m, ..., k]`: float32, bfloat16 or float16.
       w: `[k, n]`. If its dtype is another, both are promoted.
       axis_name: A mesh or `vmap` axis, or a tuple of them.
+      channels: How many of the ring's channels share the traffic.
 
     Returns:
-      `[m, n]`, in the operands' dtype.
+      `[m, ..., n]`, in the operands' dtype.
     """
-    ring = Ring.named("matmul_reduce_scatter", axis_name)
-    x, w = matrices("matmul_reduce_scatter", x, w, ring)
+    caller = "matmul_reduce_scatter"
+    ring, mode = Ring.named(caller, axis_name), current_mode()
+    channels = ring.channel_count(caller, channels, mode)
+    x, w = matrices(caller, x, w, ring)
     rows, left_over = divmod(x.shape[0], ring.size)
     if left_over:
         raise ValueError(
-            f"matmul_reduce_scatter: x has shape {x.shape}, but the ring has {ring.size} ranks; "
-            "pad its rows to a multiple of that"
+            f"{caller}: x has shape {x.shape}, but the ring has {ring.size} ranks; "
+            "pad its first dimension to a multiple of that"
         )
-    chunks = x.reshape(1, ring.size, rows, x.shape[1])
-    total = matmul_reduce_scatter_p.bind(chunks, w[None], ring=ring, mode=current_mode())
-    return lax.collapse(total, 0, 2)
+    shape = (rows, *x.shape[1:-1])
+    chunks = x.reshape(1, ring.size, math.prod(shape), x.shape[-1])
+    total = matmul_reduce_scatter_p.bind(chunks, w[None], ring=ring, channels=channels, mode=mode)
+    return total.reshape(*shape, w.shape[1])
 
 
 def _x_cotangent(cotangent: jax.Array, w: jax.Array, **params: Any) -> jax.Array:

@@ -19,7 +19,7 @@ from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.rings import numerics
-from jax_nki.ops.rings.axes import Ring, as_array, batch_at
+from jax_nki.ops.rings.axes import Ring, as_bits, batch_at, from_bits
 from jax_nki.ops.rings.gather import gather_lanes
 from jax_nki.ops.rings.registration import register_ring_op, type_like
 from jax_nki.ops.rings.source import sources_of_lanes
@@ -53,8 +53,9 @@ def ring_permute(x: Any, axis_name: AxisName, *, by_channel: bool = False) -> An
     ring, mode = Ring.named(caller, axis_name), current_mode()
     channels = leaf_channels(caller, x, by_channel, ring, mode)
     leaves, tree = jax.tree.flatten(x)
-    leaves = [ring.varied(as_array(caller, "x", leaf))[0] for leaf in leaves]
-    return tree.unflatten(permute_some(leaves, channels=channels, hops=1, ring=ring, mode=mode))
+    bits = [ring.varied(as_bits(caller, "x", leaf))[0] for leaf in leaves]
+    moved = permute_some(bits, channels=channels, hops=1, ring=ring, mode=mode)
+    return jax.tree.unflatten(tree, map(from_bits, moved, leaves))
 
 
 def leaf_channels(caller: str, x: Any, by_channel: bool, ring: Ring, mode: Mode) -> Channels:

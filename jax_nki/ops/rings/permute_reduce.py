@@ -47,6 +47,7 @@ def ring_permute_reduce(
     ring, mode = Ring.named(caller, axis_name), current_mode()
     numerics.check_op(caller, op)
     channels = permute.leaf_channels(caller, x, by_channel, ring, mode)
+    tree: Any  # JAX's stubs lose this type.
     (placed, tree), (ys, y_tree) = jax.tree.flatten_with_path(x), jax.tree.flatten(y)
     if tree != y_tree:
         raise ValueError(f"{caller}: x is a {tree} but y is a {y_tree}; give them one structure")

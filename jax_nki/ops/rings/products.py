@@ -28,10 +28,10 @@ Rule = Callable[..., jax.Array]
 def matrices(caller: str, x: Any, w: Any, ring: Ring) -> list[jax.Array]:
     """Checks a matmul's operands, and gives them one dtype and one set of varying axes."""
     x, w = as_array(caller, "x", x), as_array(caller, "w", w)
-    if x.ndim != 2 or w.ndim != 2 or x.shape[1] != w.shape[0]:
+    if x.ndim < 2 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
         raise ValueError(
-            f"{caller}: x has shape {x.shape} and w has shape {w.shape}; pass x[m, k] and "
-            "w[k, n], and use jax.vmap for more dimensions"
+            f"{caller}: x has shape {x.shape} and w has shape {w.shape}; pass x[m, ..., k] and "
+            "w[k, n], and use jax.vmap for a batch of weights"
         )
     for name, each in (("x", x), ("w", w)):
         if each.dtype not in (*numerics.CHIP_FLOATS, jnp.float64):
@@ -152,5 +152,5 @@ def register_product(
         primitive,
         alone=product.alone,
         reference=product.reference,
-        kernel_form=lambda left, right, *, ring, **_: kernel(left, right, ring.groups),
+        kernel_form=lambda *operands, ring, channels, **_: kernel(*operands, channels, ring.groups),
     )

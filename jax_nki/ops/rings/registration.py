@@ -22,7 +22,8 @@ def type_like(
     """A result with the operands' dtype, which varies as they do except along `invariant`."""
     sharding.refuse_sharded(primitive.name, operands)
     varying = sharding.varying_axes(*operands) - set(invariant)
-    return sharding.result_type(shape, operands[0].dtype, operands, varying)
+    result = sharding.result_type(shape, operands[0].dtype, operands, varying)
+    return result.update(weak_type=all(x.weak_type for x in operands))
 
 
 def register_ring_op(

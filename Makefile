@@ -13,6 +13,8 @@ PACKAGED := pyproject.toml setup.py MANIFEST.in README.md $(NATIVE) $(shell find
 JAX_VENV := $(VENV)-jax-$(JAX)
 JAX_PYTHON = $(if $(filter 0.10.%,$(JAX)),$(PYTHON),$$(PYTHON=$(PYTHON) .ci/find-python.sh))
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
+# The tests start many interpreters, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call install-wheel,VENV,EXTRA,OTHER REQUIREMENTS). pip would keep an older build of one version.
 install-wheel = $(1)/bin/python -m pip uninstall --quiet --quiet --yes jax_nki && \

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="run a dynamic loop and a ring, checked against plain JAX")
     check = commands.add_parser("check", help="test every op on the devices present")
-    check.add_argument("probes", nargs="*", help=f"any of {', '.join(worker.PROBES)}")
+    check.add_argument("probes", nargs="*", help=f"by default, all of {', '.join(worker.PROBES)}")
     check.add_argument("--json", action="store_true", help="print the report as JSON")
     check.add_argument(
         "--timeout",
@@ -33,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown := [name for name in options.probes if name not in worker.PROBES]:
         check.error(f"there is no probe {unknown[0]!r}; choose from {', '.join(worker.PROBES)}")
     if not 0 < options.timeout < 1e6:
-        check.error(f"--timeout is {options.timeout:g}; pass from 0 to a million seconds")
+        check.error(
+            f"--timeout is {options.timeout:g}; pass more than 0 seconds, and under a million"
+        )
     return runner.run(options.probes, as_json=options.json, seconds=options.timeout)
 
 

@@ -12,6 +12,7 @@ from jax_nki.kernels.ring_tile_sum import ring_tile_sum
 
 CPU_DEVICES = 8
 _TILE = (128, 512)
+_MOST_TILES = 8
 
 
 def run() -> int:
@@ -30,12 +31,12 @@ def run() -> int:
 
     # Small whole numbers add exactly in any order, so the comparison needs no tolerance.
     random = np.random.default_rng(0)
-    tiles = random.integers(-8, 9, (ranks, ranks, *_TILE), np.int8).astype(np.float32)
-    counts = random.permutation(ranks).astype(np.int32) + 1
+    tiles = random.integers(-8, 9, (ranks, _MOST_TILES, *_TILE), np.int8).astype(np.float32)
+    counts = random.permutation(ranks).astype(np.int32) % _MOST_TILES + 1
     found = job(*jax.device_put((tiles, counts), NamedSharding(mesh, jax.P("ring"))))
     jax_nki.check_faults()
 
-    live = jnp.arange(ranks)[None, :] < counts[:, None]
+    live = jnp.arange(_MOST_TILES)[None, :] < counts[:, None]
     expected = jnp.where(live[:, :, None, None], tiles, 0).sum((0, 1))
     error = float(np.abs(np.asarray(found) - np.asarray(expected)).max())
 

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh
 class Probe(NamedTuple):
     """`run` returns what it found, or raises.
 
-    If `is_question`, this package does not depend on the answer, so raising only means "no".
+    If `is_question`, AWS does not promise that it works, so a chip's refusal only means "no".
     """
 
     run: Callable[[], str]
@@ -24,6 +24,10 @@ class Probe(NamedTuple):
 
 class Skip(Exception):
     """The probe cannot run on these devices; the message says why."""
+
+
+class Mismatch(Exception):
+    """The devices gave a wrong result."""
 
 
 def devices() -> Sequence[Any]:
@@ -35,7 +39,8 @@ def mesh_of(**sizes: int) -> Mesh:
     """A mesh of every device. One size may be -1."""
     known = abs(math.prod(sizes.values()))
     if len(devices()) < 2 or len(devices()) % known:
-        raise Skip(f"it needs a multiple of {max(known, 2)} devices, not {len(devices())}")
+        wanted = f"a multiple of {known}" if known > 1 else "2 or more"
+        raise Skip(f"it needs {wanted} devices, not {len(devices())}")
     grid = np.array(devices()).reshape(tuple(sizes.values()))
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
@@ -60,10 +65,10 @@ def expect(found: Any, expected: Any, what: str, tolerance: float = 0) -> float:
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
         if a.shape != b.shape:
-            raise AssertionError(f"{what} has the shape {a.shape}, not {b.shape}")
+            raise Mismatch(f"{what} has the shape {a.shape}, not {b.shape}")
         error = np.abs(a - b).max() / max(np.abs(b).max(), 1e-30)
         if not error <= tolerance:
-            raise AssertionError(f"{what} is off by {error:.1e} of its largest value")
+            raise Mismatch(f"{what} is off by {error:.1e} of its largest value")
         worst = max(worst, float(error))
     return worst
 
@@ -90,4 +95,4 @@ def compare(
         with jax.default_device(jax.devices("cpu")[0]):
             expected = jax.jit(transform(plain))(*operands)
         worst = max(worst, expect(found, expected, f"the {name}", tolerance=1e-4))
-    return f"{', '.join(forms)} within {worst:.0e}"
+    return f"{', '.join(forms)}: {f'off by {worst:.0e} at most' if worst else 'exact'}"

@@ -19,6 +19,8 @@ from typing import Any
 
 from jax_nki.selftest import worker
 
+_FAILURES = ("failed", "wrong")
+
 
 def _in_own_process(name: str, seconds: float) -> dict[str, Any]:
     command = [sys.executable, "-m", worker.__name__, name]
@@ -31,7 +33,7 @@ def _in_own_process(name: str, seconds: float) -> dict[str, Any]:
         except subprocess.TimeoutExpired:
             return {"status": "failed", "finding": f"no answer within {seconds:g} s"}
         finally:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it started.
     answers = [line for line in out.splitlines() if line.startswith('{"')]
     if process.returncode == 0 and answers:
@@ -48,6 +50,7 @@ def _describe(environment: dict[str, Any]) -> str:
         f"{environment['machine']}; {environment['devices']} {environment['platform']} devices of "
         f"kind {environment['device_kind']}; chip {environment['chip'] or 'unset'}, "
         f"LNC {environment['lnc'] or 'unset'}",
+        *(f"{name}={value}" for name, value in environment["variables"].items()),
         *(f"Missing: {each}" for each in environment["missing"]),
     ]
     if environment["platform"] != "neuron":
@@ -70,21 +73,23 @@ def run(names: Sequence[str], *, as_json: bool, seconds: float) -> int:
     """Runs the named probes, or all, and returns an exit status. Progress goes to stderr."""
     environment = _in_own_process(worker.ENVIRONMENT, seconds)
     if "versions" not in environment:
-        problem = f"JAX could not start: {environment['finding']}"
+        problem = f"The check could not start: {environment['finding']}"
         print(json.dumps({"error": problem, "passed": False}) if as_json else problem)
         return 1
     print(_describe(environment), file=sys.stderr)
+    # Without a chip and its SDK, nobody is there to say no.
+    can_refuse = not environment["missing"]
     names, results = names or list(worker.PROBES), []
     for position, name in enumerate(names, 1):
         print(f"[{position}/{len(names)}] {name} ... ", end="", file=sys.stderr, flush=True)
         began = time.monotonic()
         outcome = _in_own_process(name, seconds)
-        if outcome["status"] == "failed" and worker.PROBES[name].is_question:
+        if outcome["status"] == "failed" and can_refuse and worker.PROBES[name].is_question:
             outcome["status"] = "no"
         results.append({"probe": name, **outcome, "seconds": round(time.monotonic() - began, 1)})
         print(f"{outcome['status']} ({results[-1]['seconds']} s)", file=sys.stderr)
 
-    failed = sum(each["status"] == "failed" for each in results)
+    failed = sum(each["status"] in _FAILURES for each in results)
     simulated = environment["platform"] != "neuron"
     if as_json:
         report = {"simulated": simulated, "passed": not failed, "probes": results}
@@ -92,5 +97,6 @@ def run(names: Sequence[str], *, as_json: bool, seconds: float) -> int:
     else:
         where = "simulated on the CPU" if simulated else "on Neuron"
         print(f"\n{_describe(environment)}\n\n{_table(results)}")
-        print(f"\n{failed} of {len(results)} probes failed, {where}.")
+        skipped = sum(each["status"] == "skipped" for each in results)
+        print(f"\n{failed} of {len(results)} probes failed and {skipped} were skipped, {where}.")
     return int(failed > 0)

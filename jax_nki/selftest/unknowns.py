@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 import jax_nki
 from jax_nki.kernels import probes
-from jax_nki.selftest.probe import Probe, devices, expect, mesh_of, normal, per_rank
+from jax_nki.selftest.probe import Probe, Skip, devices, expect, mesh_of, normal, per_rank
 
 
 def _ranks() -> np.ndarray:
@@ -59,6 +59,8 @@ def _ring_order() -> str:
 
 
 def _rank_query() -> str:
+    if len(devices()) < 8:
+        raise Skip(f"two groups that are known to form rings need 8 devices, not {len(devices())}")
     query = jax_nki.kernel(probes.row_of_ring_query)
     mesh = mesh_of(group=2, ring=-1)
     found = per_rank(lambda table: query(table, jax_nki.replica_groups("ring")), mesh)(_tables())
@@ -93,10 +95,20 @@ def _ring_reduction(dtype: Any, large: int) -> str:
     return f"{large} + 1 gives {found}"
 
 
-def _trips(count: int) -> str:
-    x = normal(4, 4)
-    expect(jax.jit(jax_nki.kernel(probes.times_power))(x, x, _count(count)), x, "the result")
+def _trips(count: int) -> float:
+    """How often a loop up to `count` runs its body."""
+    one = np.ones((1, 1), np.float32)
+    power = jax.jit(jax_nki.kernel(probes.times_power))(2 * one, one, _count(count))
+    return float(np.log2(np.asarray(power)[0, 0]))
+
+
+def _zero_trips() -> str:
+    expect([_trips(3), _trips(0)], [3, 0], "the number of trips")
     return "the body does not run"
+
+
+def _negative_trips() -> str:
+    return f"a loop from 0 to -2 takes {_trips(-2):g} trips"
 
 
 def _stores_from_two_loops() -> str:
@@ -117,8 +129,13 @@ def _aliasing() -> str:
 
 def _partial_window() -> str:
     x = np.arange(4, dtype=np.float32)[:, None]
-    found = jax_nki.kernel(probes.skipping_window)(x, _count(3))
-    return f"rows 3 and 4 of 4, skipping, over -1: {np.asarray(found).ravel().tolist()}"
+    window = jax.jit(jax_nki.kernel(probes.skipping_window))
+    expect(window(x, _count(2)), x[2:], "a window in bounds")
+    try:
+        found = np.asarray(window(x, _count(3))).ravel().tolist()
+    except (jax.errors.JaxRuntimeError, ValueError):  # JAX raises either.
+        return "a window half out of bounds faults, even under oob_mode.skip"
+    return f"under oob_mode.skip, rows 3 and 4 of [0, 1, 2, 3], over -1, give {found}"
 
 
 def _compile_cache() -> str:
@@ -138,7 +155,9 @@ def _kernel_in_scan() -> str:
 
 def _nested_loops() -> str:
     def triangle(n: Any) -> Any:
-        inner = lambda i, total: jax_nki.fori_loop(0, i, lambda _, t: t + 1, total)  # noqa: E731
+        def inner(i: Any, total: Any) -> Any:
+            return jax_nki.fori_loop(0, i, lambda _, t: t + 1, total)
+
         return jax_nki.fori_loop(0, n, inner, 0)
 
     expect(jax.jit(triangle)(5), 10, "the count")
@@ -147,8 +166,10 @@ def _nested_loops() -> str:
 
 def _ring_in_loop() -> str:
     def double(rank: Any, n: Any) -> Any:
-        step = lambda _, x: x + jax_nki.ring_all_reduce(x, "ring")  # noqa: E731
-        return jax_nki.fori_loop(0, jax.lax.pmax(n, "ring"), step, rank)
+        trips = jax.lax.pmax(n, "ring")  # Typed as the same on every rank.
+        return jax_nki.fori_loop(
+            0, trips, lambda _, x: x + jax_nki.ring_all_reduce(x, "ring"), rank
+        )
 
     ranks = _ranks()
     found = per_rank(double, mesh_of(ring=-1))(ranks, np.full(len(ranks), 2, np.int32))
@@ -161,24 +182,25 @@ def _question(run: Any, *args: Any, **kwargs: Any) -> Probe:
     return Probe(functools.partial(run, *args, **kwargs), is_question=True)
 
 
+# The questions come last, since a refusal may leave a runtime unfit for the next probe.
 PROBES = {
     "rank-numbering": Probe(_rank_numbering),
-    "rank-numbering-permuted": _question(_permuted_rank_numbering),
-    "ring-order": Probe(_ring_order),
     "rank-query": Probe(_rank_query),
+    "ring-order": Probe(_ring_order),
     "independent-rings": Probe(_independent_rings),
+    "zero-trips": Probe(_zero_trips),
+    "stores-from-two-loops": Probe(_stores_from_two_loops),
+    "written-input": Probe(_aliasing),
+    "compile-cache": Probe(_compile_cache),
+    "rank-numbering-permuted": _question(_permuted_rank_numbering),
     "groups-of-2": _question(_forms_a_ring, group=-1, ring=2),
     "groups-of-4": _question(_forms_a_ring, group=-1, ring=4),
     "groups-strided": _question(_forms_a_ring, ring=-1, group=2),
     "ring-int32-sum": _question(_ring_reduction, np.int32, 2**24),
     "ring-bfloat16-sum": _question(_ring_reduction, jnp.bfloat16, 128),
     "ring-in-loop": _question(_ring_in_loop),
-    "zero-trips": Probe(functools.partial(_trips, 0)),
-    "negative-trips": _question(_trips, -2),
     "nested-loops": _question(_nested_loops),
-    "stores-from-two-loops": Probe(_stores_from_two_loops),
     "kernel-in-scan": _question(_kernel_in_scan),
-    "written-input": Probe(_aliasing),
     "partial-window": _question(_partial_window),
-    "compile-cache": Probe(_compile_cache),
+    "negative-trips": _question(_negative_trips),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
+import os
 import platform
 import sys
 import warnings
@@ -17,11 +18,19 @@ from jax_nki.backends.neuron import sdk
 from jax_nki.demo import CPU_DEVICES
 from jax_nki.modes import current_mode
 from jax_nki.selftest import ops, unknowns
-from jax_nki.selftest.probe import Skip, devices
+from jax_nki.selftest.probe import Mismatch, Skip, devices
 
 PROBES = ops.PROBES | unknowns.PROBES
 ENVIRONMENT = "environment"
 _PACKAGES = ("jax_nki", "jax", "jaxlib", "nki", "jax-neuronx", "libneuronxla", "neuronx-cc")
+_VARIABLES = (
+    "NEURON_CC_FLAGS",
+    "NEURON_LOGICAL_NC_CONFIG",
+    "NEURON_PLATFORM_TARGET_OVERRIDE",
+    "NEURON_RT_STOCHASTIC_ROUNDING_EN",
+    "NEURON_RT_VISIBLE_CORES",
+    "NEURON_RUN_TRIVIAL_COMPUTATION_ON_CPU",
+)
 
 
 def _version(package: str) -> str | None:
@@ -36,7 +45,9 @@ def describe_environment() -> dict[str, Any]:
     missing = [] if first.platform == "neuron" else ["JAX sees no Neuron device."]
     try:
         sdk.require()
-    except ImportError as error:
+        if first.platform == "neuron":
+            mode.require_target()
+    except (ImportError, RuntimeError) as error:
         missing.append(str(error))
     return {
         "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
@@ -44,8 +55,9 @@ def describe_environment() -> dict[str, Any]:
         "platform": first.platform,
         "devices": len(devices()),
         "device_kind": first.device_kind,
-        "chip": mode.chip,
-        "lnc": mode.lnc,
+        "chip": mode.chip if first.platform == "neuron" else mode.target.chip.name,
+        "lnc": mode.lnc if first.platform == "neuron" else mode.target.lnc,
+        "variables": {name: os.environ[name] for name in _VARIABLES if os.environ.get(name)},
         "missing": missing,
     }
 
@@ -58,11 +70,15 @@ def run_probe(name: str) -> dict[str, str]:
             return {"status": "ok", "finding": PROBES[name].run()}
     except Skip as reason:
         return {"status": "skipped", "finding": str(reason)}
+    except Mismatch as mismatch:
+        return {"status": "wrong", "finding": str(mismatch)}
     except Exception as error:
         return {"status": "failed", "finding": f"{type(error).__name__}: {error}"}
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+    if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # The references run there.
     (wanted,) = sys.argv[1:]
     print(json.dumps(describe_environment() if wanted == ENVIRONMENT else run_probe(wanted)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from support import mesh_of, per_rank, returned, run_python
+from support import close, mesh_of, per_rank, returned, run_python
 
 import jax_nki
 import nki
@@ -39,10 +39,6 @@ with_reference = jax_nki.kernel(power_times, reference=plain_power_times)
 
 def count(n):
     return np.array([[n]], np.int32)
-
-
-def close(found, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, 1e-6), found, expected)
 
 
 def custom_calls(fun, *args):

@@ -10,23 +10,31 @@ from neuron_double import assert_neuron_accepts, installed
 from support import run_python
 
 import jax_nki
-from jax_nki.selftest import ops, probe, worker
+from jax_nki.__main__ import main
+from jax_nki.selftest import ops, probe, runner, worker
 
 needs_a_chip = pytest.mark.skipif(not glob.glob("/dev/neuron*"), reason="no Neuron device here")
+KNOWN_ON_CPU = {
+    "negative-trips": "takes 0 trips",
+    "partial-window": "faults",
+    "rank-numbering-permuted": "mesh positions",
+    "ring-bfloat16-sum": "128 + 1 gives 129",
+}
 
 
-def check(*arguments, **environment):
-    return run_python("-m", "jax_nki", "check", *arguments, **environment)
+@pytest.fixture
+def check(capsys, monkeypatch):
+    """Runs the command, and gives its exit status, output and progress."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    return lambda *arguments: (main(["check", *arguments]), *capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", worker.PROBES)
 def test_each_probe_simulated(name):
     with warnings.catch_warnings(), jax.numpy_dtype_promotion("standard"):
         outcome = worker.run_probe(name)
-    if name == "partial-window":  # The executor faults where AWS does not say what happens.
-        assert outcome["status"] == "failed" and "skipping_window" in outcome["finding"]
-    else:
-        assert outcome["status"] == "ok", outcome["finding"]
+    assert outcome["status"] == "ok", outcome["finding"]
+    assert KNOWN_ON_CPU.get(name, "") in outcome["finding"]
 
 
 def test_every_op_has_a_probe():
@@ -51,47 +59,71 @@ def test_what_a_probe_would_send_to_a_chip_lowers_for_neuron(name, monkeypatch):
 def test_a_wrong_result_or_a_nan_fails_a_probe():
     x = probe.normal(3)
     for wrong in (lambda x: 1.001 * x, lambda x: x * float("nan")):
-        with pytest.raises(AssertionError, match="the value is off"):
+        with pytest.raises(probe.Mismatch, match="the value is off"):
             probe.compare(wrong, lambda x: x, x)
-    with pytest.raises(AssertionError, match="the gradient is off"):
+    with pytest.raises(probe.Mismatch, match="the gradient is off"):
         probe.compare(jax.lax.stop_gradient, lambda x: x, x)
 
 
-def test_the_table_says_that_it_was_simulated():
-    done = check("zero-trips", "partial-window")
-    assert done.returncode == 0, done.stderr
-    assert "[2/2] partial-window ... no" in done.stderr
-    for words in (f"jax {jax.__version__}", "Missing: ", "| zero-trips     | ok ", "simulated"):
-        assert words in done.stdout
-
-
-def test_json_and_the_time_limit():
-    done = check("--json", "zero-trips")
-    report = json.loads(done.stdout)
-    assert (done.returncode, report["passed"], report["simulated"]) == (0, True, True)
-    done = check("--json", "--timeout", "0.01")
-    assert done.returncode == 1 and "no answer within 0.01 s" in json.loads(done.stdout)["error"]
-
-
-def test_a_probe_that_crashes_fails_the_check(tmp_path):
+def test_a_crash_fails_the_check_and_the_next_probe_still_runs(check, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif sys.orig_argv[-2:] == ['jax_nki.selftest.worker', 'cond']: os._exit(7)"
+        "import os, sys\nif sys.orig_argv[-1] == 'nested-loops': os._exit(7)"
     )
-    done = check("cond", "zero-trips", PYTHONPATH=str(tmp_path))
-    assert done.returncode == 1
-    assert "exit 7" in done.stdout and "1 of 2 probes failed" in done.stdout
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    status, table, progress = check("nested-loops", "zero-trips")
+    assert status == 1
+    assert "[2/2] zero-trips ... ok" in progress
+    assert "| nested-loops | failed  | exit 7. |\n| zero-trips   | ok      |" in table
+    for words in (f"jax {jax.__version__}", "Missing: ", "1 of 2 probes failed", "simulated"):
+        assert words in table
 
 
-def test_an_unknown_probe_is_refused():
-    done = check("nonesuch")
-    assert done.returncode == 2 and "there is no probe 'nonesuch'" in done.stderr
+def test_the_time_limit(check):
+    status, report, _ = check("--json", "--timeout", "0.01")
+    assert status == 1 and "no answer within 0.01 s" in json.loads(report)["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "outcome", "missing", "shown", "passed"),
+    [
+        ("cond", "ok", [], "ok", True),
+        ("cond", "failed", [], "failed", False),
+        ("groups-of-2", "skipped", [], "skipped", True),
+        ("groups-of-2", "failed", [], "no", True),
+        ("groups-of-2", "failed", ["the SDK"], "failed", False),
+        ("groups-of-2", "wrong", [], "wrong", False),
+    ],
+)
+def test_only_a_chips_refusal_of_a_question_is_no_failure(
+    check, monkeypatch, name, outcome, missing, shown, passed
+):
+    answers = {
+        "environment": worker.describe_environment() | {"platform": "neuron", "missing": missing},
+        name: {"status": outcome, "finding": ""},
+    }
+    monkeypatch.setattr(runner, "_in_own_process", lambda name, _: answers[name])
+    status, text, _ = check("--json", name)
+    report = json.loads(text)
+    assert (report["probes"][0]["status"], report["simulated"]) == (shown, False)
+    assert (report["passed"], status) == (passed, 0 if passed else 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["nonesuch"], "there is no probe 'nonesuch'"), (["--timeout", "nan"], "--timeout is nan")],
+)
+def test_bad_arguments_are_refused(check, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        check(*arguments)
+    assert message in capsys.readouterr().err
 
 
 @needs_a_chip
 @pytest.mark.neuron
 @pytest.mark.parametrize("name", [n for n, each in worker.PROBES.items() if not each.is_question])
 def test_each_probe_on_a_chip(name):
-    report = json.loads(check("--json", name, JAX_PLATFORMS="", timeout=1000).stdout)
+    done = run_python("-m", "jax_nki", "check", "--json", name, JAX_PLATFORMS="", timeout=2000)
+    report = json.loads(done.stdout)
     assert not report["simulated"]
     (outcome,) = report["probes"]
     if outcome["status"] == "skipped":

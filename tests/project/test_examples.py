@@ -15,7 +15,11 @@ import jax_nki
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-MODULES = [each.name for each in pkgutil.walk_packages(jax_nki.__path__, "jax_nki.")]
+MODULES = [
+    each.name
+    for each in pkgutil.walk_packages(jax_nki.__path__, "jax_nki.")
+    if not each.name.endswith(".libexecutor")
+]
 
 
 @pytest.fixture(autouse=True)

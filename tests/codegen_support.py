@@ -35,7 +35,7 @@ def exactly(fun, *args):
 
 
 def assert_same(actual, expected, label="", *, ulps=1, scale=0):
-    """Integers must be equal. Floats may differ by `ulps` tolerances, of `scale` if that is more."""
+    """Integers must be equal. Floats may differ by `ulps` tolerances, of `scale` at least."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), label
     if not jnp.issubdtype(expected.dtype, jnp.floating):

@@ -8,7 +8,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
-import jax_nki  # noqa: E402, F401 (makes `import nki` work in every test module)
+import jax_nki  # noqa: E402 (makes `import nki` work in every test module)
 
 
 def pytest_report_header():

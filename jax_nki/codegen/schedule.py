@@ -54,7 +54,7 @@ def is_immediate(node: Node) -> bool:
 def _dependencies(node: Node) -> Iterable[Node | None]:
     if node.kind is Kind.LOOP:
         loop: Loop = node.params[0]
-        return [loop.count, loop.flag and loop.flag.node]
+        return [loop.count, loop.flag.node if loop.flag else None]
     if node.kind is Kind.FINAL:
         return [*node.operands, node.params[0].node]
     if node.kind is Kind.CARRY:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.algebra import arrays, integers, matrices, reductions, slicing, values
@@ -40,7 +41,7 @@ def add(x: Array, y: Array) -> Array:
 
 
 def _weighted_sum(shape: Shape, terms: Sequence[tuple[Array, int]]) -> Array:
-    scaled = [elementwise(functools.partial(Value.__mul__, other=w), x) for x, w in terms]
+    scaled = [elementwise(functools.partial(operator.mul, w), x) for x, w in terms]
     scaled.sort(key=lambda x: x.node.size)  # The small ones are added while they are small.
     return functools.reduce(add, scaled, arrays.full(shape, 0, int32))
 
@@ -190,8 +191,8 @@ def dynamic_update(
             positions[axis] = elementwise(functools.partial(clamp_index, highest=size - 1), wanted)
             inside = both(inside, elementwise(Value.equals, wanted, positions[axis]))
     spread = _take_along(update, x.shape, positions)
-    split = x.split() if x.order == x.axes and len(x.order) > 1 else None
-    return elementwise(values.select, inside, spread, x, split=split)
+    keeps_split = x.order == x.axes and len(x.order) > 1
+    return elementwise(values.select, inside, spread, x, split=x.split() if keeps_split else None)
 
 
 def both(x: Array, y: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from jax_nki.codegen.emit import transfers
 from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch
@@ -147,9 +148,9 @@ class _TileWork:
             case Kind.COPY:
                 copy_patch(dst, self._operand(operands[0]))
             case Kind.BINARY:
-                self._binary(dst, *operands, *params)
+                self._binary(dst, operands[0], operands[1], *params)
             case Kind.SCALAR:
-                stages = {}
+                stages: dict[str, Any] = {}
                 for i, (op, constant, reverse, _) in enumerate(params):
                     stages |= {f"op{i}": getattr(nl, op), f"operand{i}": constant}
                     stages[f"reverse{i}"] = reverse

@@ -237,7 +237,7 @@ class _Emitter:
             position += count
 
     def _load_or_refer(self, node: Node, source: Buffer) -> None:
-        """A run of a matrix in HBM is left there, unless it will be read often and there is room."""
+        """A run of a matrix in HBM is left there, unless it is read often and there is room."""
         buffer = None
         if node in self.schedule.in_hbm:
             buffer = None if source.is_whole else self._private(node)

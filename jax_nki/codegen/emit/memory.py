@@ -117,7 +117,7 @@ class Memory:
         storage = self._reuse(nbytes, 2 * nbytes, dtype) if may_reuse else None
         if storage is None and self._make_room(nbytes, limit):
             storage = self._allocate(nbytes, dtype)
-        return storage and Buffer(storage, frame, dtype)
+        return Buffer(storage, frame, dtype) if storage else None
 
     def in_hbm(self, frame: Frame, dtype: DType, *, shared: bool = False) -> Buffer:
         if shared:

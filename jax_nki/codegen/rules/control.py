@@ -34,7 +34,7 @@ def _callee(equation: Any) -> list[Any]:
     inner=_callee,
 )
 def _call(site: Site, *operands: Array) -> list[Array]:
-    return site.translator.inline(*_callee(site.equation), operands)
+    return site.translator.inline(_callee(site.equation)[0], operands)
 
 
 @rule(
@@ -52,7 +52,7 @@ def _linear_solve(site: Site, *operands: Array) -> list[Array]:
 @rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=_callee)
 def _scan(site: Site, *operands: Array) -> list[Array]:
     body, length = site.params["jaxpr"], site.params["length"]
-    results = [variable.aval for variable in site.equation.outvars]
+    results: list[Any] = [variable.aval for variable in site.equation.outvars]
     # What is scanned has one more dimension than the body sees.
     fixed = sum(len(x.shape) == aval.ndim for x, aval in zip(operands, body.in_avals, strict=True))
     carried = sum(a.ndim == b.ndim for a, b in zip(results, body.out_avals, strict=True))
@@ -123,7 +123,7 @@ class _LoopBuilder:
         self.declare(aval.shape, _dtype(aval), initial, bounds, is_stack)
 
     def build(self, step: Callable[..., Sequence[Array]], *, hoists: bool) -> list[Array]:
-        """`step` maps the state to the next. With no count, the last piece says whether to go on."""
+        """`step` maps the state to the next. With no count, its last piece says to go on."""
         with graph().inside(hoists=hoists) as scope:
             states = [self._state(*each) for each in self._declared]
             for state, value in zip(states, step(*(each.value for each in states)), strict=True):
@@ -258,7 +258,7 @@ def _cond(site: Site, index: Array, *operands: Array) -> list[Array]:
 @rule("nki_kernel", Section.CONTROL, "A `jax_nki.kernel`, or one of `jax_nki`'s operations.")
 def _kernel(site: Site, *operands: Array) -> list[Array]:
     kernel, lanes, active = site.params["kernel"], site.params["lanes"], site.translator.active
-    types = [variable.aval for variable in site.equation.outvars]
+    types: list[Any] = [variable.aval for variable in site.equation.outvars]
 
     def run(operands: Sequence[Array]) -> list[Array]:
         calls = []

@@ -36,7 +36,8 @@ def _map(site: Site, function: Function, *operands: Array) -> Array:
 
 
 def _is_bool(site: Site) -> bool:
-    return site.equation.invars[0].aval.dtype == np.bool_
+    aval: Any = site.equation.invars[0].aval
+    return aval.dtype == np.bool_
 
 
 def _register(
@@ -183,14 +184,15 @@ def _by_width(function: Function, site: Site, *operands: Array) -> Array:
     return _map(site, functools.partial(function, bits=8 * site.dtype.itemsize), *operands)
 
 
-for _name, _function in {
+_BY_WIDTH: dict[str, Function] = {
     "shift_left": integers.shift_left,
     "shift_right_logical": integers.shift_right_logical,
     "shift_right_arithmetic": integers.shift_right_arithmetic,
     "population_count": integers.population_count,
     "clz": integers.leading_zeros,
-}.items():
-    rule(_name, Section.LOGIC)(functools.partial(_by_width, _function))
+}
+for _name, _operation in _BY_WIDTH.items():
+    rule(_name, Section.LOGIC)(functools.partial(_by_width, _operation))
 
 
 @rule("select_n", Section.LOGIC, "Bit for bit.")

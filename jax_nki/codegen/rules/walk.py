@@ -54,7 +54,9 @@ def _live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> Sequence[
 def _location(equation: JaxprEqn) -> Location | None:
     """The user's line. Within a function of JAX's own there is none, and the caller's serves."""
     traceback = equation.source_info.traceback
-    for code, instruction in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+    if traceback is None:
+        return None
+    for code, instruction in zip(*traceback.raw_frames(), strict=True):
         if not code.co_filename.startswith(_LIBRARIES):
             return Location(code.co_filename, traceback.code_addr2line(code, instruction))
     return None

@@ -16,6 +16,7 @@ release of AWS's compiler refused two kernels that both stored to their results 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ from .streaming import (
     block_count,
     column_blocks,
     copy_on_scalar_engine,
+    counting,
     fill_columns,
     itemsize,
     keep_rows,
@@ -45,11 +47,13 @@ from .streaming import (
 
 _FIRST, _SECOND, _MASK = range(3)
 _SUM_BANKS = 4
+_GATHERED_ROWS = 16  # A transposing gather takes a multiple of this many.
 
-# Bytes in each partition. With these, either kernel fits the smallest SBUF at any size.
+# Bytes in each partition. With these, either kernel fits SBUF at any size.
 _TRANSFER_BYTES = 4 << 10
 _RESIDENT_ROWS_BYTES = 64 << 10
-_RESIDENT_SUM_BYTES = 128 << 10
+_WEIGHTS_AHEAD_BYTES = 32 << 10
+_RESIDENT_SUM_BYTES, _RESIDENT_SUM_BYTES_ON_TRN1 = 128 << 10, 96 << 10
 
 
 class _Tile:
@@ -68,6 +72,13 @@ class _Tile:
         """A strip's rows of an HBM matrix."""
         pattern = [[matrix.shape[1], self.height], [1, columns.size]]
         return matrix.ap(pattern, offset=columns.start, vector_offset=self.field(strip, field))
+
+    def first_rows_of(self, weights: Any) -> Any:
+        """The numbers of this group's first 128 rows in `as_matrix(weights)`."""
+        rows = counting((PARTITIONS, 1), weights.shape[1], step=0)
+        nisa.tensor_tensor(dst=rows, data1=rows, data2=self._group[:, 0:1], op=nl.multiply)
+        nisa.tensor_tensor(dst=rows, data1=rows, data2=counting((PARTITIONS, 1)), op=nl.add)
+        return rows
 
     def window_of(self, weights: Any, rows: Span, columns: Span) -> Any:
         """Part of this group's matrix in `weights[groups, :, :]`."""
@@ -97,15 +108,31 @@ def _shared(stored: Any) -> Any:
 
 
 class _Factors:
-    """Brings a tile's rows and weights on chip, with the contracted dimension on the partitions."""
+    """Brings a tile's rows and weights on chip, with the contracted dimension on the partitions.
 
-    def __init__(self, tile: _Tile, lhs: Any, rhs: Any, transposed: bool, width: int) -> None:
+    Attributes:
+      banks: How many banks of PSUM that leaves for the sums.
+      width: How many columns of the result to work on at a time.
+    """
+
+    def __init__(self, tile: _Tile, lhs: Any, rhs: Any, transposed: bool, columns: int) -> None:
         self._tile, self._lhs, self._rhs, self._transposed = tile, lhs, rhs, transposed
         dtype, depth = matmul_dtype(lhs, rhs), lhs.shape[1]
         chunk = min(depth, _TRANSFER_BYTES // itemsize(dtype))
         self.chunks = spans(depth, chunk)
         self._transposer = Transposer(dtype, use_vector_engine=True)
         self._staging = rotating(3, (PARTITIONS, chunk), dtype)
+        self._transposes_in_dma = (
+            nisa.get_nc_version() != nisa.nc_version.gen2
+            and itemsize(dtype) == 2
+            and depth % PARTITIONS == 0
+            and tile.height % _GATHERED_ROWS == 0
+            and not (transposed and columns % _GATHERED_ROWS)
+        )
+        self.banks = 2 * _SUM_BANKS if self._transposes_in_dma else _SUM_BANKS
+        # Weights that are stored transposed are read along their depth, so a panel can be narrow.
+        pieces = 1 if transposed else min(max(self.banks // tile.strips, 1), _SUM_BANKS)
+        self.width = width = min(columns, BANK_COLUMNS * pieces)
 
         shape = (PARTITIONS, block_count(chunk), tile.strips * tile.height)
         self._keeps_rows = (
@@ -114,14 +141,28 @@ class _Factors:
         self._row_tiles = rotating(len(self.chunks) if self._keeps_rows else 2, shape, dtype)
         self._kept: dict[Span, Any] = {}
         if transposed:
-            self._weight_tiles = rotating(2, (PARTITIONS, block_count(chunk), width), dtype)
+            self._weight_tiles = rotating(3, (PARTITIONS, block_count(chunk), width), dtype)
         else:
-            self._weight_tiles = rotating(4, (PARTITIONS, width), dtype)
+            copies = min(_WEIGHTS_AHEAD_BYTES // (width * itemsize(dtype)), 16)
+            self._weight_tiles = rotating(copies, (PARTITIONS, width), dtype)
 
-    def _load_transposed(self, dst: Any, src: Any) -> None:
-        staged = next(self._staging)[: src.shape[0], : src.shape[1]]
-        nisa.dma_copy(dst=staged, src=src)
-        self._transposer.transpose(dst, column_blocks(staged))
+    def _load_transposed(self, dst: Any, matrix: Any, rows: Any, first: int, chunk: Span) -> None:
+        """Puts a chunk of `matrix[first + rows]` in `dst[depth in a block, block, row]`."""
+        pitch, height = matrix.shape[1], rows.shape[0]
+        offset = first * pitch + chunk.start
+        if self._transposes_in_dma:
+            blocks = chunk.size // PARTITIONS
+            pattern = [[pitch, height], [1, 1], [PARTITIONS, blocks], [1, PARTITIONS]]
+            nisa.dma_transpose(
+                dst=dst[:, :blocks, :height].expand_dim(1),
+                src=matrix.ap(pattern, offset=offset, vector_offset=rows.view(nl.uint32)),
+                axes=(3, 1, 2, 0),
+            )
+        else:
+            staged = next(self._staging)[:height, : chunk.size]
+            pattern = [[pitch, height], [1, chunk.size]]
+            nisa.dma_copy(dst=staged, src=matrix.ap(pattern, offset=offset, vector_offset=rows))
+            self._transposer.transpose(dst, column_blocks(staged))
 
     def rows(self, chunk: Span) -> Any:
         """A chunk of the tile's rows, as `[depth in a block, block, row]`."""
@@ -129,8 +170,8 @@ class _Factors:
             return self._kept[chunk]
         tile, rows = self._tile, next(self._row_tiles)
         for strip, span in enumerate(spans(rows.shape[2], tile.height)):
-            src = tile.rows_of(self._lhs, strip, _FIRST, chunk)
-            self._load_transposed(rows[:, :, span.slice], src)
+            indices = tile.field(strip, _FIRST)
+            self._load_transposed(rows[:, :, span.slice], self._lhs, indices, 0, chunk)
         if self._keeps_rows:
             self._kept[chunk] = rows
         return rows
@@ -139,11 +180,11 @@ class _Factors:
         """The weights for each block of a chunk, as `[depth in the block, column]`."""
         blocks = spans(chunk.size, PARTITIONS, chunk.start)
         if self._transposed:
-            turned = next(self._weight_tiles)
+            turned, matrix = next(self._weight_tiles), as_matrix(self._rhs)
+            rows = self._tile.first_rows_of(self._rhs)
             for span in spans(panel.size, PARTITIONS):
-                columns = Span(panel.start + span.start, span.size)
-                src = self._tile.window_of(self._rhs, columns, chunk)
-                self._load_transposed(turned[:, :, span.slice], src)
+                dst, first = turned[:, :, span.slice], panel.start + span.start
+                self._load_transposed(dst, matrix, rows[: span.size, :], first, chunk)
             for i, block in enumerate(blocks):
                 yield turned[: block.size, i, : panel.size]
         else:
@@ -151,6 +192,19 @@ class _Factors:
                 weights = next(self._weight_tiles)[: block.size, : panel.size]
                 nisa.dma_copy(dst=weights, src=self._tile.window_of(self._rhs, block, panel))
                 yield weights
+
+    def multiply(self, panel: Span, sums: dict[tuple[Span, Span], Any]) -> None:
+        """Makes the product in each tile of PSUM, which is keyed by its rows and panel columns."""
+        for chunk in self.chunks:
+            stationary = self.rows(chunk)
+            for block, weights in enumerate(self.weights(chunk, panel)):
+                for (strip, piece), total in sums.items():
+                    nisa.nc_matmul(
+                        dst=total,
+                        stationary=stationary[: weights.shape[0], block, strip.slice],
+                        moving=weights[:, piece.slice],
+                        accumulate=chunk.start > 0 or block > 0,
+                    )
 
 
 @nki.jit
@@ -182,31 +236,23 @@ def grouped_matmul(
         tile = _Tile(rows, groups, index)
         if not own.size:
             return
-        # Weights that are stored transposed are read along their depth, so a panel can be narrow.
-        width = min(own.size, BANK_COLUMNS * (1 if transposed else _SUM_BANKS // tile.strips))
-        factors = _Factors(tile, lhs, rhs, transposed, width)
-        banks = rotating(_SUM_BANKS, (tile.height, BANK_COLUMNS), nl.float32, nl.psum)
-        results = rotating(2, (tile.height, width), out.dtype)
-        strips = spans(tile.strips * tile.height, tile.height)
+        factors = _Factors(tile, lhs, rhs, transposed, own.size)
+        banks = rotating(factors.banks, (tile.height, BANK_COLUMNS), nl.float32, nl.psum)
+        results = rotating(max(2, min(tile.strips, 4)), (tile.height, factors.width), out.dtype)
+        copies = itertools.cycle([nisa.tensor_copy, copy_on_scalar_engine])
+        all_strips = spans(tile.strips * tile.height, tile.height)
 
-        for panel in spans(own.size, width, own.start):
+        for panel in spans(own.size, factors.width, own.start):
             pieces = spans(panel.size, BANK_COLUMNS)
-            sums = {(s, piece): next(banks)[:, : piece.size] for s in strips for piece in pieces}
-            for chunk in factors.chunks:
-                stationary = factors.rows(chunk)
-                for block, weights in enumerate(factors.weights(chunk, panel)):
-                    for (strip, piece), total in sums.items():
-                        nisa.nc_matmul(
-                            dst=total,
-                            stationary=stationary[: weights.shape[0], block, strip.slice],
-                            moving=weights[:, piece.slice],
-                            accumulate=chunk.start > 0 or block > 0,
-                        )
-            for i, strip in enumerate(strips):
-                result = next(results)[:, : panel.size]
-                for piece in pieces:
-                    nisa.tensor_copy(dst=result[:, piece.slice], src=sums[strip, piece])
-                nisa.dma_copy(dst=tile.rows_of(out, i, _SECOND, panel), src=result)
+            for batch in spans(tile.strips, factors.banks):
+                strips = all_strips[batch.slice]
+                sums = {(s, p): next(banks)[:, : p.size] for s in strips for p in pieces}
+                factors.multiply(panel, sums)
+                for i, strip in enumerate(strips, batch.start):
+                    result = next(results)[:, : panel.size]
+                    for piece in pieces:
+                        next(copies)(result[:, piece.slice], sums[strip, piece])
+                    nisa.dma_copy(dst=tile.rows_of(out, i, _SECOND, panel), src=result)
 
     nl.fori_loop(0, load_count(count), multiply_tile)
     return _shared(out)
@@ -215,7 +261,8 @@ def grouped_matmul(
 def _running_sum(rows: int, columns: int) -> Any:
     """Zeros for a float32 matrix, with its blocks of rows side by side; in SBUF if they fit."""
     shape = (min(rows, PARTITIONS), block_count(rows) * columns)
-    if 4 * shape[1] <= _RESIDENT_SUM_BYTES:
+    is_trn1 = nisa.get_nc_version() == nisa.nc_version.gen2
+    if 4 * shape[1] <= (_RESIDENT_SUM_BYTES_ON_TRN1 if is_trn1 else _RESIDENT_SUM_BYTES):
         total = nl.ndarray(shape, nl.float32, buffer=nl.sbuf)
         nisa.memset(dst=total, value=0.0)
     else:
@@ -273,12 +320,12 @@ def grouped_outer_product(
         tile = _Tile(rows, groups, index)
         if running is None:
             return
-        limit = _TRANSFER_BYTES // itemsize(dtype) // tile.strips
-        depth, width = min(k, limit), min(own.size, limit)
-        left_tiles = rotating(2 * tile.strips, (tile.height, depth), dtype)
-        right_tiles = rotating(2 * tile.strips, (tile.height, width), dtype)
+        limit, copies = _TRANSFER_BYTES // itemsize(dtype), tile.strips + min(tile.strips, 4)
+        depth, width = min(k, limit // 2), min(own.size, limit)
+        left_tiles = rotating(copies, (tile.height, depth), dtype)
+        right_tiles = rotating(copies, (tile.height, width), dtype)
         banks = rotating(_SUM_BANKS, (PARTITIONS, BANK_COLUMNS), nl.float32, nl.psum)
-        fetched = rotating(2, (PARTITIONS, width), nl.float32)
+        fetched = rotating(4, (PARTITIONS, width), nl.float32)
         results = rotating(2, (PARTITIONS, width), out.dtype)
         is_resident = running.buffer == nl.sbuf
 

@@ -78,6 +78,13 @@ def load_count(count: Any) -> Any:
     return nisa.scalar_load(tile)
 
 
+def counting(shape: Sequence[int], first: int = 0, step: int = 1) -> Any:
+    """An int32 matrix that holds `first + step * p` throughout partition `p`."""
+    tile = nl.ndarray(tuple(shape), nl.int32, buffer=nl.sbuf)
+    nisa.iota(dst=tile, pattern=[[0, shape[1]]], offset=first, channel_multiplier=step)
+    return tile
+
+
 def as_matrix(tensor: Any) -> Any:
     """A whole HBM tensor, with all but its last dimension merged."""
     return tensor.reshape((tensor.size // tensor.shape[-1], tensor.shape[-1]))
@@ -109,7 +116,8 @@ def keep_rows(tile: Any, mask: Any) -> None:
         bits = tile.view(nl.int32)
     else:
         bits, mask = tile.view(nl.int16), mask.view(nl.int16)[:, :1]
-    nisa.tensor_scalar(dst=bits, data=bits, op0=nl.bitwise_and, operand0=mask[: tile.shape[0], :])
+    mask = mask[: tile.shape[0], :]
+    nisa.tensor_scalar(bits, bits, op0=nl.bitwise_and, operand0=mask, engine=nisa.engine.vector)
 
 
 def copy_on_scalar_engine(dst: Any, src: Any) -> None:

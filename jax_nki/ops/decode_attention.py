@@ -13,8 +13,9 @@ from jax import lax
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jax_nki.ir.chips import PARTITIONS
-from jax_nki.kernels.flash_decode import POSITION_ELEMENTS, flash_decode
+from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS
+from jax_nki.ir.cost import SATURATING_BYTES
+from jax_nki.kernels.flash_decode import flash_decode
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding
 from jax_nki.ops.kernel_function import kernel
@@ -25,6 +26,8 @@ decode_attention_p = new_primitive("nki_decode_attention")
 
 _kernel = kernel(flash_decode)
 _REFERENCE_TILE = 256
+_LONGEST_RUN = 16
+_MOST_SLOTS = 64
 
 
 def decode_attention(
@@ -186,85 +189,87 @@ def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) 
 
 
 class _Streams(NamedTuple):
-    """How heads are dealt into the kernel's streams, each of which fits the partitions.
+    """How queries are dealt into the kernel's streams, each of which fits the partitions.
 
     Attributes:
-      shape: `(*lanes, B, sets of KV heads, parts of a KV head's group of queries)`.
-      heads: The KV heads in a set.
+      shape: `(*lanes, B, KV heads, parts of a KV head's group of queries)`.
       part: The queries in a part. The last part is padded.
     """
 
     shape: Shape
-    heads: int
     part: int
 
     @classmethod
-    def of(cls, sequences: Shape, query_heads: int, kv_heads: int, depth: int) -> _Streams:
+    def of(cls, sequences: Shape, query_heads: int, kv_heads: int) -> _Streams:
         group = query_heads // kv_heads
         parts = -(-group // PARTITIONS)
-        part = -(-group // parts)
-        most = max(1, min(PARTITIONS // part, POSITION_ELEMENTS // depth))
-        heads = max(n for n in range(1, most + 1) if kv_heads % n == 0)
-        return cls((*sequences, kv_heads // heads, parts), heads, part)
+        return cls((*sequences, kv_heads, parts), -(-group // parts))
 
     def pack(self, q: jax.Array) -> jax.Array:
         """`[..., H, D]` as the kernel takes it: `[depth in a block, stream, block * query]`."""
-        *sequences, sets, parts = self.shape
+        *sequences, kv_heads, _ = self.shape
         depth, rows = q.shape[-1], min(q.shape[-1], PARTITIONS)
         q = jnp.broadcast_to(q, (*sequences, *q.shape[-2:]))
-        q = q.reshape(math.prod(sequences) * sets, self.heads, -1, depth)
-        padding = 0, 0, -q.shape[2] % self.part, -depth % rows
+        q = q.reshape(math.prod(sequences) * kv_heads, -1, depth)
+        padding = 0, -q.shape[1] % self.part, -depth % rows
         q = lax.pad(q, jnp.zeros((), q.dtype), [(0, after, 0) for after in padding])
-        q = q.reshape(len(q), self.heads, parts, self.part, -1, rows).transpose(5, 0, 2, 4, 1, 3)
-        return q.reshape(rows, math.prod(self.shape), -1)
+        q = q.reshape(math.prod(self.shape), self.part, -1, rows).transpose(3, 0, 2, 1)
+        return q.reshape(*q.shape[:2], -1)
 
     def unpack(self, out: jax.Array, query_heads: int) -> jax.Array:
         """`[query, stream, D]` as `[..., H, D]`."""
-        *sequences, sets, parts = self.shape
-        depth = out.shape[-1]
-        out = out.reshape(self.heads, self.part, -1, parts, depth).transpose(2, 0, 3, 1, 4)
-        out = out.reshape(-1, parts * self.part, depth)[:, : query_heads // (sets * self.heads)]
-        return out.reshape(*sequences, query_heads, depth)
+        *sequences, kv_heads, parts = self.shape
+        out = out.swapaxes(0, 1).reshape(-1, parts * self.part, out.shape[-1])
+        return out[:, : query_heads // kv_heads].reshape(*sequences, query_heads, -1)
 
     def first_rows(self, cache: Shape) -> jax.Array:
         """For each stream, its first row in a cache of this shape, seen as `[rows, D]`."""
-        sets = (*cache[:-3], self.shape[-2], 1)
-        return ragged.lane_numbers(sets, self.shape) * (self.heads * cache[-2])
+        return ragged.lane_numbers((*cache[:-2], 1), self.shape) * cache[-2]
 
 
-def _slots(tiles: int, cores: int) -> int:
+def _run(cache: jax.Array, queries: int) -> int:
+    """How many adjacent positions a partition reads: enough for DMA's full rate, if they fit."""
+    length, depth = cache.shape[-2:]
+    saturating = -(-SATURATING_BYTES // (depth * cache.dtype.itemsize))
+    return min(saturating, _LONGEST_RUN, MOVING_COLUMNS // queries, -(-length // PARTITIONS))
+
+
+def _slots(streams: int, tiles: int, cores: int) -> int:
     """How many tiles a core takes in a trip, for a cache that would hold `tiles`.
 
-    More of them hide the cost of a trip, but the last trip reads all its slots, filled or not.
-    So beyond 8 tiles, a trip covers no more than 1/128 of the cache.
+    More of them hide the cost of a trip, but the last trip computes on all its slots, filled or
+    not. So a trip is an eighth of the cache, or a tile of each stream, within limits.
     """
-    return min(max(tiles // 128, 8) // cores, -(-tiles // cores), 32)
+    wanted = min(max(tiles // 8, streams, 8), tiles)
+    return min(-(-wanted // cores), _MOST_SLOTS)
 
 
 def _kernel_form(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, mode: Mode) -> jax.Array:
     kv_heads, length, depth = k.shape[-3:]
     sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
-    streams = _Streams.of(sequences, q.shape[-2], kv_heads, depth)
-    height, cores = min(length, PARTITIONS), mode.target.lnc
-    most_tiles = math.prod(streams.shape) * -(-length // height)
-    slots = _slots(most_tiles, cores)
+    streams = _Streams.of(sequences, q.shape[-2], kv_heads)
+    run, cores = _run(k, streams.part), mode.target.lnc
+    runs = min(length // run, PARTITIONS)
+    most_tiles = math.prod(streams.shape) * -(-length // (runs * run))
+    slots = _slots(math.prod(streams.shape), most_tiles, cores)
     trips = -(-most_tiles // (cores * slots))
 
     lengths = jnp.broadcast_to(lengths[..., None, None], streams.shape)
-    tiles, start, lower, upper = _windows(lengths, length, height, trips * cores * slots)
+    tiles, start, lower, upper = _windows(lengths, length, runs * run, trips * cores * slots)
     rows = [tiles.look_up(streams.first_rows(cache.shape)) + start for cache in (k, v)]
-    peaks, sums, values = _kernel(
+    peaks, totals = _kernel(
         streams.pack(q if q.dtype == k.dtype == v.dtype else q.astype(jnp.float32)),
-        k.reshape(-1, length, depth),
-        v.reshape(-1, length, depth),
-        jnp.stack([tiles.segment, *rows], axis=-1).reshape(trips, cores, -1),
-        jnp.concatenate([each.reshape(trips, cores, slots) for each in (lower, upper)], axis=-1),
+        k.reshape(-1, depth),
+        v.reshape(-1, depth),
+        tiles.segment.reshape(trips, cores, slots),
+        jnp.concatenate([x.reshape(trips, cores, slots) for x in (*rows, lower, upper)], axis=-1),
         ragged.ceil_divide(tiles.used, cores * slots).reshape(1, 1),
-        streams.heads,
+        runs,
+        run,
         scale,
     )
-    shares = jnp.exp(peaks - peaks.max(0, keepdims=True))
-    out = _normalized((shares * values).sum(0), (shares * sums).sum(0))
+    totals = (jnp.exp(peaks - peaks.max(0, keepdims=True)) * totals).sum(0)
+    out = _normalized(totals[..., :-1], totals[..., -1:])
     return streams.unpack(out.astype(q.dtype), q.shape[-2])
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -31,10 +32,16 @@ ragged_outer_p = new_primitive("nki_ragged_outer")
 
 _matmul_kernel = kernel(grouped_matmul)
 _outer_kernel = kernel(grouped_outer_product)
+_TILE_ROWS = range(PARTITIONS, 8 * PARTITIONS + 1, PARTITIONS)
 
 
 def ragged_dot(
-    lhs: ArrayLike, rhs: ArrayLike, group_sizes: ArrayLike | Sequence[int], *, staged: bool = False
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike | Sequence[int],
+    *,
+    tile_rows: int | None = None,
+    staged: bool = False,
 ) -> jax.Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
@@ -52,6 +59,8 @@ def ragged_dot(
       lhs: `[m, k]`, in float32, bfloat16 or float16.
       rhs: `[g, k, n]`, in one of those dtypes too.
       group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at row `m`.
+      tile_rows: How many rows the kernels, the derivatives' too, take at a time: a multiple of 128
+        up to 1024. Each group is rounded up to whole tiles. By default it follows `m / g`.
       staged: Makes the kernels, the derivatives' too, build their results in private memory and
         then copy them. Set it if AWS's compiler fails with `NCC_IESL012`. It changes no value.
 
@@ -71,11 +80,17 @@ def ragged_dot(
             f"ragged_dot: group_sizes has shape {sizes.shape} and rhs {rhs.shape}; "
             f"pass one size for each of its {rhs.shape[0]} groups"
         )
+    if tile_rows is not None and not (isinstance(tile_rows, Integral) and tile_rows in _TILE_ROWS):
+        raise ValueError(
+            f"ragged_dot: tile_rows is {tile_rows!r}; pass None, or a multiple of {PARTITIONS} up "
+            f"to {_TILE_ROWS[-1]}"
+        )
     vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
     return ragged_dot_p.bind(
         *ragged.varying_alike(lhs, rhs, sizes),
         transposed=False,
         dtype=jax.eval_shape(lax.dot, *vectors).dtype,
+        tile_rows=tile_rows and int(tile_rows),
         staged=bool(staged),
         mode=current_mode(),
     )
@@ -127,13 +142,25 @@ class _Work(NamedTuple):
         return fields, groups[:, None], self.used.reshape(1, 1)
 
 
-def _tile_rows(m: int, groups: int) -> int:
-    """Taller tiles fetch the weights less often, and pay where a group averages four of them."""
-    taller = [rows for rows in (4 * PARTITIONS, 2 * PARTITIONS) if m >= 4 * rows * groups]
-    return taller[0] if taller else min(m, PARTITIONS)
+def _dot_tile_rows(lhs: Any, sizes: Any) -> int:
+    """Taller tiles fetch the weights less often. These pad a mean group by a quarter at most."""
+    m, groups = lhs.shape[-2], sizes.shape[-1]
+    return max((rows for rows in (256, 512, 1024) if m >= 2 * rows * groups), default=PARTITIONS)
 
 
-def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape) -> _Work:
+def _outer_tile_rows(lhs: Any, rhs: Any, sizes: Any) -> int:
+    """Tall enough for most groups to take one trip, since each trip goes over all the weights.
+
+    That takes about as long as multiplying 1,024 rows of a 16-bit dtype, or 256 of float32.
+    """
+    m, groups = lhs.shape[-2], sizes.shape[-1]
+    most = 1024 if lhs.dtype == rhs.dtype != jnp.float32 else 256
+    return min(PARTITIONS * -(-2 * m // (groups * PARTITIONS)), most)
+
+
+def _plan(
+    sizes: jax.Array, m: int, tile_rows: int, first: Shape, second: Shape, weights: Shape
+) -> _Work:
     """The work for groups of `m` rows, given the shapes of the two matrices and the weights."""
     rank, groups = sizes.ndim - 1, sizes.shape[-1]
     lanes = jnp.broadcast_shapes(*(shape[:rank] for shape in (sizes.shape, first, second, weights)))
@@ -146,7 +173,7 @@ def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape)
     def ordered(values: jax.Array) -> jax.Array:
         return jnp.broadcast_to(values, (*lanes, groups)).transpose(order)
 
-    height = _tile_rows(m, groups)
+    height = m if m <= PARTITIONS else min(tile_rows, PARTITIONS * -(-m // PARTITIONS))
     capacity = math.prod(lanes) * (m // height + min(groups, m))
     tiles = ragged.cut_into_tiles(ordered(ends - starts), height, capacity)
     row = jnp.arange(height, dtype=jnp.int32)[None, :]
@@ -160,14 +187,16 @@ def _plan(sizes: jax.Array, m: int, first: Shape, second: Shape, weights: Shape)
     return _Work(tiles.used, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
 
 
-def _dot_plan(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> tuple[_Work, Shape]:
+def _dot_plan(lhs: Any, rhs: Any, sizes: Any, tile_rows: int) -> tuple[_Work, Shape]:
     rows = (*ragged.lanes_of(sizes, lhs, rhs), lhs.shape[-2])
-    return _plan(sizes, rows[-1], lhs.shape, rows, rhs.shape), rows
+    return _plan(sizes, rows[-1], tile_rows, lhs.shape, rows, rhs.shape), rows
 
 
-def _outer_plan(lhs: Any, rhs: Any, sizes: jax.Array, out_lanes: Shape) -> tuple[_Work, Shape]:
+def _outer_plan(
+    lhs: Any, rhs: Any, sizes: Any, tile_rows: int, out_lanes: Shape
+) -> tuple[_Work, Shape]:
     groups = (*out_lanes, sizes.shape[-1])
-    return _plan(sizes, lhs.shape[-2], lhs.shape, rhs.shape, groups), groups
+    return _plan(sizes, lhs.shape[-2], tile_rows, lhs.shape, rhs.shape, groups), groups
 
 
 def _stacked(x: jax.Array, kept: int) -> jax.Array:
@@ -176,18 +205,19 @@ def _stacked(x: jax.Array, kept: int) -> jax.Array:
 
 
 def _dot_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, staged: bool, **_: Any
+    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, staged: bool, **params: Any
 ) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes)
+    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"] or _dot_tile_rows(lhs, sizes))
     operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
     out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, staged)
     return out.reshape(*rows, -1)
 
 
 def _outer_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, staged: bool, **_: Any
+    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, staged: bool, **params: Any
 ) -> Any:
-    work, groups = _outer_plan(lhs, rhs, sizes, out_lanes)
+    tile_rows = params["tile_rows"] or _outer_tile_rows(lhs, rhs, sizes)
+    work, groups = _outer_plan(lhs, rhs, sizes, tile_rows, out_lanes)
     operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
     out = _outer_kernel(*operands, math.prod(groups), dtype.name, staged)
     return out.reshape(groups + out.shape[1:])
@@ -202,7 +232,7 @@ def _contract(x: jax.Array, y: jax.Array, axes: tuple[int, int]) -> jax.Array:
 def _dot_reference(
     lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
 ) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes)
+    work, rows = _dot_plan(lhs, rhs, sizes, _dot_tile_rows(lhs, sizes))
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
     def multiply_tile(i: jax.Array, out: jax.Array) -> jax.Array:
@@ -218,7 +248,7 @@ def _dot_reference(
 def _outer_reference(
     lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
 ) -> Any:
-    work, groups = _outer_plan(lhs, rhs, sizes, out_lanes)
+    work, groups = _outer_plan(lhs, rhs, sizes, _dot_tile_rows(lhs, sizes), out_lanes)
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
     def add_tile(i: jax.Array, out: jax.Array) -> jax.Array:

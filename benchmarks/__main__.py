@@ -24,12 +24,14 @@ def main() -> None:
 
     jax.config.update("jax_platforms", "cpu")
     print(f"JAX {jax.__version__}, {os.cpu_count()} {platform.machine()} cores, {cpu_level()}")
-    print(f"{'':40}{'ours, ms':>10}{'JAX, ms':>10}{'ratio':>8}{'goal':>8}")
+    print(f"{'':40}{'ours, ms':>10}{'JAX, ms':>10}{'ratio':>8}{'goal':>8}{'Pallas, ms':>12}")
     for name in chosen:
         for comparison in importlib.import_module(f"benchmarks.{name}").comparisons():
-            ours, plain = measure(comparison)
+            ours, plain, *pallas = measure(comparison)
             times = f"{1e3 * ours:10.2f}{1e3 * plain:10.2f}"
-            print(f"{comparison.name:40}{times}{ours / plain:8.2f}{comparison.goal:8.2f}")
+            ratios = f"{ours / plain:8.2f}{comparison.goal:8.2f}"
+            interpreted = "".join(f"{1e3 * each:12.2f}" for each in pallas)
+            print(f"{comparison.name:40}{times}{ratios}{interpreted}", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
 import jax_nki
 import nki.isa as nisa
@@ -24,7 +27,54 @@ def tiled_matmul(lhs_t, rhs):
     return out
 
 
+def pallas_matmul(lhs_t, rhs):
+    def body(stationary, moving, total):
+        earlier = jnp.where(pl.program_id(2) > 0, total[...], 0)
+        total[...] = earlier + _product(stationary[...], moving[...])
+
+    (k, m), n = lhs_t.shape, rhs.shape[1]
+    return pl.pallas_call(
+        body,
+        jax.ShapeDtypeStruct((m, n), jnp.float32),
+        grid=(m // 128, n // 512, k // 128),
+        in_specs=[
+            pl.BlockSpec((128, 128), lambda i, j, depth: (depth, i)),
+            pl.BlockSpec((128, 512), lambda i, j, depth: (depth, j)),
+        ],
+        out_specs=pl.BlockSpec((128, 512), lambda i, j, depth: (i, j)),
+        interpret=True,
+    )(lhs_t, rhs).astype(rhs.dtype)
+
+
+def _product(lhs_t, rhs):
+    # In bfloat16, XLA is fastest when it is asked for a float32 result.
+    return jnp.matmul(lhs_t.T, rhs, preferred_element_type=jnp.float32)
+
+
+def plain_matmul(lhs_t, rhs):
+    return _product(lhs_t, rhs).astype(rhs.dtype)
+
+
 def comparisons() -> Iterator[Comparison]:
-    operands = tuple(np.random.default_rng(0).standard_normal((2, 2048, 2048), np.float32))
-    kernel = jax_nki.kernel(tiled_matmul)
-    yield Comparison("matmul, float32, 2048^3", kernel, lambda a, b: a.T @ b, operands, 1.5, 1e-3)
+    random = np.random.default_rng(0)
+    operands = random.standard_normal((2, 2048, 2048), np.float32)
+    # The results stay below 256, where bfloat16's last place is worth 1.
+    for dtype, tolerance in (jnp.float32, 1e-3), (jnp.bfloat16, 1):
+        yield Comparison(
+            f"matmul, {jnp.dtype(dtype)}, 2048^3",
+            jax_nki.kernel(tiled_matmul),
+            plain_matmul,
+            tuple(operands.astype(dtype)),
+            1.25,
+            tolerance,
+            pallas_matmul,
+        )
+    yield Comparison(
+        "compiling a matmul, float32, 4096^3",
+        lambda *operands: jax_nki.kernel(lambda a, b: tiled_matmul(a, b))(*operands),
+        plain_matmul,
+        tuple(random.standard_normal((2, 4096, 4096), np.float32)),
+        3,
+        1e-3,
+        times_compiling=True,
+    )

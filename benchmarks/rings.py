@@ -1,6 +1,5 @@
 """The ring ops' reference lowerings against their `lax` equivalents, on 4 CPU devices."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,27 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.backend import clear_backends
 
 import jax_nki
-from benchmarks.timing import Comparison
+from benchmarks.timing import Comparison, devices
 
 _RANKS = 4
 _FORWARD = [(rank, (rank + 1) % _RANKS) for rank in range(_RANKS)]
 _BLOCK, _ROWS, _WEIGHTS = (512, 1024), (128, 1024), (1024, 512)
-
-
-@contextlib.contextmanager
-def _several_devices() -> Iterator[None]:
-    """Restarts the CPU back end, since the other benchmarks want all its threads for one device."""
-    before = jax.config.jax_num_cpu_devices
-    try:
-        clear_backends()
-        jax.config.update("jax_num_cpu_devices", _RANKS)
-        yield
-    finally:
-        clear_backends()
-        jax.config.update("jax_num_cpu_devices", before)
 
 
 def _compare(
@@ -94,7 +79,7 @@ def _cases() -> Iterator[tuple[Any, ...]]:
 
 
 def comparisons() -> Iterator[Comparison]:
-    with _several_devices():
+    with devices(_RANKS):
         for dtype in (jnp.float32, jnp.bfloat16):
             for case in _cases():
                 yield _compare(*case, dtype=dtype)

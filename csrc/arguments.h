@@ -40,7 +40,8 @@ struct Value {
 struct Arguments {
   Value::List values;
   std::optional<Register> returned;
-  int64_t code_size;  // How many instructions the core has.
+  int64_t code_size;     // How many instructions the core has.
+  int64_t position = 0;  // Which of them this is.
 
   const Value& operator[](std::string_view name) const;
   const View& view(std::string_view name) const { return (*this)[name].view(); }

@@ -13,12 +13,11 @@ std::atomic<Sgemm> installed = nullptr;
 
 void SetSgemm(Sgemm sgemm) { installed = sgemm; }
 
-void MultiplyTransposed(const Matrix& a, const Matrix& b, const Matrix& c, bool accumulate) {
+void MultiplyByBlas(const Matrix<float>& a, const Matrix<float>& b, const Matrix<float>& c,
+                    bool accumulate) {
   const Sgemm sgemm = installed;
   Require(sgemm != nullptr, "the library was not given a BLAS");
-  Require(a.rows == b.rows && a.columns == c.rows && b.columns == c.columns,
-          "the matrices do not fit together");
-  for (const Matrix& each : {a, b, c}) {
+  for (const Matrix<float>& each : {a, b, c}) {
     Require(each.rows <= INT32_MAX && each.columns <= each.pitch && each.pitch <= INT32_MAX,
             "a matrix is too large for BLAS");
   }

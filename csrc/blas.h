@@ -15,12 +15,14 @@ using Sgemm = void (*)(const char* transa, const char* transb, const int64_t* m,
 void SetSgemm(Sgemm sgemm);
 
 // Row-major, with `pitch` elements from one row to the next.
+template <class T>
 struct Matrix {
-  float* data;
+  T* data;
   int64_t rows, columns, pitch;
 };
 
-// `c = a.T @ b`, or `+=`.
-void MultiplyTransposed(const Matrix& a, const Matrix& b, const Matrix& c, bool accumulate);
+// `c = a.T @ b`, or `+=`, for matrices that fit together.
+void MultiplyByBlas(const Matrix<float>& a, const Matrix<float>& b, const Matrix<float>& c,
+                    bool accumulate);
 
 }  // namespace jax_nki

@@ -112,16 +112,4 @@ class PerRow {
   std::optional<View> view_;
 };
 
-// `out = op(in, per_row)`, or with the two swapped. `per_row` is for the whole tile.
-template <class T>
-void ApplyByRow(const Operator<T>& op, bool reverse, const Block& block, const T* in,
-                const T* per_row, T* out) {
-  per_row += block.row;
-  if (block.columns == 1) {
-    op.pairwise(reverse ? per_row : in, reverse ? in : per_row, out, block.size);
-  } else {
-    (reverse ? op.by_row_reversed : op.by_row)(in, per_row, out, block.rows, block.columns);
-  }
-}
-
 }  // namespace jax_nki

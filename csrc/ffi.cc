@@ -55,12 +55,12 @@ ffi::Error Guarded(Body body) {
   }
 }
 
-ffi::Error Handle(int32_t device, ffi::RunId run, ffi::BufferR1<ffi::S32> order,
-                  ffi::BufferR1<ffi::S32> rank_answers, ffi::AnyBuffer inbox,
-                  ffi::RemainingArgs operands, ffi::ResultBufferR1<ffi::S32> status,
-                  ffi::Result<ffi::AnyBuffer> outbox, ffi::Result<ffi::AnyBuffer> workspace,
-                  ffi::RemainingRets results, std::string_view encoded, Integers lanes,
-                  bool faults_raise) {
+ffi::Error Handle(int32_t device, ffi::RunId run, ffi::ThreadPool pool,
+                  ffi::BufferR1<ffi::S32> order, ffi::BufferR1<ffi::S32> rank_answers,
+                  ffi::AnyBuffer inbox, ffi::RemainingArgs operands,
+                  ffi::ResultBufferR1<ffi::S32> status, ffi::Result<ffi::AnyBuffer> outbox,
+                  ffi::Result<ffi::AnyBuffer> workspace, ffi::RemainingRets results,
+                  std::string_view encoded, Integers lanes, bool faults_raise) {
   return Guarded([&] {
     const std::shared_ptr<const Program> program = LoadProgram(encoded);
     Require(order.size_bytes() == sizeof(Order) && status->size_bytes() == sizeof(Status),
@@ -69,17 +69,18 @@ ffi::Error Handle(int32_t device, ffi::RunId run, ffi::BufferR1<ffi::S32> order,
     Require(lanes.size() > 0 && static_cast<uint64_t>(lanes[0]) < lanes.size(), "lanes is short");
     const int64_t* strides = lanes.begin() + 1 + lanes[0];
     const int32_t* answers = rank_answers.typed_data();
-    const Call call = {*reinterpret_cast<const Order*>(order.typed_data()),
-                       KernelBuffers(*program, operands, results),
-                       BytesOf(*workspace),
-                       BytesOf(inbox),
-                       BytesOf(*outbox),
-                       {answers, answers + rank_answers.element_count()},
-                       {lanes.begin() + 1, strides},
-                       {strides, lanes.end()},
-                       device,
-                       run.run_id,
-                       faults_raise};
+    Call call = {*reinterpret_cast<const Order*>(order.typed_data()),
+                 KernelBuffers(*program, operands, results),
+                 BytesOf(*workspace),
+                 BytesOf(inbox),
+                 BytesOf(*outbox),
+                 {answers, answers + rank_answers.element_count()},
+                 {lanes.begin() + 1, strides},
+                 {strides, lanes.end()},
+                 device,
+                 run.run_id,
+                 faults_raise};
+    call.pool = {pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }};
     *reinterpret_cast<Status*>(status->typed_data()) = Execute(*program, call);
   });
 }
@@ -88,6 +89,7 @@ XLA_FFI_DEFINE_HANDLER(kHandler, Handle,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::DeviceOrdinal>()
                            .Ctx<ffi::RunId>()
+                           .Ctx<ffi::ThreadPool>()
                            .Arg<ffi::BufferR1<ffi::S32>>()
                            .Arg<ffi::BufferR1<ffi::S32>>()
                            .Arg<ffi::AnyBuffer>()

@@ -16,6 +16,7 @@
 #include <optional>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "arguments.h"
 #include "core.h"
@@ -35,7 +36,12 @@ struct Rendezvous {
   bool orders_memory = true;  // False if it is only a check, which the chip does not run.
 };
 
-using Action = std::variant<Step, Rendezvous, std::shared_ptr<const Collective>>;
+// The instructions that follow it are strands, of which none touches what another writes.
+struct Fork {
+  std::vector<int64_t> bounds;  // Where each starts, and then where the last ends.
+};
+
+using Action = std::variant<Step, Fork, Rendezvous, std::shared_ptr<const Collective>>;
 using Prepare = Action (*)(const Arguments&);
 
 bool RegisterInstruction(std::string_view name, Prepare prepare);

@@ -8,11 +8,12 @@
 #include "errors.h"
 #include "interrupts.h"
 #include "journal.h"
+#include "strands.h"
 
 namespace jax_nki {
 namespace {
 
-// The head of the workspace. The registers follow it, and then the arena.
+// The head of the workspace. The registers follow it, and then the two arenas.
 struct State {
   int64_t digest;
   int64_t call;
@@ -88,7 +89,8 @@ class Machine {
       : program_(program),
         call_(call),
         lanes_(CountLanes(program, call)),
-        state_(CheckedState(program, call, lanes_)) {
+        state_(CheckedState(program, call, lanes_)),
+        crew_(program, call.pool) {
     device_.registers = reinterpret_cast<int64_t*>(call.workspace.data + sizeof(State));
     device_.rank_answers = call.rank_answers;
     for (size_t i = 0; i < program.cores.size(); ++i) cores_.emplace_back(device_, state_.cores[i]);
@@ -123,6 +125,8 @@ class Machine {
 
   void Obey(Command command) {
     if (command == Command::kStart) {
+      // A profile needs the lanes in order.
+      if (lanes_ > 1 && program_.has_independent_lanes && !segment_) return ShareLanes();
       BeginLane(0);
       return Advance();
     }
@@ -133,6 +137,39 @@ class Machine {
     if (command == Command::kWait) return Send(state_.sender);
     if (command == Command::kAbandon) Abandon(call_.order.absent_rank, call_.order.absent);
     Receive(collective);
+  }
+
+  // Each other thread runs its lanes on a machine of its own.
+  void ShareLanes() {
+    Call calls[kMaxWorkers];
+    Scratch workspaces[kMaxWorkers];
+    std::unique_ptr<Machine> machines[kMaxWorkers];
+    const Interruption interruption = state_.interruption;
+    const auto failure = ShareOut(call_.pool, lanes_, [&](const Item& lane) {
+      std::unique_ptr<Machine>& helper = machines[lane.worker];
+      if (lane.worker > 0 && !helper) {
+        Call& call = calls[lane.worker] = call_;
+        call.workspace.data = workspaces[lane.worker].Take<std::byte>(call.workspace.size);
+        helper = std::make_unique<Machine>(program_, call);
+        helper->state_.interruption = interruption;
+      }
+      (helper ? *helper : *this).RunOnly(lane);
+    });
+    only_lane_ = nullptr;
+    if (!failure) return;
+    if (const auto& helper = machines[failure->worker]) {
+      current_ = helper->current_;
+      state_.lane = helper->state_.lane;
+      state_.interruption = helper->state_.interruption;
+    }
+    std::rethrow_exception(failure->error);
+  }
+
+  void RunOnly(const Item& lane) {
+    only_lane_ = &lane;
+    BeginLane(lane.number);
+    Poll();
+    Advance();
   }
 
   [[noreturn]] void Abandon(int64_t rank, const Status& status) const {
@@ -154,6 +191,7 @@ class Machine {
     constexpr int64_t kJumpsBetweenListens = 1 << 16;
     if (jumps_++ % kJumpsBetweenListens == 0) Interruption::Listen();
     if (state_.interruption.IsDue(call_.run)) Throw<Fault>("it was interrupted");
+    if (only_lane_ && only_lane_->is_moot()) Throw<Fault>("an earlier lane has faulted");
     if (jumps_ > call_.max_jumps) Throw<Fault>("it has looped more than it may");
   }
 
@@ -167,7 +205,8 @@ class Machine {
 
   void PointAtLane() {
     device_.has_received_poison = state_.has_received_poison;
-    device_.buffers = {call_.workspace.data + ArenaOffset(program_)};
+    std::byte* arenas = call_.workspace.data + ArenaOffset(program_);
+    device_.buffers = {arenas, arenas + program_.shared_bytes};
     for (size_t i = 0; i < call_.buffers.size(); ++i) {
       const int64_t slot = Slot(program_, call_, i, state_.lane);
       device_.buffers.push_back(call_.buffers[i].data + slot * program_.buffers[i].lane_bytes);
@@ -188,7 +227,7 @@ class Machine {
         Meet();
       } else if (meeting) {
         return Send(0);
-      } else if (state_.lane + 1 < lanes_) {
+      } else if (state_.lane + 1 < lanes_ && !only_lane_) {
         Poll();
         BeginLane(state_.lane + 1);
       } else {
@@ -204,7 +243,12 @@ class Machine {
     int64_t begin = pc;
     while ((current_ = Next(i))) {
       const Step* step = std::get_if<Step>(&current_->action);
-      if (step == nullptr) break;
+      if (step == nullptr) {
+        const Fork* fork = std::get_if<Fork>(&current_->action);
+        if (fork == nullptr) break;
+        crew_.Run(*fork, program_.cores[i], core, current_);
+        continue;
+      }
       const int64_t following = ++pc;
       core.scratch.Release();
       (*step)(core);
@@ -318,6 +362,8 @@ class Machine {
   const Call& call_;
   const int64_t lanes_;
   State& state_;
+  Crew crew_;
+  const Item* only_lane_ = nullptr;  // Set while the lanes are shared among threads.
   Device device_;
   std::vector<Core> cores_;
   const Op* current_ = nullptr;  // The one to blame for a fault.
@@ -328,9 +374,12 @@ class Machine {
 }  // namespace
 
 int64_t WorkspaceBytes(const Program& program) {
-  return ArenaOffset(program) + program.arena_bytes;
+  return ArenaOffset(program) + program.shared_bytes + program.private_bytes;
 }
 
-Status Execute(const Program& program, const Call& call) { return Machine(program, call).Run(); }
+Status Execute(const Program& program, const Call& call) {
+  const Occupied occupied;
+  return Machine(program, call).Run();
+}
 
 }  // namespace jax_nki

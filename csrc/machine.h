@@ -6,6 +6,7 @@
 
 #include "collective.h"
 #include "program.h"
+#include "threads.h"
 
 namespace jax_nki {
 
@@ -47,6 +48,7 @@ struct Call {
   // Among several devices, one that raised would leave the others waiting for it.
   bool faults_raise = true;
   int64_t max_jumps = INT64_MAX;  // Backward ones, before the next collective.
+  ThreadPool pool = {};
 };
 
 int64_t WorkspaceBytes(const Program& program);

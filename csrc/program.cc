@@ -11,7 +11,7 @@ namespace jax_nki {
 namespace {
 
 constexpr std::string_view kMagic = "JNKI";
-constexpr int64_t kFormatVersion = 2;
+constexpr int64_t kFormatVersion = 3;
 
 // These are stated in `docs/faults.md`. The recorder's own limits are lower.
 constexpr int64_t kMaxProgramBytes = int64_t{1} << 30;
@@ -43,7 +43,10 @@ class Decoder {
     for (int64_t length : lengths) strings_.push_back(Take(length));
 
     program_.name = Text();
-    program_.arena_bytes = Memory();
+    program_.has_independent_lanes = Flag();
+    program_.shared_bytes = Memory();
+    program_.private_bytes = Memory();
+    Require(program_.shared_bytes % 64 == 0, "the private arena is misaligned");
     program_.buffers = Table([&] { return Buffer{Memory(), &Type(), Flag()}; });
     program_.input_count = InRange(0, program_.buffers.size());
     for (size_t i = program_.input_count; i < program_.buffers.size(); ++i) {
@@ -114,9 +117,12 @@ class Decoder {
 
   Tensor NextTensor() {
     Tensor tensor = {};
-    tensor.buffer = InRange(0, program_.buffers.size());
-    const Buffer* buffer = tensor.buffer ? &program_.buffers[tensor.buffer - 1] : nullptr;
-    const int64_t room = buffer ? buffer->lane_bytes : program_.arena_bytes;
+    tensor.buffer = InRange(0, kFirstBuffer + program_.buffers.size() - 1);
+    const Buffer* buffer =
+        tensor.buffer >= kFirstBuffer ? &program_.buffers[tensor.buffer - kFirstBuffer] : nullptr;
+    const int64_t room = buffer                          ? buffer->lane_bytes
+                         : tensor.buffer == kSharedArena ? program_.shared_bytes
+                                                         : program_.private_bytes;
     tensor.offset = InRange(0, room);
     tensor.nbytes = InRange(0, room - tensor.offset);
     tensor.reached = InRange(-1, kMaxExtent);
@@ -126,8 +132,8 @@ class Decoder {
     Require(tensor.offset % 8 == 0, "a tensor is misaligned");
     if (tensor.reached >= 0) {
       const int64_t end = tensor.reached + kReachedHeaderBytes + tensor.nbytes / 2;
-      Require(tensor.reached % 8 == 0 && end <= program_.arena_bytes,
-              "a PSUM tensor's record lies outside the arena");
+      Require(tensor.reached % 8 == 0 && !buffer && end <= room,
+              "a PSUM tensor's record lies outside its arena");
     }
     return tensor;
   }
@@ -159,6 +165,7 @@ class Decoder {
       try {
         const Value result = NextValue("the result", 0);
         args.returned = result.is_none() ? std::nullopt : std::optional(result.reg());
+        args.position = ops.size();
         args.values.clear();
         for (std::string_view name : opcode.parameters) args.values.push_back(NextValue(name, 0));
         ops.push_back({opcode.prepare(args), opcode.name, &location});

@@ -41,7 +41,8 @@ struct Program {
   const std::string bytes;
   int64_t digest = 0;
   std::string_view name;
-  int64_t arena_bytes = 0;
+  int64_t shared_bytes = 0, private_bytes = 0;  // The arenas.
+  bool has_independent_lanes = false;
   int64_t register_count = 0;
   int64_t input_count = 0;
   int64_t largest_view = 0;     // In elements.

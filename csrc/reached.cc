@@ -8,7 +8,7 @@ namespace jax_nki {
 namespace {
 
 int64_t* Summary(Core& core, const Tensor& tensor) {
-  return reinterpret_cast<int64_t*>(core.device.buffers[0] + tensor.reached);
+  return reinterpret_cast<int64_t*>(core.device.buffers[tensor.buffer] + tensor.reached);
 }
 
 }  // namespace

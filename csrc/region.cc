@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
 #include "errors.h"
 #include "simd.h"
+#include "transposes.h"
 
 namespace jax_nki {
 namespace {
@@ -180,15 +182,65 @@ const DType& DTypeOf() {
 template <class T>
 T* InPlace(const Region& region, int64_t begin, int64_t n) {
   if (region.dtype != &DTypeOf<T>() || region.pattern.inner().stride != 1) return nullptr;
+  if (region.pattern.rank() == 1 && !region.starts && 0 <= begin && 0 < n &&
+      n <= region.size() - begin) {
+    return reinterpret_cast<T*>(region.base) + begin;
+  }
   Cursor cursor(region, begin, n);
   return 0 < n && n <= cursor.available() ? reinterpret_cast<T*>(cursor.Take(n).data) : nullptr;
+}
+
+// How far apart the rows of `pattern` are, if it is a row-major matrix of this shape.
+std::optional<int64_t> Pitch(const Pattern& pattern, int64_t columns) {
+  if (pattern.is_dense()) return columns;
+  if (pattern.rank() != 2 || pattern[1].stride != 1 || pattern[1].count != columns) return {};
+  return pattern[0].stride;
+}
+
+bool IsColumnMajor(const Region& region) {
+  return region.pattern.rank() == 2 && region.pattern[0].stride == 1;
+}
+
+// Copies between a column-major matrix and a row-major one. False if the two are anything else.
+bool TryTranspose(const Region& dst, const Region& src) {
+  if (dst.starts || src.starts || IsColumnMajor(dst) == IsColumnMajor(src)) return false;
+  const bool reads_columns = IsColumnMajor(src);
+  const Pattern& by_column = (reads_columns ? src : dst).pattern;
+  const int64_t rows = by_column[0].count, columns = by_column[1].count;
+  const std::optional<int64_t> pitch = Pitch((reads_columns ? dst : src).pattern, columns);
+  if (!pitch || (!reads_columns && by_column[1].stride < rows) || *pitch < columns) return false;
+  RequireWritable(dst);
+
+  // `in` is row-major, with `height` rows of `width`, and `out` its transpose.
+  const int64_t height = reads_columns ? columns : rows, width = reads_columns ? rows : columns;
+  const int64_t in_pitch = reads_columns ? by_column[1].stride : *pitch;
+  const int64_t out_pitch = reads_columns ? *pitch : by_column[1].stride;
+  const DType &to = *dst.dtype, &from = *src.dtype;
+  if (&to == &from) {
+    Transpose(dst.base, out_pitch, src.base, in_pitch, width, height, to.itemsize);
+    return true;
+  }
+  constexpr int64_t kSide = 64;
+  alignas(64) std::byte square[kSide * kSide * sizeof(int64_t)];
+  for (int64_t i = 0; i < width; i += kSide) {
+    for (int64_t j = 0; j < height; j += kSide) {
+      const int64_t n = std::min(kSide, width - i), m = std::min(kSide, height - j);
+      Transpose(square, kSide, src.base + (j * in_pitch + i) * from.itemsize, in_pitch, n, m,
+                from.itemsize);
+      for (int64_t row = 0; row < n; ++row) {
+        const Run out = {dst.base + ((i + row) * out_pitch + j) * to.itemsize, 1};
+        Cast(to, out, from, {square + row * kSide * from.itemsize, 1}, m, false);
+      }
+    }
+  }
+  return true;
 }
 
 }  // namespace
 
 int64_t Copy(const Region& dst, const Region& src) {
   Require(dst.size() == src.size(), "it copies ", src.size(), " elements to ", dst.size());
-  return CopyRange(dst, 0, src, 0, dst.size(), false);
+  return TryTranspose(dst, src) ? 0 : CopyRange(dst, 0, src, 0, dst.size(), false);
 }
 
 void Fill(const Region& dst, uint64_t bits) {

@@ -14,7 +14,7 @@ CpuLevel SupportedLevel() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     return CpuLevel::kAvx512;
   }
-  if (__builtin_cpu_supports("avx2")) return CpuLevel::kAvx2;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return CpuLevel::kAvx2;
 #endif
   return CpuLevel::kBaseline;
 }

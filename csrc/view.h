@@ -19,11 +19,15 @@ enum class Space { kSbuf, kPsum, kHbm };
 // then, this many bytes on, a byte for every two of the tensor's.
 inline constexpr int64_t kReachedHeaderBytes = 64;
 
+// Tiles that carry nothing from one strand to another are in the private arena, of which each
+// thread has its own.
+enum : int64_t { kSharedArena, kPrivateArena, kFirstBuffer };
+
 struct Tensor {
-  int64_t buffer;  // 0 for the arena; otherwise one more than its place in Program::buffers.
+  int64_t buffer;  // An arena, or kFirstBuffer plus its place in Program::buffers.
   int64_t offset;  // In bytes, like the next two.
   int64_t nbytes;
-  int64_t reached;  // Where in the arena that record is, or -1.
+  int64_t reached;  // Where in its arena that record is, or -1.
   Space space;
   bool writable;
 };

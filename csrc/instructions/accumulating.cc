@@ -8,6 +8,7 @@
 #include "blocks.h"
 #include "instruction.h"
 #include "simd.h"
+#include "stages.h"
 
 namespace jax_nki {
 namespace {
@@ -96,18 +97,8 @@ Step Fused(const View& dst, const View& data, const Accumulation& accumulation, 
   };
 }
 
-// An operator with a constant, or one value a row, as its other operand.
-struct Stage {
-  Stage(std::string_view name, const Value& value, int64_t rows, bool is_reversed = false)
-      : op(&FloatOperator(name)), operand(value, rows), reverse(is_reversed && !value.is_none()) {}
-
-  const Operator<float>* op;
-  PerRow<float> operand;
-  bool reverse;
-};
-
 // Up to two stages, and then a function, if any.
-Step Pipeline(const View& dst, const View& data, const std::vector<Stage>& stages,
+Step Pipeline(const View& dst, const View& data, const std::vector<Stage<float>>& stages,
               std::string_view function, const Accumulation& accumulation,
               const Value& slope = {}) {
   const bool is_copy = function.empty() || (function == "copy" && !stages.empty());
@@ -115,13 +106,10 @@ Step Pipeline(const View& dst, const View& data, const std::vector<Stage>& stage
   const PerRow<float> slope_operand(slope, dst.rows());
   const bool has_slope = function == "prelu";
   return Fused(dst, data, accumulation, [=](Core& core, const Region&, Blocks&) {
-    std::array<const float*, 2> operands = {};
-    for (size_t i = 0; i < stages.size(); ++i) operands[i] = stages[i].operand.Load(core);
+    const Chain<float> chain(stages, core);
     const float* slopes = has_slope ? slope_operand.Load(core) : nullptr;
-    return [&stages, activate, operands, slopes](const Block& block, const float* in, float* out) {
-      for (size_t i = 0; i < stages.size(); ++i, in = out) {
-        ApplyByRow(*stages[i].op, stages[i].reverse, block, in, operands[i], out);
-      }
+    return [chain, activate, slopes](const Block& block, const float* in, float* out) {
+      in = chain.Apply(block, in, out);
       for (int64_t row = 0; slopes && row < block.rows; ++row) {
         const auto leak = [by = slopes[block.row + row]](float x) { return x < 0 ? x * by : x; };
         Map(block.columns, leak, out + row * block.columns, in + row * block.columns);
@@ -133,7 +121,7 @@ Step Pipeline(const View& dst, const View& data, const std::vector<Stage>& stage
 
 Step Activate(const Arguments& args, std::string_view command) {
   const View dst = args.view("dst");
-  std::vector<Stage> stages;
+  std::vector<Stage<float>> stages;
   if (!PerRow<float>(args["scale"], dst.rows(), 1).is_constant(1)) {
     stages.emplace_back("multiply", args["scale"], dst.rows());
   }
@@ -148,7 +136,7 @@ NKI_INSTRUCTION(activation_reduce) { return Activate(args, "reset_reduce"); }
 
 NKI_INSTRUCTION(activate2) {
   const View dst = args.view("dst");
-  std::vector<Stage> stages;
+  std::vector<Stage<float>> stages;
   for (int64_t n : {0, 1}) {
     const std::string_view op = args[Concat("op", n)].text();
     if (op == "bypass") continue;
@@ -167,7 +155,8 @@ NKI_INSTRUCTION(exponential) {
 
 NKI_INSTRUCTION(tensor_scalar_reduce) {
   const View dst = args.view("dst");
-  const Stage stage(args["op0"].text(), args["operand0"], dst.rows(), args["reverse0"].flag());
+  const Stage<float> stage(args["op0"].text(), args["operand0"], dst.rows(),
+                           args["reverse0"].flag());
   return Pipeline(dst, args.view("data"), {stage}, "",
                   {kVectorEngine, dst.rows(), args["reduce_op"].text(), args["reduce_cmd"].text(),
                    args["reduce_res"], args["reduce_init"], args["reduce_res_negate"].flag()});
@@ -176,7 +165,8 @@ NKI_INSTRUCTION(tensor_scalar_reduce) {
 NKI_INSTRUCTION(scalar_tensor_tensor) {
   const View dst = args.view("dst"), other = args.view("operand1");
   RequireSameTile(other, dst);
-  const Stage first(args["op0"].text(), args["operand0"], dst.rows(), args["reverse0"].flag());
+  const Stage<float> first(args["op0"].text(), args["operand0"], dst.rows(),
+                           args["reverse0"].flag());
   const auto second = FloatOperator(args["op1"].text()).pairwise;
   const bool reverse = args["reverse1"].flag();
   const auto begin = [=](Core& core, const Region& to, Blocks& blocks) {
@@ -197,7 +187,7 @@ NKI_INSTRUCTION(tensor_scalar_cumulative) {
   RequireSameTile(src, dst);
   const int64_t rows = dst.rows(), columns = dst.columns();
   Require(rows <= kPartitions, "it scans more than ", kPartitions, " partitions");
-  const Stage first(args["op0"].text(), args["imm0"], rows);
+  const Stage<float> first(args["op0"].text(), args["imm0"], rows);
   const auto second = FloatOperator(args["op1"].text()).pairwise;
   const Accumulation accumulation(kVectorEngine, rows, args["op1"].text(),
                                   args["reduce_cmd"].text(), {}, args["imm1"]);
@@ -220,8 +210,8 @@ NKI_INSTRUCTION(tensor_scalar_cumulative) {
 
 NKI_INSTRUCTION(range_select) {
   const View dst = args.view("dst");
-  const Stage first(args["comp_op0"].text(), args["bound0"], dst.rows());
-  const Stage second(args["comp_op1"].text(), args["bound1"], dst.rows());
+  const Stage<float> first(args["comp_op0"].text(), args["bound0"], dst.rows());
+  const Stage<float> second(args["comp_op1"].text(), args["bound1"], dst.rows());
   const float start = args["range_start"].number();
   const auto begin = [=](Core& core, const Region&, Blocks& blocks) {
     const float *bounds0 = first.operand.Load(core), *bounds1 = second.operand.Load(core);

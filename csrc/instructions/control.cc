@@ -1,4 +1,5 @@
-// What the encoder turns loops, branches and allocations into. None of these is an NKI call.
+// What the encoder turns loops, branches, strands and allocations into. None of these is an NKI
+// call.
 
 #include <algorithm>
 
@@ -50,6 +51,17 @@ NKI_INSTRUCTION(for_next) {
     core.device.registers[index.id] = next;
     core.state.pc = body;
   };
+}
+
+NKI_INSTRUCTION(fork) {
+  Fork fork;
+  for (const Value& bound : args["bounds"].list()) {
+    const int64_t least = fork.bounds.empty() ? args.position + 1 : fork.bounds.back();
+    Require(least <= bound.integer() && bound.integer() <= args.code_size, "a strand is misplaced");
+    fork.bounds.push_back(bound.integer());
+  }
+  Require(fork.bounds.size() > 1, "it has no strand");
+  return fork;
 }
 
 NKI_INSTRUCTION(fill_fresh) {

@@ -3,6 +3,7 @@
 #include "activations.h"
 #include "blocks.h"
 #include "instruction.h"
+#include "stages.h"
 
 namespace jax_nki {
 namespace {
@@ -23,21 +24,6 @@ Step TensorTensor(const Arguments& args, const Operator<T>* op, bool as_bits) {
   };
 }
 
-// One of an instruction's `opN`, `operandN` and `reverseN`.
-template <class T>
-struct Stage {
-  Stage(const Arguments& args, int64_t n, const Operator<T>* function, int64_t rows)
-      : op(function),
-        operand(args[Concat("operand", n)], rows),
-        reverse(args[Concat("reverse", n)].flag() && !args[Concat("operand", n)].is_none()) {
-    Require(op != nullptr, "op", n, " is not of the same kind as op0");
-  }
-
-  const Operator<T>* op;
-  PerRow<T> operand;
-  bool reverse;
-};
-
 // The ALU is 32 bits wide, so what the first bitwise operator shifts out is lost to the second.
 void KeepLowWord(int64_t* values, int64_t n) {
   for (int64_t i = 0; i < n; ++i) values[i] &= 0xffffffff;
@@ -47,28 +33,25 @@ template <class T, class Find>
 Step TensorScalar(const Arguments& args, Find find) {
   const View dst = args.view("dst"), data = args.view("data");
   RequireSameTile(data, dst);
-  std::vector<Stage<T>> stages = {{args, 0, find(args["op0"].text()), dst.rows()}};
-  if (const std::string_view op1 = args["op1"].text(); !op1.empty() && op1 != "bypass") {
-    stages.emplace_back(args, 1, find(op1), dst.rows());
+  std::vector<Stage<T>> stages;
+  for (int64_t n : {0, 1}) {
+    const std::string_view op = args[Concat("op", n)].text();
+    if (n == 1 && (op.empty() || op == "bypass")) break;
+    stages.emplace_back(find(op), args[Concat("operand", n)], dst.rows(),
+                        args[Concat("reverse", n)].flag());
   }
+  constexpr bool kIsBitwise = std::is_integral_v<T>;
+  void (*after_each)(T*, int64_t) = nullptr;
+  if constexpr (kIsBitwise) after_each = data.dtype->itemsize <= 4 ? KeepLowWord : nullptr;
   return [=](Core& core) {
-    constexpr bool kIsBitwise = std::is_integral_v<T>;
     const Region to = core.Resolve(dst), source = core.Source(data, to);
     const Region from = kIsBitwise ? source.Bits() : source;
-    T* operands[2] = {};
-    for (size_t i = 0; i < stages.size(); ++i) operands[i] = stages[i].operand.Load(core);
+    const Chain<T> chain(stages, core);
     Blocks blocks(dst, core.scratch);
     T* buffer = blocks.Buffer<T>();
     blocks.ForEach([&](const Block& block) {
-      const T* in = Read(from, block, buffer);
       T* out = Destination(to, block, buffer);
-      for (size_t i = 0; i < stages.size(); ++i, in = out) {
-        ApplyByRow(*stages[i].op, stages[i].reverse, block, in, operands[i], out);
-        if constexpr (kIsBitwise) {
-          if (data.dtype->itemsize <= 4) KeepLowWord(out, block.size);
-        }
-      }
-      Write(to, block, out);
+      Write(to, block, chain.Apply(block, Read(from, block, buffer), out, after_each));
     });
   };
 }

@@ -29,7 +29,7 @@ void RequireMicroscaled(const View& data, const View& scales) {
           scales.name, " does not suit ", data.name);
 }
 
-Matrix Dequantized(Core& core, const View& data, const View& scales) {
+Matrix<float> Dequantized(Core& core, const View& data, const View& scales) {
   const int64_t n = data.columns(), width = data.dtype->itemsize * 8 / kPacked;
   const auto decode = width == 4                             ? DecodeFloat4
                       : data.dtype->name == "float8_e5m2_x4" ? Float8E5m2::Decode

@@ -10,6 +10,6 @@ namespace jax_nki {
 void RequireMicroscaled(const View& data, const View& scales);
 
 // The scaled values, with four rows for each partition of `data`.
-Matrix Dequantized(Core& core, const View& data, const View& scales);
+Matrix<float> Dequantized(Core& core, const View& data, const View& scales);
 
 }  // namespace jax_nki

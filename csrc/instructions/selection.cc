@@ -5,6 +5,7 @@
 #include "blocks.h"
 #include "instruction.h"
 #include "simd.h"
+#include "stages.h"
 
 namespace jax_nki {
 namespace {

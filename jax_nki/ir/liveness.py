@@ -81,7 +81,7 @@ def steps(block: Block) -> Iterator[tuple[int, int, set[int]]]:
         if isinstance(statement, ForLoop | WhileLoop):
             inside += (next(statements)[1] for _ in walk(statement.body))
         calls = (each for each in inside if isinstance(each, Instruction))
-        touched = {view.tensor.id for each in calls for view, _ in each.spec.accesses(each)}
+        touched = {view.tensor.id for each in calls for view, _ in each.accesses}
         if touched:
             yield start, start + len(inside) - 1, touched
 
@@ -142,7 +142,7 @@ class _Analysis:
             self._loop, self._in_loop = None, []
 
     def _use(self, instruction: Instruction) -> None:
-        accesses = list(instruction.spec.accesses(instruction))
+        accesses = instruction.accesses
         for view, how in accesses:
             tensor = view.tensor
             life = self.lifetimes.get(tensor.id)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jax_nki.ir.chips import Target
 from jax_nki.ir.errors import Location
+from jax_nki.ir.kinds import Access
 from jax_nki.ir.values import Groups, Register, Tensor, View
 
 if TYPE_CHECKING:
@@ -40,11 +41,19 @@ class Allocate(Statement):
 
 @dataclasses.dataclass(slots=True)
 class Instruction(Statement):
-    """A call of `spec`, with every argument present, by name, in AWS's order."""
+    """A call of `spec`, with every argument present, by name, in AWS's order.
+
+    Attributes:
+      accesses: Each view that it touches, index tiles included, and how.
+    """
 
     spec: Spec
     arguments: dict[str, Any]
     result: Register | None = None
+    accesses: list[tuple[View, Access]] = dataclasses.field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.accesses = self.spec.accesses(self.arguments)
 
 
 @dataclasses.dataclass(slots=True)
@@ -131,14 +140,17 @@ class Program:
             yield from walk(block)
 
     def instructions(self) -> Iterator[Instruction]:
-        return (each for each in self.statements() if isinstance(each, Instruction))
+        return iter(self._instructions)
+
+    @functools.cached_property
+    def _instructions(self) -> list[Instruction]:
+        return [each for each in self.statements() if isinstance(each, Instruction)]
 
     @functools.cached_property
     def written_inputs(self) -> tuple[int, ...]:
         """The positions of the inputs that the kernel writes to."""
-        written = {
-            view.tensor.id for each in self.instructions() for view in each.spec.writes(each)
-        }
+        accesses = (access for each in self.instructions() for access in each.accesses)
+        written = {view.tensor.id for view, how in accesses if how is not Access.READ}
         return tuple(i for i, tensor in enumerate(self.inputs) if tensor.id in written)
 
     @functools.cached_property
@@ -159,7 +171,7 @@ class Program:
     @functools.cached_property
     def size(self) -> int:
         """How many instructions there are, over all cores."""
-        return sum(1 for _ in self.instructions())
+        return len(self._instructions)
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:

@@ -126,14 +126,16 @@ class Spec:
             elif type(value) is tuple:
                 yield from ((name, kind, view) for view in _flatten(value))
 
-    def accesses(self, instruction: Instruction) -> Iterator[tuple[View, Access]]:
-        """Each view that a call touches, index tiles included, and how."""
-        keeps = self.keeps is not None and self.keeps(instruction.arguments)
-        for _, kind, view in self.operands(instruction.arguments):
-            if view.index is not None and isinstance(view.index.source, View):
-                yield view.index.source, Access.READ
-            yield from ((each.source, Access.READ) for each in view.guards if _is_view(each.source))
-            yield view, Access.UPDATE if keeps and kind.access is Access.WRITE else kind.access
+    def accesses(self, arguments: Arguments) -> list[tuple[View, Access]]:
+        keeps = self.keeps is not None and self.keeps(arguments)
+        found = []
+        for _, kind, view in self.operands(arguments):
+            for each in (view.index, *view.guards):
+                if each is not None and type(each.source) is View:
+                    found.append((each.source, Access.READ))
+            is_kept = keeps and kind.access is Access.WRITE
+            found.append((view, Access.UPDATE if is_kept else kind.access))
+        return found
 
     def registers(self, instruction: Instruction) -> Iterator[tuple[Register, Access]]:
         """Each register that a call reads or sets, run-time offsets and its result included."""
@@ -145,10 +147,6 @@ class Spec:
                 yield view.index.source, Access.READ
         if instruction.result is not None:
             yield instruction.result, Access.WRITE
-
-    def writes(self, instruction: Instruction) -> Iterator[View]:
-        operands = self.operands(instruction.arguments)
-        return (view for _, kind, view in operands if kind.access is not Access.READ)
 
     def check(self, arguments: Arguments, target: Target) -> Findings:
         for name, kind, view in self.operands(arguments):
@@ -182,10 +180,6 @@ def instruction(
 def chosen_engine(arguments: Arguments, default: enums.engine) -> enums.engine:
     chosen = arguments.get("engine")
     return default if chosen is None or chosen is enums.engine.unknown else chosen
-
-
-def _is_view(value: object) -> typing.TypeGuard[View]:
-    return type(value) is View
 
 
 def _parameter(hint: Any, default: Any) -> Parameter:

@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_nki.ir.dtypes import DType
@@ -115,7 +114,7 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def rows(self) -> int:
@@ -166,6 +165,7 @@ def row_major_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-def is_row_major(shape: Shape, strides: Sequence[int]) -> bool:
+@functools.lru_cache(maxsize=4096)
+def is_row_major(shape: Shape, strides: Shape) -> bool:
     dims = zip(shape, strides, row_major_strides(shape), strict=True)
     return all(count == 1 or stride == dense for count, stride, dense in dims)

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 from jax_nki.ir import errors
 from jax_nki.ir.checks import check_program, limits
 from jax_nki.ir.chips import Target
+from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
@@ -241,6 +242,7 @@ class Recorder:
                 del self._in_scope[local]
 
 
+@collector_paused()
 def record(
     name: str,
     body: Callable[..., Sequence[Any]],

@@ -14,7 +14,7 @@ import jax_nki  # noqa: F401
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.backends.cpu import Checks, library, wire
+from jax_nki.backends.cpu import Checks, library, strands, wire
 from jax_nki.backends.cpu.encoding import encode
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.lang.recorder import record
@@ -53,6 +53,14 @@ def control(x):
     return [out]
 
 
+def forked(x):
+    out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+    for row in range(0, 16, 4):
+        tile = nl.load(x[row : row + 4, :])
+        nl.store(out[row : row + 4, :], nl.copy(nl.matmul(tile[:, :4], tile, transpose_x=True)))
+    return [out]
+
+
 def mutated(data, choices):
     corrupt = bytearray(data)
     for _ in range(choices.choice([1, 1, 1, 2, 4])):
@@ -71,9 +79,15 @@ def mutated(data, choices):
 
 @pytest.mark.parametrize(
     "kernel, lnc, checks",
-    [(engines, 1, Checks()), (control, 2, Checks()), (control, 2, Checks(True, True, 9))],
+    [
+        (engines, 1, Checks()),
+        (forked, 1, Checks()),
+        (control, 2, Checks()),
+        (control, 2, Checks(True, True, 9)),
+    ],
 )
-def test_mutated_programs(kernel, lnc, checks):
+def test_mutated_programs(kernel, lnc, checks, monkeypatch):
+    monkeypatch.setattr(strands, "WORTHWHILE_BYTES", 1)
     program = record("fuzzed", kernel, [((16, 16), nl.float32)], Target(CHIPS["trn2"], lnc), "off")
     data, choices, outcomes = encode(program, checks).data, random.Random(0), collections.Counter()
     library.rehearse(data, BUDGET)
@@ -87,8 +101,9 @@ def test_mutated_programs(kernel, lnc, checks):
 
 
 def header(*integers):
-    """A program with the one string "x" as its name, and then these."""
-    return wire.MAGIC + wire.varints([wire.VERSION, 0, 1, 1]) + b"x" + wire.varints([0, *integers])
+    """A program with the one string "x" as its name, no shared arena, and then these."""
+    start = wire.varints([wire.VERSION, 0, 1, 1]) + b"x"
+    return wire.MAGIC + start + wire.varints([0, 0, 0, *integers])
 
 
 @pytest.mark.parametrize(

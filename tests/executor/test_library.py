@@ -77,13 +77,13 @@ def test_varints():
 
 def test_a_program_cut_short_extended_or_of_another_version_is_refused():
     data = encode(varied_program()).data
-    assert data.startswith(b"JNKI" + wire.varints([2])) and library.validate(data) > 0
+    assert data.startswith(b"JNKI" + wire.varints([3])) and library.validate(data) > 0
     for size in range(len(data)):
         with pytest.raises(ValueError):
             library.validate(data[:size])
     with pytest.raises(ValueError, match="after its end"):
         library.validate(data + b"\0")
-    with pytest.raises(ValueError, match="has format 63, but this library reads 2; rebuild"):
+    with pytest.raises(ValueError, match="has format 63, but this library reads 3; rebuild"):
         library.validate(wire.MAGIC + wire.varints([63]) + data[5:])
 
 

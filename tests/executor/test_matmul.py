@@ -1,8 +1,11 @@
 """The tensor engine, against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 from on_chip import assert_same, bits, computed, integers, rounded
+from support import run_python
 
 import jax_nki
 import nki.isa as nisa
@@ -21,6 +24,51 @@ def test_each_input_type(dtype):
     np.testing.assert_array_equal(
         in_psum(nisa.nc_matmul, A.astype(dtype), B.astype(dtype)), PRODUCT
     )
+
+
+def check_large_products():
+    """Sizes on both sides of the executor's blocks, with and without a sum to add to."""
+    shapes = [(128, 128, 512), (127, 125, 509), (65, 13, 481), (33, 128, 97), (128, 6, 512)]
+    for (depth, rows, columns), dtype in itertools.product(shapes, ("float32", "bfloat16")):
+        a, b = integers(depth, rows + 3), integers(depth, columns + 5, seed=1)
+
+        def twice(dst, a, b):
+            for adds in False, True:
+                nisa.nc_matmul(dst, a[:, 3:], b[:, 5:], accumulate=adds)
+
+        operands = a.astype(dtype), b.astype(dtype)
+        found = computed(twice, *operands, shape=(rows, columns), dtype=nl.float32, buffer=nl.psum)
+        np.testing.assert_array_equal(found, 2 * a[:, 3:].T @ b[:, 5:])
+
+
+def test_large_products():
+    check_large_products()
+
+
+@pytest.mark.parametrize("level", ["baseline", "avx2"])
+def test_large_products_at_another_cpu_level(level):
+    script = f"import runpy; runpy.run_path({__file__!r})['check_large_products']()"
+    done = run_python("-c", script, JAX_NKI_CPU_LEVEL=level)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("edge", [2.0**-130, 2.0**-70, np.inf, np.nan])
+def test_a_large_bfloat16_product_keeps_subnormals_and_what_is_not_finite(edge):
+    a, b = np.zeros((127, 128), "bfloat16"), np.zeros((127, 512), "bfloat16")
+    a[126, 5], b[126, 7] = edge, edge if edge == 2.0**-70 else 1
+    found = computed(nisa.nc_matmul, a, b, shape=(128, 512), dtype=nl.float32, buffer=nl.psum)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, np.outer(np.float32(a[126]), np.float32(b[126])))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(128, 128), (17, 100), (127, 9), (8, 8), (1, 33)], ids=str)
+def test_transposes_of_any_size(shape, dtype):
+    x = integers(shape[0], shape[1] + 2).astype(dtype)
+    found = computed(
+        lambda dst, x: nisa.nc_transpose(dst, x[:, 2:]), x, shape=shape[::-1], buffer=nl.psum
+    )
+    assert_same(found, x[:, 2:].T)
 
 
 def test_strided_operands():

@@ -7,15 +7,16 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from jax_nki.backends.cpu import library, wire
+from jax_nki.backends.cpu import footprints, library, strands, wire
 from jax_nki.backends.cpu.exchanges import Exchange, Leg, RankQuery
 from jax_nki.backends.cpu.probes import Checks, Probes
-from jax_nki.backends.cpu.storage import Buffer, Storage, plan
+from jax_nki.backends.cpu.storage import PRIVATE, Buffer, Storage, inferring_tiles, plan
 from jax_nki.backends.cpu.wire import Op, Table
 from jax_nki.ir import dtypes, liveness
+from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import (
@@ -94,16 +95,34 @@ def live_programs() -> Iterator[Program]:
     return (program for program in programs if program is not None)
 
 
+@collector_paused()
 def _encode(program: Program, probes: Probes) -> Encoding:
     lifetimes = [liveness.lifetimes(block) for block in program.cores]
-    storage = plan(program, lifetimes)
+    inferring = inferring_tiles(program)
+    is_serial = probes.checks.races  # The detector follows one order of events.
+    found = [strands.Strands() if is_serial else strands.find(b, inferring) for b in program.cores]
+    for each, lives in zip(found, lifetimes, strict=True):
+        each.hold_shared(lives.values())
+    storage = plan(program, lifetimes, inferring, {key for each in found for key in each.private})
+
+    unfilled = footprints.wholly_written(program)
+    lasting = [tensor for tensor in storage.lasting if tensor.id not in unfilled]
+    unfilled |= {tensor.id for tensor in (*program.inputs, *lasting)}
     shared = _Numbering()
-    cores = [_Core(i, shared, storage, lives, probes) for i, lives in enumerate(lifetimes)]
-    for tensor in storage.lasting:  # The first core runs first.
+    cores = [
+        _Core(i, shared, storage, lives, unfilled, each.forks, probes)
+        for i, (lives, each) in enumerate(zip(lifetimes, found, strict=True))
+    ]
+    for tensor in lasting:  # The first core runs first.
         cores[0].initialize(tensor, _NOWHERE)
     for core, block in zip(cores, program.cores, strict=True):
         core.block(block)
-    data, digest = wire.serialize(program.name, storage, [core.ops for core in cores])
+    data, digest = wire.serialize(
+        program.name,
+        storage,
+        [core.ops for core in cores],
+        independent_lanes=not is_serial and strands.has_independent_lanes(program),
+    )
     return Encoding(
         weakref.ref(program),
         data,
@@ -144,6 +163,8 @@ class _Core:
         numbering: _Numbering,
         storage: Storage,
         lifetimes: dict[int, liveness.Lifetime],
+        unfilled: set[int],
+        forks: list[strands.Fork],
         probes: Probes,
     ) -> None:
         self.ops: list[Op] = []
@@ -152,15 +173,29 @@ class _Core:
         self.has_dynamic_collective = False
         self._index, self._numbering, self._probes = index, numbering, probes
         self._position = -1
-        self._fresh: dict[int, list[Tensor]] = collections.defaultdict(list)
-        self._accumulators: dict[int, list[Tensor]] = collections.defaultdict(list)
-        ready = {tensor.id for tensor in storage.lasting}
-        ready |= {buffer.tensor.id for buffer in storage.buffers[: storage.inputs]}
-        for key, life in lifetimes.items():
-            if key not in ready and not life.overwritten:
-                self._fresh[life.first].append(life.tensor)
+        self._bounds: dict[str, Any] = {}  # The arguments of the latest fork.
+        # What to emit ahead of each position. Shared tensors are set up before a fork begins.
+        self._ahead: dict[int, list[Callable[[Location], None]]] = collections.defaultdict(list)
+        self._fork_ends = {fork.last for fork in forks}
+        private = {key for key in lifetimes if storage.places[key].buffer == PRIVATE}
+
+        def set_up(key: int, life: liveness.Lifetime) -> None:
+            if key not in unfilled and not life.overwritten:
+                self._ahead[life.first].append(functools.partial(self.initialize, life.tensor))
             if storage.places[key].reached >= 0:
-                self._accumulators[max(life.allocated, life.first)].append(life.tensor)
+                start = functools.partial(self._start_accumulation, life.tensor)
+                self._ahead[life.allocated if life.is_in_body else life.first].append(start)
+
+        for key, life in lifetimes.items():
+            if key not in private:
+                set_up(key, life)
+        for fork in forks:
+            self._ahead[fork.starts[0]].append(self._fork)
+            for position in fork.starts:
+                self._ahead[position].append(self._strand_bound)
+        for key, life in lifetimes.items():
+            if key in private:
+                set_up(key, life)
 
     def initialize(self, tensor: Tensor, at: Location) -> None:
         if tensor.constant is not None:
@@ -171,17 +206,25 @@ class _Core:
         elif tensor.nbytes:
             self._emit("fill_fresh", at, dst=_flat(tensor))
 
+    def _start_accumulation(self, tensor: Tensor, at: Location) -> None:
+        self._emit("start_accumulation", at, dst=_flat(tensor))
+
+    def _fork(self, at: Location) -> None:
+        self._bounds = self._emit("fork", at, bounds=())
+
+    def _strand_bound(self, _: Location) -> None:
+        self._bounds["bounds"] += (len(self.ops),)
+
     def block(self, block: Block) -> None:
         for statement in block:
             self._position += 1
-            at = statement.location
-            for tensor in self._fresh.get(self._position, ()):
-                self.initialize(tensor, at)
-            for tensor in self._accumulators.get(self._position, ()):
-                self._emit("start_accumulation", at, dst=_flat(tensor))
+            for emit in self._ahead.get(self._position, ()):
+                emit(statement.location)
             match statement:
                 case Instruction():
                     self._instruction(statement)
+                    if self._position in self._fork_ends:
+                        self._strand_bound(statement.location)
                 case NoReorder():
                     self.block(statement.body)
                 case ForLoop():

@@ -1,11 +1,11 @@
-"""Where each tensor lives during a CPU run: in one of XLA's buffers, or in the arena."""
+"""Where each tensor lives during a CPU run: in one of XLA's buffers, or in an arena."""
 
 from __future__ import annotations
 
 import bisect
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir.dtypes import DType
@@ -15,6 +15,8 @@ from jax_nki.ir.program import Program
 from jax_nki.ir.values import Shape, Tensor
 
 ALIGNMENT = 64
+# The arenas: one that threads share, and one of which each thread has its own.
+SHARED, PRIVATE, _FIRST_BUFFER = range(3)
 _REACHED_HEADER_BYTES = 64  # As in `csrc/view.h`.
 
 
@@ -28,9 +30,9 @@ class Buffer(NamedTuple):
 
 
 class Place(NamedTuple):
-    """`buffer` is 0 for the arena, and otherwise counts from 1.
+    """`buffer` is an arena, or else counts on from them.
 
-    `reached` is where in the arena to record which elements a matmul has reached, or -1.
+    `reached` is where in its arena to record which elements a matmul has reached, or -1.
     """
 
     tensor: Tensor
@@ -48,20 +50,35 @@ class Storage:
       inputs: How many of them are inputs.
       places: By tensor id.
       lasting: The tensors that are set up before either core starts, and are never reused.
+      arena_bytes: The size of each arena.
     """
 
     buffers: list[Buffer]
     inputs: int
     places: dict[int, Place]
     lasting: list[Tensor]
-    arena_bytes: int = 0
+    arena_bytes: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
 
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def plan(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Storage:
+def inferring_tiles(program: Program) -> set[int]:
+    """The ids of the tiles that need a record of which elements a matmul has reached."""
+    return {
+        each.arguments["dst"].tensor.id
+        for each in program.instructions()
+        if each.arguments.get("accumulate", False) is None
+    }
+
+
+def plan(
+    program: Program,
+    lifetimes: Sequence[dict[int, Lifetime]],
+    inferring: set[int],
+    private: Container[int],
+) -> Storage:
     """Tensors share memory unless they are live together, or belong to different cores."""
     buffers = {
         tensor.id: Buffer(tensor, tensor.shape, tensor.dtype, i in program.written_inputs)
@@ -69,7 +86,9 @@ def plan(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Storage:
     }
     for view in program.outputs:
         buffers.setdefault(view.tensor.id, Buffer(view.tensor, view.shape, view.dtype, True))
-    places = {key: Place(each.tensor, i) for i, (key, each) in enumerate(buffers.items(), 1)}
+    places = {
+        b.tensor.id: Place(b.tensor, i) for i, b in enumerate(buffers.values(), _FIRST_BUFFER)
+    }
     storage = Storage(list(buffers.values()), len(program.inputs), places, [])
     for buffer in storage.buffers[storage.inputs :]:
         if len(lifetimes) > 1 or buffer.tensor.id not in lifetimes[0]:
@@ -79,38 +98,35 @@ def plan(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Storage:
         for key, life in (lifetimes[0] | lifetimes[1]).items():
             is_shared = life.tensor.space is SHARED_HBM or all(key in each for each in lifetimes)
             if is_shared and key not in places:
-                places[key] = Place(life.tensor, 0, storage.arena_bytes)
-                storage.arena_bytes += aligned(life.tensor.nbytes)
+                places[key] = Place(life.tensor, SHARED, storage.arena_bytes[SHARED])
+                storage.arena_bytes[SHARED] += aligned(life.tensor.nbytes)
                 storage.lasting.append(life.tensor)
 
-    inferring = {
-        each.arguments["dst"].tensor.id
-        for each in program.instructions()
-        if each.arguments.get("accumulate", False) is None
-    }
     for lives in lifetimes:
-        _pack(storage, [life for key, life in lives.items() if key not in places], inferring)
+        _pack(storage, PRIVATE, [life for key, life in lives.items() if key in private], inferring)
+        _pack(storage, SHARED, [x for key, x in lives.items() if key not in places], inferring)
     return storage
 
 
-def _pack(storage: Storage, lives: Iterable[Lifetime], inferring: set[int]) -> None:
+def _pack(storage: Storage, arena: int, lives: Iterable[Lifetime], inferring: set[int]) -> None:
     starting: dict[int, list[Lifetime]] = collections.defaultdict(list)
     ending: dict[int, list[tuple[int, int]]] = {}
     for life in lives:
         starting[life.first].append(life)
         ending[life.last] = []
-    heap = _Heap(storage.arena_bytes)
+    heap = _Heap(storage.arena_bytes[arena])
     for position in sorted(starting.keys() | ending.keys()):
         for life in starting[position]:
             tensor = life.tensor
             data = aligned(tensor.nbytes)
             record = _REACHED_HEADER_BYTES + aligned(data // 2) if tensor.id in inferring else 0
             offset = heap.take(data + record)
-            storage.places[tensor.id] = Place(tensor, 0, offset, offset + data if record else -1)
+            reached = offset + data if record else -1
+            storage.places[tensor.id] = Place(tensor, arena, offset, reached)
             ending[life.last].append((offset, offset + data + record))
         for start, end in ending.get(position, ()):
             heap.give_back(start, end)
-    storage.arena_bytes = heap.end
+    storage.arena_bytes[arena] = heap.end
 
 
 class _Heap:

@@ -7,7 +7,8 @@ After `MAGIC`, everything but the strings' own bytes is a zigzag varint. `[x]` i
 many `x`; a name, dtype, tensor, layout or the like is a position in its table.
 
     VERSION, digest, [string's length], the strings' bytes
-    kernel's name, arena's size, [buffer: bytes a lane, dtype, is a result], number of inputs
+    kernel's name, whether its lanes are independent, sizes of the shared and private arenas
+    [buffer: bytes a lane, dtype, is a result], number of inputs
     [tensor: buffer, offset, size, offset of its matmul record, space]
     [location: file, line]  [register: dtype]  [layout: [count, stride]]  [opcode: name, [name]]
     [core: [instruction: opcode, location, result, a value for each of the opcode's names]]
@@ -33,7 +34,7 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.values import Register, Shape, View
 
 MAGIC = b"JNKI"
-VERSION = 2
+VERSION = 3
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -80,9 +81,11 @@ def varints(values: Sequence[int]) -> bytes:
     return digits.tobytes()
 
 
-def serialize(name: str, storage: Storage, cores: Sequence[Sequence[Op]]) -> tuple[bytes, int]:
+def serialize(
+    name: str, storage: Storage, cores: Sequence[Sequence[Op]], *, independent_lanes: bool = False
+) -> tuple[bytes, int]:
     """The encoded program, and the digest that identifies it."""
-    return _Writer().program(name, storage, cores)
+    return _Writer().program(name, storage, cores, independent_lanes)
 
 
 def _counted(rows: Iterable[Iterable[int]]) -> list[int]:
@@ -102,13 +105,14 @@ class _Writer:
         self._opcodes: Table[tuple[str, ...]] = Table()
 
     def program(
-        self, name: str, storage: Storage, cores: Sequence[Sequence[Op]]
+        self, name: str, storage: Storage, cores: Sequence[Sequence[Op]], independent_lanes: bool
     ) -> tuple[bytes, int]:
         for ops in cores:
             self._code.append(len(ops))
             for op in ops:
                 self._op(op)
-        body = varints([self._text(name), *self._tables(storage), len(cores), *self._code])
+        head = self._text(name), independent_lanes
+        body = varints([*head, *self._tables(storage), len(cores), *self._code])
         strings = [
             each if isinstance(each, bytes) else each.encode(errors="backslashreplace")
             for each in self._strings
@@ -121,7 +125,7 @@ class _Writer:
         text = self._text
         places = (storage.places[tensor] for tensor in self._tensors)
         return [
-            storage.arena_bytes,
+            *storage.arena_bytes,
             *_counted((b.tensor.nbytes, text(b.dtype), b.is_result) for b in storage.buffers),
             storage.inputs,
             *_counted(

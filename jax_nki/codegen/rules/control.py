@@ -279,7 +279,7 @@ def _kernel(site: Site, *operands: Array) -> list[Array]:
     program = kernel.program
     if any(isinstance(each, ForLoop | WhileLoop) for each in program.statements()):
         return _once_if(active, lambda: run(operands), types, [None] * len(types))
-    views = (view for each in program.instructions() for view, _ in each.spec.accesses(each))
+    views = (view for each in program.instructions() for view, _ in each.accesses)
     if any(view.index is not None for view in views):
         translator = site.translator
         return run([_only_if_active(translator, x) if x.dtype.is_integer else x for x in operands])

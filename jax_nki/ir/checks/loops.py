@@ -94,7 +94,7 @@ class _Loops:
                 yield from self._read(register, line)
             else:
                 written.append(register)
-        for view, access in spec.accesses(each):
+        for view, access in each.accesses:
             if view.space is PSUM:
                 infers = each.arguments.get("accumulate", False) is None
                 if access is not Access.WRITE or (infers and self._open):

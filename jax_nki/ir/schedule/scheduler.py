@@ -184,5 +184,5 @@ def _accesses(call: Instruction) -> Iterator[tuple[View | Register, Access]]:
     if call.spec.name == "core_barrier":  # It brings in all that the other core wrote.
         yield call.arguments["data"].tensor.whole(), Access.UPDATE
     else:
-        yield from call.spec.accesses(call)
+        yield from call.accesses
         yield from call.spec.registers(call)

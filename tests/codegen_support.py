@@ -1,5 +1,7 @@
 """Runs JAX functions as generated kernels, and holds them to JAX's own results."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,10 +30,21 @@ def as_kernel(fun, *args):
     return run
 
 
+@functools.cache
+def _keeping_nan():
+    """The library to which some releases of XLA hand a large maximum drops NaN."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(jnp.max, compiler_options=options)(0.0)
+    except jax.errors.JaxRuntimeError:  # This release has no such option.
+        return {}
+    return options
+
+
 def exactly(fun, *args):
     """XLA's results, with no excess precision kept between 16-bit operations."""
     options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
-    return jax.jit(fun, compiler_options=options)(*args)
+    return jax.jit(fun, compiler_options=options | _keeping_nan())(*args)
 
 
 def assert_same(actual, expected, label="", *, ulps=1, scale=0):

@@ -142,20 +142,10 @@ class _Work(NamedTuple):
         return fields, groups[:, None], self.used.reshape(1, 1)
 
 
-def _dot_tile_rows(lhs: Any, sizes: Any) -> int:
+def _tile_rows(lhs: Any, sizes: Any) -> int:
     """Taller tiles fetch the weights less often. These pad a mean group by a quarter at most."""
     m, groups = lhs.shape[-2], sizes.shape[-1]
     return max((rows for rows in (256, 512, 1024) if m >= 2 * rows * groups), default=PARTITIONS)
-
-
-def _outer_tile_rows(lhs: Any, rhs: Any, sizes: Any) -> int:
-    """Tall enough for most groups to take one trip, since each trip goes over all the weights.
-
-    That takes about as long as multiplying 1,024 rows of a 16-bit dtype, or 256 of float32.
-    """
-    m, groups = lhs.shape[-2], sizes.shape[-1]
-    most = 1024 if lhs.dtype == rhs.dtype != jnp.float32 else 256
-    return min(PARTITIONS * -(-2 * m // (groups * PARTITIONS)), most)
 
 
 def _plan(
@@ -207,7 +197,7 @@ def _stacked(x: jax.Array, kept: int) -> jax.Array:
 def _dot_kernel_form(
     lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, staged: bool, **params: Any
 ) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"] or _dot_tile_rows(lhs, sizes))
+    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"] or _tile_rows(lhs, sizes))
     operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
     out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, staged)
     return out.reshape(*rows, -1)
@@ -216,7 +206,7 @@ def _dot_kernel_form(
 def _outer_kernel_form(
     lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, staged: bool, **params: Any
 ) -> Any:
-    tile_rows = params["tile_rows"] or _outer_tile_rows(lhs, rhs, sizes)
+    tile_rows = params["tile_rows"] or _tile_rows(lhs, sizes)
     work, groups = _outer_plan(lhs, rhs, sizes, tile_rows, out_lanes)
     operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
     out = _outer_kernel(*operands, math.prod(groups), dtype.name, staged)
@@ -232,7 +222,7 @@ def _contract(x: jax.Array, y: jax.Array, axes: tuple[int, int]) -> jax.Array:
 def _dot_reference(
     lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
 ) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes, _dot_tile_rows(lhs, sizes))
+    work, rows = _dot_plan(lhs, rhs, sizes, _tile_rows(lhs, sizes))
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
     def multiply_tile(i: jax.Array, out: jax.Array) -> jax.Array:
@@ -248,7 +238,7 @@ def _dot_reference(
 def _outer_reference(
     lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
 ) -> Any:
-    work, groups = _outer_plan(lhs, rhs, sizes, _dot_tile_rows(lhs, sizes), out_lanes)
+    work, groups = _outer_plan(lhs, rhs, sizes, _tile_rows(lhs, sizes), out_lanes)
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
     def add_tile(i: jax.Array, out: jax.Array) -> jax.Array:

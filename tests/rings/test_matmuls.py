@@ -155,6 +155,9 @@ def test_the_matmuls_do_only_the_necessary_work(lnc):
 
 def test_two_cores_share_the_work():
     arguments = operands(np.random.default_rng(0), 2, 256, 512, 512, np.float32)
-    for op in (all_three, lambda x, w, y: jax_nki.ring_all_reduce(y, "x")):
-        one, two = (profiled(op, 2, lnc, *arguments).estimated_seconds for lnc in (1, 2))
-        assert two < 0.6 * one
+    for op, engine in (
+        (all_three, "Tensor"),
+        (lambda x, w, y: jax_nki.ring_all_reduce(y, "x"), "DMA"),
+    ):
+        one, two = (profiled(op, 2, lnc, *arguments).busy_seconds[engine] for lnc in (1, 2))
+        assert two == pytest.approx(one / 2)

@@ -32,17 +32,18 @@ def emit_fused(
     deaths = _deaths(step, overwriting)
     tiles = _most_alive(step, deaths, buffers, overwriting) + _SPARE_TILES
     elements = memory.tile_elements(tiles, footprint(step.frame, uint8))
-    for tile in tiles_of(step.frame, elements):
-        work = _TileWork(step, tile, buffers, overwriting, memory)
-        for node, dead in zip(step.nodes, deaths, strict=True):
-            current().location = node.location
-            work.compute(node)
-            for each in dead:
-                work.forget(each)
-        for node in overwriting:
-            transfers.write(buffers[node], tile, work.patches[node])
-        for scratch in work.scratch.values():
-            scratch.close()
+    with memory.streaming(*(buffers[x] for x in (*step.reads, *step.nodes) if x in buffers)):
+        for tile in tiles_of(step.frame, elements):
+            work = _TileWork(step, tile, buffers, overwriting, memory)
+            for node, dead in zip(step.nodes, deaths, strict=True):
+                current().location = node.location
+                work.compute(node)
+                for each in dead:
+                    work.forget(each)
+            for node in overwriting:
+                transfers.write(buffers[node], tile, work.patches[node])
+            for scratch in work.scratch.values():
+                scratch.close()
 
 
 def _holder(node: Node, members: Collection[Node]) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from jax_nki.codegen.emit import transfers
@@ -9,7 +10,8 @@ from jax_nki.codegen.emit.memory import TILE_ELEMENTS, Buffer, Memory, Scratch
 from jax_nki.codegen.emit.tiles import Patch, Tile, tiles_of
 from jax_nki.codegen.emit.transfers import copy_patch, read, writing
 from jax_nki.codegen.graph import block_height, footprint
-from jax_nki.ir.chips import MOVING_COLUMNS
+from jax_nki.ir.chips import MOVING_COLUMNS, PSUM_BANKS
+from jax_nki.ir.cost import SATURATING_BYTES
 from jax_nki.ir.dtypes import float32
 from jax_nki.lang.nki import collectives as ncc
 from jax_nki.lang.nki import isa as nisa
@@ -21,52 +23,58 @@ _STAGED = 512  # Elements a partition, in the tiles of a step that does not adap
 def matmul(dst: Buffer, lhs: Buffer, rhs: Buffer, batch: int, *, memory: Memory) -> None:
     """For each of `batch` groups of columns, `dst = lhs.T @ rhs`."""
     depth, height, width = lhs.frame[0], dst.frame[0], dst.frame[1] // batch
-    bands = tiles_of((depth, 1), 1, max(1, _STAGED // block_height(height)))
-    for group in range(batch):
-        for left in range(0, width, MOVING_COLUMNS):
-            columns = {"left": group * width + left, "width": min(MOVING_COLUMNS, width - left)}
-            with Scratch(memory) as outer:
-                # If there is room, these columns of rhs are read once for all the rows.
-                size = footprint((depth, columns["width"]), rhs.dtype)
-                panel = None
-                if not rhs.on_chip and memory.tile_elements(-(-size // 2048) + 2, 512) >= 512:
-                    panel = [read(rhs, each._replace(**columns), outer) for each in _blocks(depth)]
-                for rows in tiles_of((height, 1), 1):
-                    top = group * height + rows.block * block_height(height)
-                    tile = rows._replace(**columns)
-                    total = _product(lhs, rhs, panel, bands, top, tile, memory)
-                    with writing(dst, tile, memory) as result:
-                        copy_patch(result, total)
+    side, rows = block_height(height), _blocks(height)
+    # Several blocks of the result are summed at once, so that DMA reads long runs of `lhs`.
+    together = (
+        1 if lhs.on_chip else min(SATURATING_BYTES // (side * lhs.dtype.itemsize), PSUM_BANKS)
+    )
+    bands = tiles_of((depth, 1), 1, max(1, _STAGED // (side * min(together, len(rows)))))
+    for group, left in itertools.product(range(batch), range(0, width, MOVING_COLUMNS)):
+        columns = {"left": group * width + left, "width": min(MOVING_COLUMNS, width - left)}
+        with Scratch(memory) as outer:
+            # If there is room, these columns of rhs are read once for all the rows.
+            size = footprint((depth, columns["width"]), rhs.dtype)
+            panel = None
+            if not rhs.on_chip and memory.tile_elements(-(-size // 2048) + 2, 512) >= 512:
+                panel = [read(rhs, each._replace(**columns), outer) for each in _blocks(depth)]
+            for first in range(0, len(rows), together):
+                tiles = [each._replace(**columns) for each in rows[first : first + together]]
+                with memory.streaming(dst, lhs, rhs):
+                    top = group * height + first * side
+                    totals = _products(lhs, rhs, panel, bands, top, tiles, memory)
+                    for tile, total in zip(tiles, totals, strict=True):
+                        with writing(dst, tile, memory) as result:
+                            copy_patch(result, total)
 
 
 def _blocks(rows: int) -> tuple[Tile, ...]:
     return tiles_of((rows, 1), 1)
 
 
-def _product(
+def _products(
     lhs: Buffer,
     rhs: Buffer,
     panel: list[Patch] | None,
     bands: tuple[Tile, ...],
     top: int,
-    tile: Tile,
+    tiles: list[Tile],
     memory: Memory,
-) -> Patch:
-    """One tile of a product, in PSUM."""
-    total = nl.ndarray((tile.height, tile.width), float32, nl.psum)
+) -> list[Patch]:
+    """Tiles of a product that lie one above another, each in a bank of PSUM."""
+    left, width, side = tiles[0].left, tiles[0].width, tiles[0].height
+    banks = [nl.ndarray((tile.height, width), float32, nl.psum) for tile in tiles]
+    rows = sum(tile.height for tile in tiles)
     for band in bands:
         with Scratch(memory) as outer:
-            stationary = read(lhs, band._replace(left=top, width=tile.height), outer)
+            stationary = read(lhs, band._replace(left=top, width=rows), outer)
             for block in range(band.block, band.block + band.blocks):
                 with Scratch(memory) as scratch:
-                    part = Tile(block, 1, band.height, tile.left, tile.width)
-                    nisa.nc_matmul(
-                        dst=total,
-                        stationary=stationary.block(block - band.block).view,
-                        moving=(panel[block] if panel else read(rhs, part, scratch)).view,
-                        accumulate=block > 0,
-                    )
-    return Patch(total, float32, tile.height, 0, ((1, tile.width), (tile.width, 1)))
+                    part = Tile(block, 1, band.height, left, width)
+                    moving = panel[block] if panel else read(rhs, part, scratch)
+                    for i, bank in enumerate(banks):
+                        own = stationary.block(block - band.block).columns(i * side, bank.shape[0])
+                        nisa.nc_matmul(bank, own.view, moving.view, accumulate=block > 0)
+    return [Patch(bank, float32, bank.shape[0], 0, ((1, width), (width, 1))) for bank in banks]
 
 
 def scan(dst: Buffer, src: Buffer, op: str, identity: float, *, memory: Memory) -> None:

@@ -21,8 +21,10 @@ from jax_nki.lang.nki import language as nl
 _FOR_TILES = 52 << 10  # No matrix may take this, which is for the tiles being worked on.
 _FOR_SMALL = 16 << 10  # Nor may a large one take this.
 _FOR_STAGING = 12 << 10  # A fused step leaves this for the steps that have no choice of tile.
+_FOR_STREAMS = 64 << 10  # The most spare tiles, with which DMA runs ahead of the engines.
 _SMALL = 2 << 10
 _TINY = 64
+_TILES_AHEAD = 6
 TILE_ELEMENTS = 2048
 
 
@@ -95,6 +97,7 @@ class Memory:
         self._capacity = capacity
         self._held = 0  # The bytes a partition in use, in the pool, or lost to a finished body.
         self._lost = 0
+        self._is_streaming = False
         self._free: list[Storage] = []
         self._free_hbm: list[Storage] = []
 
@@ -133,7 +136,7 @@ class Memory:
     def tile(self, tile: Tile, dtype: DType) -> tuple[Storage, Patch]:
         """Room to work on one tile. Free it when done."""
         nbytes = _rounded(tile.blocks * tile.width * dtype.itemsize)
-        storage = self._reuse(nbytes, 2 * nbytes, dtype)
+        storage = None if self._wants_spare(nbytes) else self._reuse(nbytes, 2 * nbytes, dtype)
         if storage is None and self._held + nbytes > self._capacity - _FOR_TILES:
             storage = self._reuse(nbytes, self._capacity, dtype)
         if storage is None:
@@ -141,6 +144,27 @@ class Memory:
             storage = self._allocate(nbytes, dtype)
         dims = (tile.blocks, tile.width), (tile.width, 1)
         return storage, Patch(storage.tensor, dtype, tile.height, 0, dims)
+
+    def _wants_spare(self, nbytes: int) -> bool:
+        """A tile that was only just freed would make DMA wait for the engine that reads it."""
+        if not self._is_streaming or nbytes <= _TINY:
+            return False
+        sizes = [each.nbytes for each in self._free]
+        return (
+            sum(nbytes <= size <= 2 * nbytes for size in sizes) < _TILES_AHEAD
+            and sum(sizes) + nbytes <= _FOR_STREAMS
+            and self._held + nbytes <= self._capacity - _FOR_TILES - _FOR_SMALL
+        )
+
+    @contextlib.contextmanager
+    def streaming(self, *buffers: Buffer) -> Iterator[None]:
+        """Tiles take turns in this block, if it works on a matrix that SBUF could not hold."""
+        self._is_streaming = any(
+            not each.on_chip and footprint(each.frame, each.dtype) > _FOR_STREAMS
+            for each in buffers
+        )
+        yield
+        self._is_streaming = False
 
     def tile_elements(self, tiles: int, wanted: int) -> int:
         """The most elements a partition, up to `wanted`, at which this many tiles fit at once."""

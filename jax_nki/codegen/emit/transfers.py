@@ -12,6 +12,7 @@ from jax_nki.codegen.emit.tiles import Box, Patch, Tile, boxes, tiles_of
 from jax_nki.codegen.graph import Dims, block_height, length, merged
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import MOVING_COLUMNS
+from jax_nki.ir.cost import SATURATING_BYTES
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 
@@ -183,18 +184,29 @@ def transpose(dst: Buffer, src: Buffer, memory: Memory) -> None:
     height, side = block_height(src.frame[0]), block_height(dst.frame[0])
     # PSUM is written in whole words, so 16-bit blocks of odd height cannot lie side by side.
     together = MOVING_COLUMNS // height if src.dtype.itemsize == 4 or height % 2 == 0 else 1
-    for tile in tiles_of(src.frame, side, min(together, MOVING_COLUMNS // side)):
-        turned = Tile(
-            tile.left // side, 1, tile.width, tile.block * height, tile.blocks * tile.height
-        )
-        with Scratch(memory) as scratch, writing(dst, turned, memory) as result:
-            patch = read(src, tile, scratch)
-            is_small = max(tile.height, tile.width) <= _VECTOR_TRANSPOSE and tile.blocks == 1
-            # On trn1 the tensor engine's transpose spreads NaN and infinity.
-            if is_small or nisa.get_nc_version() < nisa.nc_version.gen3:
-                _transpose_on_vector_engine(result, patch, tile)
-            else:
-                _transpose_on_tensor_engine(result, patch, tile, scratch)
+    blocks, squares = min(together, MOVING_COLUMNS // side), 1
+    if not src.on_chip:  # DMA is quicker with long runs.
+        room = 4 * memory.tile_elements(3, TILE_ELEMENTS) // blocks
+        squares = max(1, min(room, SATURATING_BYTES) // (side * src.dtype.itemsize))
+    for wide in tiles_of(src.frame, squares * side, blocks):
+        with memory.streaming(dst, src), Scratch(memory) as scratch:
+            patch = read(src, wide, scratch)
+            for left in range(0, wide.width, side):
+                tile = wide._replace(left=wide.left + left, width=min(side, wide.width - left))
+                top, rows = tile.block * height, tile.blocks * tile.height
+                turned = Tile(tile.left // side, 1, tile.width, top, rows)
+                with writing(dst, turned, memory) as result:
+                    _transpose_tile(result, patch.columns(left, tile.width), tile, memory)
+
+
+def _transpose_tile(dst: Patch, src: Patch, tile: Tile, memory: Memory) -> None:
+    is_small = max(tile.height, tile.width) <= _VECTOR_TRANSPOSE and tile.blocks == 1
+    # On trn1 the tensor engine's transpose spreads NaN and infinity.
+    if is_small or nisa.get_nc_version() < nisa.nc_version.gen3:
+        _transpose_on_vector_engine(dst, src, tile)
+    else:
+        with Scratch(memory) as scratch:
+            _transpose_on_tensor_engine(dst, src, tile, scratch)
 
 
 def _transpose_on_vector_engine(dst: Patch, src: Patch, tile: Tile) -> None:

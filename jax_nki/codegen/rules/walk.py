@@ -27,16 +27,16 @@ _LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(jax.__file__),
 _LIBRARIES += (functools.__file__, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
 
 _REMEDIES = {
-    "psum pmax pmin psum_invariant all_gather reduce_scatter ppermute all_to_all": (
-        "use jax_nki's ring operations, such as jax_nki.ring_all_reduce"
+    "psum pmax pmin psum_invariant all_gather reduce_scatter": (
+        "leave out axis_index_groups, and give each group a mesh axis of its own"
     ),
+    "ppermute all_to_all": "use jax_nki's ring operations, such as jax_nki.ring_permute",
     "random_bits random_split random_fold_in random_seed random_wrap threefry2x32": (
         "draw the random numbers beforehand, and index them"
     ),
     "debug_callback debug_print pure_callback io_callback": (
         "the chip cannot call the host, so return the values instead"
     ),
-    "while cond": "use jax_nki.while_loop or jax_nki.cond, or wrap the function in jax_nki.on_chip",
 }
 _GENERAL_REMEDY = (
     "compute it outside the loop or branch, write it with the operations in "
@@ -198,4 +198,7 @@ def translate(jaxpr: ClosedJaxpr, expand: Expand) -> Graph:
             inputs.append(arrays.stored(aval.shape, node))
         results = Translator(expand).inline(jaxpr, inputs)
         built.outputs = [matrices.flat(arrays.in_order(result)) for result in results]
+    first_line = next((node.location for node in built.top.nodes if node.location), None)
+    for node in built.top.nodes:  # Loading an input is part of the user's loop.
+        node.location = node.location or first_line
     return built

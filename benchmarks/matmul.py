@@ -76,5 +76,5 @@ def comparisons() -> Iterator[Comparison]:
         tuple(random.standard_normal((2, 4096, 4096), np.float32)),
         3,
         1e-3,
-        times_compiling=True,
+        compiling=1,
     )

@@ -1,6 +1,7 @@
 """Times functions side by side."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ class Comparison(NamedTuple):
 
     Attributes:
       pallas: The same tiling, on Pallas's interpreter.
-      times_compiling: Whether to time how long `ours` takes to trace and compile, and not to run.
+      compiling: For how many of `ours` and `plain` to time tracing and compiling, not running.
     """
 
     name: str
@@ -29,7 +30,7 @@ class Comparison(NamedTuple):
     goal: float
     tolerance: float = 0
     pallas: Callable[..., Any] | None = None
-    times_compiling: bool = False
+    compiling: int = 0
 
 
 def measure(comparison: Comparison) -> list[float]:
@@ -46,12 +47,13 @@ def measure(comparison: Comparison) -> list[float]:
         pair = np.asarray(found, np.float64), np.asarray(expected, np.float64)
         np.testing.assert_allclose(*pair, rtol=0, atol=comparison.tolerance, equal_nan=False)
 
-    def compile_anew(*arguments: Any) -> None:
-        jax.jit(lambda *arguments: comparison.ours(*arguments)).lower(*arguments).compile()
+    def compile_anew(function: Callable[..., Any], *arguments: Any) -> None:
+        jax.jit(lambda *arguments: function(*arguments)).lower(*arguments).compile()
 
     for function in functions[::2]:
         jax.tree.map(check, function(*arguments), functions[1](*arguments))
-    timed = [compile_anew, *functions[1:]] if comparison.times_compiling else functions
+    timed = [functools.partial(compile_anew, each) for each in given[: comparison.compiling]]
+    timed += functions[comparison.compiling :]
     samples: list[list[float]] = [[] for _ in timed]
     for _ in range(_ROUNDS):
         for function, seconds in zip(timed, samples, strict=True):

@@ -236,11 +236,35 @@ bool TryTranspose(const Region& dst, const Region& src) {
   return true;
 }
 
+// Copies between row-major matrices of one dtype, as most DMAs do. False for anything else.
+bool TryCopyRows(const Region& dst, const Region& src) {
+  if (dst.starts || src.starts || dst.dtype != src.dtype) return false;
+  const int64_t columns = std::min(dst.pattern.inner().count, src.pattern.inner().count);
+  const auto out_pitch = Pitch(dst.pattern, columns), in_pitch = Pitch(src.pattern, columns);
+  if (!out_pitch || !in_pitch) return false;
+  RequireWritable(dst);
+  // The CPU's own prefetcher starts afresh on each row, and a short one ends before it helps.
+  constexpr int64_t kRowsAhead = 2, kLine = 64, kMostAhead = 2048;
+  const int64_t itemsize = dst.dtype->itemsize, nbytes = columns * itemsize;
+  const int64_t rows = dst.size() / columns, ahead = std::min(nbytes, kMostAhead);
+  const auto out = [&](int64_t row) { return dst.base + row * *out_pitch * itemsize; };
+  const auto in = [&](int64_t row) { return src.base + row * *in_pitch * itemsize; };
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t at = 0; row + kRowsAhead < rows && at < ahead; at += kLine) {
+      if (*in_pitch != columns) __builtin_prefetch(in(row + kRowsAhead) + at);
+      if (*out_pitch != columns) __builtin_prefetch(out(row + kRowsAhead) + at, 1);
+    }
+    std::memmove(out(row), in(row), nbytes);
+  }
+  return true;
+}
+
 }  // namespace
 
 int64_t Copy(const Region& dst, const Region& src) {
   Require(dst.size() == src.size(), "it copies ", src.size(), " elements to ", dst.size());
-  return TryTranspose(dst, src) ? 0 : CopyRange(dst, 0, src, 0, dst.size(), false);
+  if (dst.size() == 0 || TryTranspose(dst, src) || TryCopyRows(dst, src)) return 0;
+  return CopyRange(dst, 0, src, 0, dst.size(), false);
 }
 
 void Fill(const Region& dst, uint64_t bits) {

@@ -37,6 +37,12 @@ struct Region {
 
   int64_t size() const { return repeats * pattern.size(); }
 
+  // The elements themselves if they are adjacent float32, and otherwise null.
+  float* floats() const {
+    const bool is_plain = dtype == &kFloat32 && pattern.is_dense() && !starts;
+    return is_plain ? reinterpret_cast<float*>(base) : nullptr;
+  }
+
   // The same elements as integers, zero-extended when read.
   Region Bits() const {
     Region bits = *this;

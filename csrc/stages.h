@@ -71,6 +71,8 @@ class Chain {
     return in;
   }
 
+  bool is_one_pass() const { return stages_.size() == 1 || IsAffine(); }
+
  private:
   // The commonest pair by far, and so worth a loop of its own.
   bool IsAffine() const {

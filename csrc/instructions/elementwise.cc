@@ -43,10 +43,17 @@ Step TensorScalar(const Arguments& args, Find find) {
   constexpr bool kIsBitwise = std::is_integral_v<T>;
   void (*after_each)(T*, int64_t) = nullptr;
   if constexpr (kIsBitwise) after_each = data.dtype->itemsize <= 4 ? KeepLowWord : nullptr;
-  return [=](Core& core) {
+  return [=, rows = dst.rows()](Core& core) {
     const Region to = core.Resolve(dst), source = core.Source(data, to);
-    const Region from = kIsBitwise ? source.Bits() : source;
     const Chain<T> chain(stages, core);
+    if constexpr (!kIsBitwise) {
+      // Blocks keep values in cache between passes, which one pass in place has no need of.
+      if (to.writable && to.floats() && source.floats() && chain.is_one_pass()) {
+        chain.Apply({0, rows, to.size() / rows, 0, to.size()}, source.floats(), to.floats());
+        return;
+      }
+    }
+    const Region from = kIsBitwise ? source.Bits() : source;
     Blocks blocks(dst, core.scratch);
     T* buffer = blocks.Buffer<T>();
     blocks.ForEach([&](const Block& block) {

@@ -88,11 +88,12 @@ def steps(block: Block) -> Iterator[tuple[int, int, set[int]]]:
 
 def peak(program: Program, space: MemoryRegion) -> Peak:
     """The fullest that an on-chip memory gets, on the core where it is fuller."""
-    return max((_peak(block, space) for block in program.cores), key=lambda each: each.nbytes)
+    cores = zip(program.cores, program.lifetimes, strict=True)
+    return max((_peak(*core, space) for core in cores), key=lambda each: each.nbytes)
 
 
-def _peak(block: Block, space: MemoryRegion) -> Peak:
-    lives = [life for life in lifetimes(block).values() if life.tensor.space is space]
+def _peak(block: Block, by_id: dict[int, Lifetime], space: MemoryRegion) -> Peak:
+    lives = [life for life in by_id.values() if life.tensor.space is space]
     if not lives:
         return Peak(0)
     statements = list(walk(block))

@@ -17,6 +17,7 @@ from jax_nki.ir.kinds import Access
 from jax_nki.ir.values import Groups, Register, Tensor, View
 
 if TYPE_CHECKING:
+    from jax_nki.ir.liveness import Lifetime
     from jax_nki.ir.spec import Spec
 
 
@@ -145,6 +146,13 @@ class Program:
     @functools.cached_property
     def _instructions(self) -> list[Instruction]:
         return [each for each in self.statements() if isinstance(each, Instruction)]
+
+    @functools.cached_property
+    def lifetimes(self) -> list[dict[int, Lifetime]]:
+        """For each core, the lifetime of each tensor that it uses, by its id."""
+        from jax_nki.ir import liveness  # It is built on this module.
+
+        return [liveness.lifetimes(block) for block in self.cores]
 
     @functools.cached_property
     def written_inputs(self) -> tuple[int, ...]:

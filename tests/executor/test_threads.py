@@ -140,6 +140,18 @@ def test_an_output_is_nan_wherever_it_is_not_written(last):
     np.testing.assert_array_equal(jax_nki.kernel(kernel)(np.ones((8, 4), np.float32)), expected)
 
 
+def test_memory_that_is_read_before_it_is_all_written_is_nan():
+    def kernel(x):
+        halves = nl.ndarray((2, 4), x.dtype, nl.private_hbm)
+        nl.store(halves[:1], nl.load(x))
+        early = nl.load(halves)
+        nl.store(halves[1:], nl.load(x))
+        return returned(early)
+
+    found = jax_nki.kernel(kernel)(np.ones((1, 4), np.float32))
+    np.testing.assert_array_equal(found, [[1] * 4, [np.nan] * 4])
+
+
 def picked(x, indices):
     out = nl.ndarray((indices.shape[1], *x.shape[1:]), x.dtype, nl.shared_hbm)
     for i in range(indices.shape[1]):

@@ -328,12 +328,13 @@ def test_an_all_reduce_gives_every_rank_the_same_bits(mode):
 
 
 @in_every_mode
-def test_a_nan_on_any_rank_reaches_a_scattered_minimum_or_maximum(mode):
+def test_a_nan_on_any_rank_reaches_a_minimum_or_maximum(mode):
     x = np.where(np.eye(3, 6), np.nan, np.arange(3)[:, None]).astype(np.float32)
 
     def extrema(x):
-        return [ring_reduce_scatter(x, "x", op=op, tiled=True) for op in ("min", "max")]
+        scattered = [ring_reduce_scatter(x, "x", op=op, tiled=True) for op in ("min", "max")]
+        return scattered + [ring_all_reduce(x, "x", op=op) for op in ("min", "max")]
 
     with running_as(mode):
         found = [np.ravel(each) for each in per_rank(extrema, mesh_of(x=3))(x)]
-    assert_same(found, [x.min(0), x.max(0)])
+    assert_same(found, [x.min(0), x.max(0), np.tile(x.min(0), 3), np.tile(x.max(0), 3)])

@@ -97,12 +97,10 @@ def live_programs() -> Iterator[Program]:
 
 @collector_paused()
 def _encode(program: Program, probes: Probes) -> Encoding:
-    lifetimes = [liveness.lifetimes(block) for block in program.cores]
     inferring = inferring_tiles(program)
     is_serial = probes.checks.races  # The detector follows one order of events.
     found = [strands.Strands() if is_serial else strands.find(b, inferring) for b in program.cores]
-    for each, lives in zip(found, lifetimes, strict=True):
-        each.hold_shared(lives.values())
+    lifetimes = list(map(strands.Strands.holding_shared, found, program.lifetimes))
     storage = plan(program, lifetimes, inferring, {key for each in found for key in each.private})
 
     unfilled = footprints.wholly_written(program)

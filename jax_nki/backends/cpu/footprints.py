@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import Instruction, Program
+from jax_nki.ir.program import Allocate, Instruction, Program, Statement, walk
 from jax_nki.ir.values import Shape, View, row_major_strides
 
 _MOST_CELLS = 1 << 22
@@ -68,16 +68,26 @@ def _reach_modulo(shape: Shape, strides: Shape, itemsize: int, pitch: int) -> tu
 
 
 def wholly_written(program: Program) -> set[int]:
-    """The ids of HBM tensors that nothing reads, and of which every run writes every byte."""
+    """The ids of HBM tensors of which every run writes every byte, before anything reads one."""
     writes: dict[int, list[View]] = collections.defaultdict(list)
-    accesses = (access for each in program.instructions() for access in each.accesses)
-    read = {view.tensor.id for view, how in accesses if how is not Access.WRITE}
+    # Two cores may run in any order.
+    read = set(_read_by(program.instructions() if len(program.cores) > 1 else ()))
     for block in program.cores:
         for call in block:
-            for view, _ in call.accesses if type(call) is Instruction else ():
-                if view.tensor.id not in read and view.index is None and not view.tensor.on_chip:
-                    writes[view.tensor.id].append(view)
+            if type(call) is Instruction:
+                read.update(_read_by([call]))
+                for view, _ in call.accesses:
+                    if not (view.tensor.on_chip or view.tensor.id in read or view.index):
+                        writes[view.tensor.id].append(view)
+            elif type(call) is not Allocate:
+                read.update(_read_by(walk([call])))
     return {key for key, views in writes.items() if _cover(views)}
+
+
+def _read_by(statements: Iterable[Statement]) -> Iterator[int]:
+    for call in statements:
+        if type(call) is Instruction:
+            yield from (view.tensor.id for view, how in call.accesses if how is not Access.WRITE)
 
 
 def _cover(views: Sequence[View]) -> bool:

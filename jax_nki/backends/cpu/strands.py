@@ -43,8 +43,8 @@ class Strands:
     forks: list[Fork] = dataclasses.field(default_factory=list)
     private: frozenset[int] = frozenset()
 
-    def hold_shared(self, lifetimes: Iterable[Lifetime]) -> None:
-        """Makes each shared tensor that a fork touches live throughout it."""
+    def holding_shared(self, lifetimes: dict[int, Lifetime]) -> dict[int, Lifetime]:
+        """The lifetimes, with each shared tensor that a fork touches live throughout it."""
         starts = [fork.starts[0] for fork in self.forks]
 
         def around(position: int) -> Span:
@@ -52,9 +52,11 @@ class Strands:
             is_inside = i >= 0 and position <= self.forks[i].last
             return (starts[i], self.forks[i].last) if is_inside else (position, position)
 
-        for life in lifetimes:
-            if life.tensor.id not in self.private:
-                life.first, life.last = around(life.first)[0], around(life.last)[1]
+        return lifetimes | {
+            key: dataclasses.replace(life, first=around(life.first)[0], last=around(life.last)[1])
+            for key, life in lifetimes.items()
+            if self.forks and key not in self.private
+        }
 
 
 def has_independent_lanes(program: Program) -> bool:

@@ -67,7 +67,7 @@ def _sbuf_of_kernels(schedule: Schedule) -> int:
         if not call.scope.depth:
             outside = max(outside, liveness.peak(program, SBUF).nbytes)
             continue
-        tensors = (life.tensor for life in liveness.lifetimes(program.cores[0]).values())
+        tensors = (life.tensor for life in program.lifetimes[0].values())
         in_loops += sum(tensor.partition_bytes for tensor in tensors if tensor.space is SBUF)
     return max(outside, in_loops)
 

@@ -1,5 +1,7 @@
 """Every test runs on 8 CPU devices, with JAX's strictest promotion rules."""
 
+import contextlib
+
 import jax
 import pytest
 
@@ -19,3 +21,13 @@ def pytest_report_header():
 def no_neuron_variables(monkeypatch):
     monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)
     monkeypatch.delenv("NEURON_LOGICAL_NC_CONFIG", raising=False)
+
+
+@pytest.fixture(params=["reference", "lnc1", "lnc2"])
+def form(request):
+    """Runs a test on the reference, and on the simulated kernels with one core and with two."""
+    with contextlib.ExitStack() as stack:
+        if request.param != "reference":
+            stack.enter_context(jax_nki.target("trn2", lnc=int(request.param[-1])))
+            stack.enter_context(jax_nki.simulate())
+        yield request.param

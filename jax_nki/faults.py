@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import contextlib
 import sys
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -42,6 +44,20 @@ def check_faults() -> None:
         faults.append(_recorded.popleft())
     if faults:
         raise KernelFault("\n".join(dict.fromkeys(faults)))
+
+
+@contextlib.contextmanager
+def raising_faults() -> Iterator[None]:
+    """Ends with `check_faults`. A block that raises takes its faults along, as a note."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            check_faults()
+        except KernelFault as fault:
+            error.add_note(f"A kernel had faulted: {fault}")
+        raise
+    check_faults()
 
 
 def wait_for_devices() -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import jax
 
 from jax_nki.backends.neuron import sdk
-from jax_nki.faults import check_faults
+from jax_nki.faults import raising_faults
 from jax_nki.ir.chips import CHIPS, Target
 
 
@@ -125,9 +125,8 @@ def simulate(
         check_races=check_races,
         max_trips=_as_trip_limit(max_trips),
     )
-    with _settings(mode):
+    with raising_faults(), _settings(mode):
         yield
-    check_faults()
 
 
 def _as_trip_limit(max_trips: object) -> int | None:
@@ -145,7 +144,7 @@ def target(
     chip: Literal["trn1", "trn2", "trn3"] | None = None,
     *,
     lnc: int | None = None,
-    collectives: Literal["nki", "xla"] = "nki",
+    collectives: Literal["nki", "xla"] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Sets the chip that kernels are checked and compiled for, as a context manager.
 
@@ -155,20 +154,22 @@ def target(
     Args:
       chip: The Trainium generation.
       lnc: How many NeuronCores make one device, 1 or 2. A kernel's own `lnc=` wins.
-      collectives: `"xla"` lowers the ring ops to XLA's collectives on Neuron.
+      collectives: `"xla"` lowers the ring ops to XLA's collectives on Neuron. Unless an
+        enclosing `target` says so, it is `"nki"`.
     """
     if chip not in (None, *CHIPS):
         raise ValueError(f"chip is {chip!r}; pass one of {', '.join(map(repr, CHIPS))}")
-    if collectives not in ("nki", "xla"):
+    if collectives not in (None, "nki", "xla"):
         raise ValueError(f"collectives is {collectives!r}; pass 'nki' or 'xla'")
     check_lnc(lnc, chip)
     return _targeting(chip, lnc, collectives)
 
 
 @contextlib.contextmanager
-def _targeting(chip: str | None, lnc: int | None, collectives: str) -> Iterator[None]:
+def _targeting(chip: str | None, lnc: int | None, collectives: str | None) -> Iterator[None]:
     outer: Mode = _settings.value
     lnc = lnc or (1 if chip == "trn1" else outer.lnc)
+    collectives = collectives or outer.collectives
     mode = dataclasses.replace(outer, chip=chip or outer.chip, lnc=lnc, collectives=collectives)
     with _settings(mode):
         yield

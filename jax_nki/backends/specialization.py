@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -34,6 +35,7 @@ class Specialization:
         is not plain NKI or because AWS's cache, which ignores globals, could be stale.
       leaves_rows_undefined: Whether its outputs are by design partly unwritten, which exempts it
         from `simulate`'s `check_uninitialized`.
+      running: Makes the context in which the function or its reference runs.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Specialization:
     out_shape: Any = None
     is_generated: bool = False
     leaves_rows_undefined: bool = False
+    running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __repr__(self) -> str:
         return self.name
@@ -71,7 +74,8 @@ class Specialization:
 
     @functools.cached_property
     def program(self) -> Program:
-        program = record(self.name, self.inline, self.input_types, self.target, self.check)
+        with self.running():
+            program = record(self.name, self.inline, self.input_types, self.target, self.check)
         if self.has_out_shape:
             returned = [(view.shape, as_dtype(view.dtype.storage)) for view in program.outputs]
             self.check_results("the kernel", returned)

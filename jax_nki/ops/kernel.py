@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jax_nki.backends import cpu, neuron
@@ -65,11 +66,18 @@ def _batch(
     return results, [0 if any(mapped) else None] * len(results)
 
 
+def _strongly_typed(x: Any) -> jax.Array:
+    """A kernel knows no weak types, so its reference must not promote by them."""
+    return jax.lax.convert_element_type(x, x.dtype)
+
+
 def _reference(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> list[Any]:
     def one_lane(*tensors: Any) -> list[Any]:
         assert kernel.reference is not None
-        args, kwargs = kernel.arguments(tensors)
-        results = [jnp.asarray(x) for x in jax.tree.leaves(kernel.reference(*args, **kwargs))]
+        args, kwargs = kernel.arguments([_strongly_typed(x) for x in tensors])
+        with kernel.running():
+            returned = kernel.reference(*args, **kwargs)
+        results = [_strongly_typed(jnp.asarray(x)) for x in jax.tree.leaves(returned)]
         kernel.check_results("reference", [(x.shape, x.dtype) for x in results])
         return results
 
@@ -77,6 +85,18 @@ def _reference(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -
     for dim in reversed(range(len(lanes.shape))):
         function = jax.vmap(function, tuple(0 if has[dim] else None for has in lanes.mapped))
     return function(*operands)
+
+
+def _lowered_reference(*operands: Any, kernel: Specialization, **params: Any) -> Any:
+    traced = jax.make_jaxpr(functools.partial(_reference, kernel=kernel, **params))(*operands)
+    for value in traced.consts:
+        if isinstance(value, jax.core.Tracer):
+            raise KernelError(
+                f"its reference closes over a traced {jax.typeof(value).str_short()}; pass that "
+                "to the kernel as an argument, or compute it inside the reference",
+                kernel.name,
+            )
+    return jaxpr_as_fun(traced)(*operands)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -145,7 +165,8 @@ def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -
     copies = list(operands)
     if not kernel.has_out_shape:
         copies, lanes = _with_own_copies(kernel, operands, lanes)
-    return neuron.run(kernel, copies, lanes=lanes)
+    with kernel.running():
+        return neuron.run(kernel, copies, lanes=lanes)
 
 
 def _no_lanes(avals: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
@@ -175,7 +196,7 @@ def _choose(
     if lanes.total == 0:
         return functools.partial(_no_lanes, ctx.avals_out)
     if kernel.reference is not None and not runs_kernel(platform, mode):
-        return _reference
+        return _lowered_reference
     if platform == "cpu":
         if kernel.has_out_shape:
             _check_declared_axes(kernel, ctx.avals_out)

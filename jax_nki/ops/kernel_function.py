@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
@@ -130,6 +130,38 @@ def _holds_no_array(value: object) -> bool:
     return all(map(_holds_no_array, children))
 
 
+class _InOrder:
+    """A dict, as a pytree that keeps its order: JAX would sort its keys."""
+
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        self.entries = entries
+
+    def flatten(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children = [(jax.tree_util.DictKey(key), value) for key, value in self.entries.items()]
+        return children, tuple(self.entries)
+
+    @staticmethod
+    def unflatten(keys: tuple[Any, ...], values: Iterable[Any]) -> Any:
+        return dict(zip(keys, values, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(_InOrder, _InOrder.flatten, _InOrder.unflatten)
+
+
+def _in_order(value: Any) -> Any:
+    """`value`, with `_InOrder` for each dict that holds an array."""
+    if _is_array(value) or _holds_no_array(value):
+        return value
+    if type(value) is dict:
+        return _InOrder({key: _in_order(each) for key, each in value.items()})
+    return jax.tree.map(_in_order, value, is_leaf=lambda each: each is not value)
+
+
+class _Recording(NamedTuple):
+    specialization: Specialization
+    bindings: Bindings
+
+
 @dataclasses.dataclass
 class _Recordings:
     """One kernel's specializations, the most recently used last."""
@@ -142,18 +174,20 @@ class _Recordings:
     def __post_init__(self) -> None:
         named = getattr(self.function, "func", self.function)  # A partial has no name.
         self.name: str = getattr(named, "__name__", type(named).__name__)
-        self._cache: collections.OrderedDict[Hashable, Specialization] = collections.OrderedDict()
-        self._bindings: Bindings | None = None
+        self._cache: collections.OrderedDict[Hashable, _Recording] = collections.OrderedDict()
         self._was_redefined = False
         self._lock = threading.RLock()
 
     def find(self, arguments: Any, target: Any) -> tuple[Specialization, list[Any]]:
         """The specialization for a call's `(args, kwargs)`, and the arrays among them."""
-        args, kwargs = arguments
+        given, named = arguments
+        args = tuple(map(_in_order, given))
+        kwargs = _InOrder({name: _in_order(value) for name, value in named.items()})
+        whole = args, kwargs
         placed, tree = jax.tree.flatten_with_path(
-            arguments,
+            whole,
             is_leaf=lambda x: (
-                x is not arguments and x is not args and x is not kwargs and _holds_no_array(x)
+                x is not whole and x is not args and x is not kwargs and _holds_no_array(x)
             ),
         )
         arrays = [leaf for _, leaf in placed if _is_array(leaf)]
@@ -161,33 +195,34 @@ class _Recordings:
         leaves = [TensorSlot if _is_array(leaf) else leaf for _, leaf in placed]
         key = (tree, by_value(leaves), types, target, World.current())
         with self._lock:
-            if self._bindings is not None and not self._bindings.unchanged():
-                self._cache.clear()
+            if key in self._cache and self._cache[key].bindings.changed():
+                del self._cache[key]
                 self._was_redefined = True
             if key not in self._cache:
                 self._cache[key] = self._specialize(tree, leaves, types, target)
                 if len(self._cache) > _RECORDINGS_KEPT:
                     self._cache.popitem(last=False)
             self._cache.move_to_end(key)
-            return self._cache[key], arrays
+            return self._cache[key].specialization, arrays
 
-    def _specialize(self, tree: Any, leaves: list[Any], types: Any, target: Any) -> Specialization:
+    def _specialize(self, tree: Any, leaves: list[Any], types: Any, target: Any) -> _Recording:
+        leaves = [copied(leaf) for leaf in leaves]
+        bindings = Bindings(self.function, self.reference, *leaves)
         specialization = Specialization(
             self.name,
             self.function,
             tree,
-            [copied(leaf) for leaf in leaves],
+            leaves,
             types,
             target,
             self.check,
             self.reference,
             self.out_shape,
             is_generated=self._was_redefined or not inspect.isfunction(self.function),
+            running=bindings.ignoring_changes,
         )
         _ = specialization.output_types  # Records it, so that a failure is not cached.
-        # Taken afterwards, so that what the kernel itself rebinds does not count as a change.
-        self._bindings = Bindings(self.function)
-        return specialization
+        return _Recording(specialization, bindings)
 
     def _type_of(self, array: Any, path: tuple[Any, ...]) -> TensorType:
         aval = jax.typeof(array)
@@ -197,6 +232,8 @@ class _Recordings:
                     "a tensor needs a dimension; to make it static pass a Python number (under "
                     "jit, with static_argnums), or to read it on the chip reshape it to (1, 1)"
                 )
+            if any(map(jax.export.is_symbolic_dim, aval.shape)):
+                raise KernelError("a kernel is recorded for known sizes; export it for each one")
             if not aval.size:
                 raise KernelError("a tensor cannot be empty; skip the call, or pad the array")
             return aval.shape, as_dtype(aval.dtype)

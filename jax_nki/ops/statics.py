@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
+import dis
 import enum
 import functools
+import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,8 +18,12 @@ import numpy as np
 
 from jax_nki.backends.neuron.redirection import names_in
 
-_ABSENT = object()
-_LIBRARIES = sys.stdlib_module_names | {"jax", "nki", "numpy", "jax_nki"}
+Reader = Callable[[], tuple[Any, ...]]
+
+_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "jax_nki", "ml_dtypes", "nki", "numpy"}
+_ATOMS = frozenset((types.NoneType, bool, int, float, str, bytes))
+_RECORDS = (types.SimpleNamespace, argparse.Namespace)
+_MOST_ITEMS = 4096  # A longer container is data, which would be slow to compare at each call.
 
 
 class _Identity:
@@ -49,11 +57,11 @@ def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
         return "cycle", enclosing.index(id(value))
     key = functools.partial(by_value, enclosing=(*enclosing, id(value)))
     if isinstance(value, tuple | list):
-        return kind, tuple(map(key, value))
+        return kind, tuple(map(key, value)), key(getattr(value, "__dict__", None))
     if isinstance(value, set | frozenset):
         return kind, frozenset(map(key, value))
     if isinstance(value, Mapping):
-        return kind, tuple(map(key, value.items()))
+        return kind, tuple(map(key, value.items())), key(getattr(value, "__dict__", None))
     if isinstance(value, type | types.FunctionType | types.ModuleType) or kind is object:
         return _Identity(value)
     try:  # Whatever can be pickled says there what its state is.
@@ -64,62 +72,152 @@ def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
 
 
 class Bindings:
-    """The globals and closure variables that a function reaches, as they were when this was made.
+    """All that some functions and values reach, as it was when this was made.
 
-    A notebook cell that redefines a helper or a constant changes the kernel that uses it.
+    A notebook cell that changes a helper, a constant or a setting changes the kernel that uses it.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._held: list[tuple[Callable[[], Any], Any]] = []
-        self._seen: set[Hashable] = set()
-        self._visit(function, ())
+    def __init__(self, *roots: Any) -> None:
+        self._held: dict[Hashable, tuple[Reader, tuple[Any, ...]]] = {}
+        self._pending = list(roots)
+        self._names: set[str] = set()  # All that the code reached so far mentions.
+        self._attributes: list[Mapping[str, Any]] = []  # Only those that are mentioned count.
+        seen: dict[int, Any] = {}
+        while self._pending:
+            while self._pending:
+                value = self._pending.pop()
+                if type(value) not in _ATOMS and id(value) not in seen:
+                    seen[id(value)] = value
+                    self._visit(value)
+            for namespace in self._attributes:
+                self._hold_names(namespace, self._names.intersection(namespace))
 
-    def unchanged(self) -> bool:
-        return all(read() is value for read, value in self._held)
+    def changed(self) -> set[Hashable]:
+        return {key for key, (read, held) in self._held.items() if not _are_same(read(), held)}
 
-    def _hold(self, read: Callable[[], Any], names: tuple[str, ...] = ()) -> None:
-        value = read()
-        self._held.append((read, value))
-        self._visit(value, names)
+    @contextlib.contextmanager
+    def ignoring_changes(self) -> Iterator[None]:
+        """Stops watching what the block changes: a kernel's own log or counter is no setting."""
+        earlier = self.changed()
+        try:
+            yield
+        finally:
+            own = self.changed() - earlier
+            self._held = {key: each for key, each in self._held.items() if key not in own}
 
-    def _hold_names(self, namespace: Mapping[str, Any], names: tuple[str, ...]) -> None:
+    def _hold(self, owner: object, part: Hashable, read: Reader) -> None:
+        if (id(owner), part) not in self._held:
+            self._held[id(owner), part] = read, (values := read())
+            self._pending += values
+
+    def _hold_names(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         for name in names:
-            if name in namespace and (id(namespace), name) not in self._seen:
-                self._seen.add((id(namespace), name))
-                self._hold(functools.partial(namespace.get, name, _ABSENT), names)
+            self._hold(namespace, name, functools.partial(_entry, namespace, name))
 
-    def _visit(self, value: Any, names: tuple[str, ...]) -> None:
-        """`names` are the attributes and globals that the code which reached `value` mentions."""
-        if isinstance(value, types.ModuleType):
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, types.ModuleType):
             if not _is_library(value.__name__):
-                self._hold_names(vars(value), names)
-            return
-        if not callable(value) or id(value) in self._seen:
-            return
-        self._seen.add(id(value))
-        if isinstance(value, type):
+                self._attributes.append(vars(value))
+        elif issubclass(kind, type):
             if not _is_library(value.__module__):
-                self._hold_names(vars(value), tuple(vars(value)))
+                self._visit_class(value)
+        elif kind is types.FunctionType:
+            self._visit_function(value)
+        elif kind is types.MethodType:
+            self._pending += value.__func__, value.__self__
+        elif issubclass(kind, functools.partial):
+            self._pending += value.func, value.args, value.keywords
+        elif issubclass(kind, staticmethod | classmethod):
+            self._pending.append(value.__func__)
+        elif issubclass(kind, property):
+            self._pending.append(value.fget)
+        else:
+            self._visit_contents(value)
+            self._visit_object(value)
+
+    def _visit_class(self, value: type) -> None:
+        members = vars(value)
+        own = [n for n in members if not n.startswith("__") or callable(members[n])]
+        self._hold_names(members, own)
+        self._pending += value.__bases__
+
+    def _visit_function(self, value: types.FunctionType) -> None:
+        self._attributes.append(vars(value))
+        self._pending.append(vars(value).get("__wrapped__"))
+        if _is_library(value.__globals__.get("__name__")):
             return
-        if isinstance(value, types.FunctionType) and not _is_library(
-            value.__globals__.get("__name__")
-        ):
-            names = tuple(names_in(value.__code__))
-            self._hold(lambda: value.__code__)
-            self._hold(lambda: value.__defaults__)
-            self._hold_names(value.__globals__, names)
-            for cell in value.__closure__ or ():
-                self._hold(functools.partial(_contents, cell), names)
-        for wrapper_attribute in ("__wrapped__", "__func__", "func"):
-            self._visit(getattr(value, wrapper_attribute, None), ())
+        self._names.update(names_in(value.__code__))
+        self._hold(value, None, lambda: (value.__code__, value.__defaults__, value.__kwdefaults__))
+        self._hold_names(value.__globals__, _globals_in(value.__code__))
+        for cell in value.__closure__ or ():
+            self._hold(cell, None, functools.partial(_contents, cell))
+
+    def _visit_contents(self, value: Any) -> None:
+        kind = type(value)
+        if kind is np.ndarray and value.size <= _MOST_ITEMS:
+            self._hold(value, None, lambda: (value.tobytes(),))
+        elif issubclass(kind, tuple | frozenset) and len(value) <= _MOST_ITEMS:
+            self._pending += value
+        elif issubclass(kind, list | set) and len(value) <= _MOST_ITEMS:
+            self._hold(value, None, lambda: tuple(value))
+        elif issubclass(kind, dict) and len(value) <= _MOST_ITEMS:
+            self._hold(value, None, lambda: (*dict.keys(value), *dict.values(value)))
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        if kind not in _RECORDS and _is_library(kind.__module__):
+            if callable(value) or kind is functools.cached_property:
+                self._pending += (getattr(value, name, None) for name in ("__wrapped__", "func"))
+            return
+        self._pending.append(kind)
+        if kind.__dictoffset__:
+            namespace = object.__getattribute__(value, "__dict__")
+            self._attributes.append(namespace)
+            self._pending.append(namespace.get("__wrapped__"))
+            self._hold(value, "names", lambda: tuple(namespace))  # A new one hides the class's.
+        for base in kind.__mro__:
+            for slot in vars(base).values() if "__slots__" in vars(base) else ():
+                if type(slot) is types.MemberDescriptorType:
+                    self._hold(value, slot, functools.partial(_slot, slot, value))
 
 
-def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+def _is_library(module: object) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
-def _contents(cell: types.CellType) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    """Unlike `names_in`, it does not take `x.mean` for a use of a global called `mean`."""
+    loads = (op for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (_globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(op.argval for op in loads).union(*inner)
+
+
+def _are_same(now: tuple[Any, ...], then: tuple[Any, ...]) -> bool:
+    if len(now) != len(then):
+        return False
+    return all(map(operator.is_, now, then)) or all(map(_is_same, now, then))
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    are_atoms = type(now) in _ATOMS and type(then) in _ATOMS
+    return now is then or (are_atoms and by_value(now) == by_value(then))
+
+
+def _entry(namespace: Mapping[str, Any], name: str) -> tuple[Any, ...]:
+    return (namespace[name],) if name in namespace else ()
+
+
+def _contents(cell: types.CellType) -> tuple[Any, ...]:
     try:
-        return cell.cell_contents
+        return (cell.cell_contents,)
     except ValueError:
-        return _ABSENT
+        return ()
+
+
+def _slot(slot: types.MemberDescriptorType, owner: object) -> tuple[Any, ...]:
+    try:
+        return (slot.__get__(owner),)
+    except AttributeError:
+        return ()

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jax_nki.backends import cpu
-from jax_nki.faults import check_faults, wait_for_devices
+from jax_nki.faults import raising_faults, wait_for_devices
 from jax_nki.modes import current_mode
 from jax_nki.profiling.report import Report, report_of
 
@@ -39,12 +39,12 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
       RuntimeError: A kernel faulted.
     """
     wait_for_devices()
-    with cpu.recorded_runs() as runs, dataclasses.replace(current_mode(), simulate=True).restored():
+    simulated = dataclasses.replace(current_mode(), simulate=True)
+    with cpu.recorded_runs() as runs, simulated.restored(), raising_faults():
         result = fun(*args, **kwargs)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
             raise TypeError(
                 "profile runs its function, so it cannot be traced; call it outside jit"
             )
         jax.block_until_ready(result)
-        check_faults()
     return report_of(result, runs)

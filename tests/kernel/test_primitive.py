@@ -1,8 +1,10 @@
 """`jax_nki.kernel` under JAX's transformations."""
 
 import dataclasses
+import functools
 import itertools
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 from jax_nki import KernelError
+from jax_nki.modes import current_mode
 
 X, Y = np.random.default_rng(0).normal(size=(2, 3, 5)).astype(np.float32)
 
@@ -234,9 +237,101 @@ def test_redefinitions_in_a_notebook_are_never_stale():
     close(jax.jit(jax_nki.kernel(cells["f"]))(X), X)
 
 
+def notebook(*cells):
+    names = {"functools": functools, "nl": nl, "np": np, "types": types, "__name__": "__main__"}
+    names |= {"kernel": jax_nki.kernel, "times": lambda x, c: returned(nl.multiply(nl.load(x), c))}
+    for cell in ("C = 2.0\ndef get(): return C", *cells):
+        exec(cell, names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "setup, factor, static, change",
+    [
+        ("", "arg()", "get", "C = 3.0"),
+        ("", "arg[0]()", "[get]", "C = 3.0"),
+        ("class A:\n def get(self): return C", "arg.get()", "A()", "C = 3.0"),
+        ("class A: c = 2.0", "arg.c", "A()", "A.c = 3.0"),
+        ("class A(dict): pass\na = A(); a.c = 2.0", "arg.c", "a", "a.c = 3.0"),
+        ("table = {'f': get}", "table['f']()", "0", "C = 3.0"),
+        ("def f(g=get): return g()", "f()", "0", "C = 3.0"),
+        ("f = functools.partial(lambda g: g(), g=get)", "f()", "0", "C = 3.0"),
+        ("class A:\n c = property(lambda _: C)\nclass B(A): pass", "B().c", "0", "C = 3.0"),
+        ("class A: c = 2.0\na = A()", "a.c", "0", "a.c = 3.0"),
+        ("class A: __slots__ = ['c']\na = A(); a.c = 2.0", "a.c", "0", "a.c = 3.0"),
+        ("a = types.SimpleNamespace(c=2.0)\ndef f(b): return b.c", "f(a)", "0", "a.c = 3.0"),
+        ("a = {'c': [2.0]}", "a['c'][0]", "0", "a['c'][0] = 3.0"),
+        ("a = np.array([2.0])", "a[0]", "0", "a += 1"),
+    ],
+)
+def test_a_change_to_anything_that_a_kernel_reaches_is_seen(setup, factor, static, change):
+    names = notebook(setup, f"k = kernel(lambda x, arg: times(x, {factor}))")
+    close(names["k"](X, eval(static, names)), 2 * X)
+    exec(change, names)
+    close(names["k"](X, eval(static, names)), 3 * X)
+
+
+def test_a_change_to_the_reference_is_seen():
+    names = notebook("k = kernel(lambda x: times(x, 3.0), reference=lambda x: x * get())")
+    close(names["k"](X), 2 * X)
+    names["C"] = 3.0
+    close(names["k"](X), 3 * X)
+
+
+@pytest.mark.parametrize("options", ["", "reference=g", "out_shape=np.ones((3, 5), 'f4')"])
+def test_logs_and_unrelated_globals_record_nothing_again(options):
+    names = notebook(
+        "log, other = [], []",
+        "def f(x): log.append(x.shape); return times(x, C)",
+        "def g(x): other.append(x.shape); return x * C",
+        f"k = kernel(f, {options})",
+    )
+    names["k"](X)
+    exec("log.clear(); other.clear(); shape = 1; C = float('2')", names)
+    close(names["k"](X), 2 * X)
+    assert names["log"] == names["other"] == []
+
+
+def test_dicts_and_keywords_keep_their_order():
+    def difference(entries):
+        return returned(nl.subtract(*map(nl.load, entries.values())))
+
+    close(jax_nki.kernel(difference)({"b": X, "a": Y}), X - Y)
+    close(jax_nki.kernel(lambda each: difference(each[0]))([{"b": X, 0: Y}]), X - Y)
+    by_keyword = jax_nki.kernel(lambda **entries: difference(entries))
+    close((by_keyword(b=X, a=Y), by_keyword(a=Y, b=X)), (X - Y, Y - X))
+
+
+def test_a_reference_sees_no_weak_types():
+    product = jax_nki.kernel(
+        lambda x, y: returned(nl.multiply(nl.load(x), nl.load(y))), reference=jnp.multiply
+    )
+    weak, narrow = jnp.full(X.shape, 1.001), jnp.ones(X.shape, jnp.bfloat16)
+    with jax.numpy_dtype_promotion("standard"):
+        found, tangent = jax.jvp(lambda x: product(x, narrow), [weak], [weak])
+    close((found, tangent), (np.full_like(X, 1.001),) * 2)
+
+
+def test_an_inner_target_keeps_the_choice_of_collectives():
+    with jax_nki.target(collectives="xla"), jax_nki.target(lnc=2):
+        assert current_mode().collectives == "xla"
+        with jax_nki.target(collectives="nki"):
+            assert current_mode().collectives == "nki"
+
+
+def closing_over(y):
+    return jax_nki.kernel(lambda x: x, reference=lambda x: x * y)(X)
+
+
+def of_any_height():
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 5"), X.dtype)
+
+
 @pytest.mark.parametrize(
     "call, kind, words",
     [
+        (lambda: jax.jit(closing_over)(Y), KernelError, "reference closes over a traced"),
+        (lambda: jax.eval_shape(bare, of_any_height(), Y, count(1)), KernelError, "known sizes"),
         (lambda: jax.jit(bare)(X, Y, 3), KernelError, r"argument n .*static.*\(1, 1\)"),
         (lambda: bare(X[:0], Y, count(1)), KernelError, "argument x .*cannot be empty"),
         (lambda: bare(X, y=Y + 0j, n=count(1)), KernelError, "argument y .*no dtype complex64"),

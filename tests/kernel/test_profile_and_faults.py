@@ -77,6 +77,17 @@ def test_under_shard_map_a_fault_poisons_prints_and_is_raised_later(capfd):
     jax_nki.check_faults()
 
 
+@pytest.mark.parametrize("within", [jax_nki.profile, lambda f: jax_nki.simulate()(f)()])
+def test_a_block_that_raises_leaves_no_fault_for_the_next(within):
+    def job():
+        found = per_rank(grams, mesh_of(x=2))(np.stack([TILES] * 2), counts(11, 2))
+        assert not np.isnan(found).any()
+
+    with pytest.raises(AssertionError, match="had faulted: kernel 'grams'"):
+        within(job)
+    jax_nki.check_faults()
+
+
 def test_a_fault_ahead_of_a_ring_hangs_nobody():
     job = ring_job()
     with pytest.raises(RuntimeError, match="'ring_tile_sum'"), jax_nki.simulate():

@@ -34,6 +34,8 @@ def test_outside_shard_map():
         (lambda x: ring_permute(x, "y"), r"axis_name is 'y'.*axes here are \('x',\)"),
         (lambda x: ring_permute(x, ("x", "x")), "axis_name is .*each only once"),
         (lambda x: ring_permute(x, ()), "at least one axis"),
+        (lambda x: ring_all_gather(x, 0), "axis_name is 0; pass a name"),
+        (lambda x: ring_all_gather(x, [("x",)]), "axis_name is .*; pass a name"),
         (lambda x: ring_permute("a", "x"), "x holds 'a'; pass arrays"),
         (lambda x: ring_all_reduce(jax.random.key(0), "x"), "x has dtype key.*key_data"),
         (lambda x: ring_permute(x, "x", by_channel=True), "by_channel is set.*list or tuple"),

@@ -32,7 +32,8 @@ class Ring:
     @classmethod
     def named(cls, caller: str, axis_name: sharding.AxisName) -> Ring:
         axes = sharding.axis_names(axis_name)
-        if not all(isinstance(axis, Hashable) for axis in axes):
+        # `lax.axis_size` would take an int for a dimension, and a tuple for several names.
+        if any(isinstance(axis, int | tuple) or not isinstance(axis, Hashable) for axis in axes):
             raise TypeError(f"{caller}: axis_name is {axis_name!r}; pass a name or a tuple of them")
         if not axes or len(set(axes)) < len(axes):
             raise ValueError(

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ import jax
 from jax_nki.backends.neuron import sdk
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import as_dtype
-from jax_nki.ir.errors import KernelError
+from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import Program
 from jax_nki.lang.recorder import Check, TensorType, record
 
@@ -75,7 +76,9 @@ class Specialization:
     @functools.cached_property
     def program(self) -> Program:
         with self.running():
-            program = record(self.name, self.inline, self.input_types, self.target, self.check)
+            code = getattr(inspect.unwrap(self.function), "__code__", None)
+        line = Location(code.co_filename, code.co_firstlineno) if code else None
+        program = record(self.name, self.inline, self.input_types, self.target, self.check, line)
         if self.has_out_shape:
             returned = [(view.shape, as_dtype(view.dtype.storage)) for view in program.outputs]
             self.check_results("the kernel", returned)

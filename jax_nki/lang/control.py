@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,6 +86,12 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Any]:
         recorder.append(loop)
         with _inside(loop, loop.body, loop.index):
             yield wrap(loop.index, frozen=True)
+            caller = sys._getframe(1)
+            if not loop.body and dis.opname[caller.f_code.co_code[caller.f_lasti]] != "FOR_ITER":
+                raise KernelError(
+                    "dynamic_range has no values until the kernel runs, so they cannot be "
+                    "collected; use it directly in a for statement"
+                )
 
     return one_trip()
 

@@ -249,8 +249,12 @@ def record(
     input_types: Sequence[TensorType],
     target: Target,
     check: Check = "error",
+    defined_at: Location | None = None,
 ) -> Program:
-    """Records `body`, which takes a tensor for each input and returns a list of tensors."""
+    """Records `body`, which takes a tensor for each input and returns a list of tensors.
+
+    What is wrong with its inputs or results is reported at `defined_at`.
+    """
     # The language's objects are built on this module.
     from jax_nki.lang.results import as_output
     from jax_nki.lang.tensor import NkiTensor
@@ -265,7 +269,9 @@ def record(
             top = recorder.regions[0]
             results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
             if recorder.regions[-1] is top:
+                recorder.location = defined_at
                 outputs.append(tuple(as_output(result) for result in results))
+                recorder.location = None
             recorder.close(top)
             while recorder.unfinished:
                 message, locations = recorder.unfinished.popitem()
@@ -278,7 +284,7 @@ def record(
             )
     except KernelError as error:
         error.kernel = error.kernel or name
-        error.location = error.location or _raising_line(error)
+        error.location = error.location or _raising_line(error) or defined_at
         raise
     finally:
         _active.recorder = enclosing

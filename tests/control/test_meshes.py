@@ -9,6 +9,7 @@ from support import close, mesh_of, per_rank
 
 import jax_nki
 from jax_nki import cond, fori_loop, while_loop
+from jax_nki.kernels import ring_hops
 
 RANDOM = np.random.default_rng(0)
 W, H = (RANDOM.normal(size=(4, 4)).astype(np.float32) / 2 for _ in range(2))
@@ -64,6 +65,17 @@ def test_a_ring_in_a_loop_whose_count_differs_only_between_groups(path, lnc):
         value, undone = per_rank(on_device, mesh_of(x=2, y=4))(RANKS)
     assert value.tolist() == [3, 0, 1, 2, 5, 6, 7, 4]
     close(undone, RANKS)
+
+
+def test_so_may_a_kernel_that_has_out_shape(path):
+    hop = jax_nki.kernel(ring_hops.ring_permute, out_shape=(jax.ShapeDtypeStruct((1,), "float32"),))
+
+    def on_device(x):
+        groups, n = jax_nki.replica_groups("y"), 1 + 2 * lax.axis_index("x")
+        return fori_loop(0, n, lambda _, x: hop([x], [0], 1, groups)[0], x)
+
+    found = per_rank(on_device, mesh_of(x=2, y=4))(RANKS[:, None])
+    assert found.ravel().tolist() == [3, 0, 1, 2, 5, 6, 7, 4]
 
 
 @pytest.mark.parametrize(

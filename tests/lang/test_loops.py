@@ -320,6 +320,15 @@ def loads_loop_variable(x):
         nisa.register_load(i, cell())  # here
 
 
+def lists_the_range(x):
+    for _ in list(nl.dynamic_range(4)):  # here
+        nl.load(x)
+
+
+def returns_a_tile(x):  # here
+    return nl.load(x)
+
+
 def breaks_out(x):
     for _ in nl.dynamic_range(4):  # here
         break
@@ -350,6 +359,8 @@ def slice_of_unknown_length(x):
         (counts_with_loop_variable, "use it as a number", TypeError),
         (writes_loop_variable, "loop variable .* cannot be written", KernelError),
         (loads_loop_variable, "loop variable .* cannot be written", KernelError),
+        (lists_the_range, "cannot be collected", KernelError),
+        (returns_a_tile, "it returned .* in sbuf", KernelError),
         (breaks_out, "left early", KernelError),
         (carries_a_python_variable, "loop or branch that has ended", KernelError),
         (slice_of_unknown_length, "length of this slice", KernelError),

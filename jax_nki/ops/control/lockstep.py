@@ -18,15 +18,19 @@ from jax_nki.ops.sharding import tracked_axes, vary, varying_axes
 _WITHOUT_COMMUNICATION = ("axis_index", "pvary", "ring_source")
 
 
-def collective_axes(jaxprs: Iterable[Any]) -> frozenset[Hashable]:
-    """The mesh axes along which these jaxprs communicate."""
+def collective_axes(jaxprs: Iterable[Any], *, lowering: bool = True) -> frozenset[Hashable]:
+    """The mesh axes along which these jaxprs communicate.
+
+    A kernel with `out_shape` may be recorded only when `lowering` it for the executor.
+    """
     world = World.current()
     axes: set[Hashable] = set()
     for equation in (each for jaxpr in jaxprs if world.manual for each in equations(jaxpr.eqns)):
         params, name = equation.params, equation.primitive.name
         if name == "nki_kernel":
             kernel = params["kernel"]
-            if not kernel.has_out_shape and kernel.program.communicates:
+            is_executed = lowering and (kernel.reference is None or params["mode"].simulate)
+            if (is_executed or not kernel.has_out_shape) and kernel.program.communicates:
                 axes |= world.axes_crossed(kernel.program)
         elif name not in _WITHOUT_COMMUNICATION:
             axes.update(axes_of(equation))
@@ -36,7 +40,7 @@ def collective_axes(jaxprs: Iterable[Any]) -> frozenset[Hashable]:
 
 def refuse_divergence(call: str, what: str, decider: Any, jaxprs: Iterable[ClosedJaxpr]) -> None:
     """Refuses a collective along an axis where `decider`, a type, says that devices may part."""
-    if axes := collective_axes(jaxprs) & varying_axes(decider):
+    if axes := collective_axes(jaxprs, lowering=False) & varying_axes(decider):
         names = sorted(map(str, axes))
         raise ValueError(
             f"{call}: {what} varies along the mesh axes {names}, and so does a collective inside "

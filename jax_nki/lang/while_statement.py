@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import sys
 import weakref
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -63,14 +64,13 @@ def _is_while_test(code: CodeType, offset: int) -> bool:
     at = next(i for i, step in enumerate(steps) if step.offset >= offset)
     while steps[at].opname in ("TO_BOOL", "EXTENDED_ARG"):
         at += 1
-    test = steps[at]
-    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith("IF_FALSE")):
+    test, following = steps[at], steps[at + 1].offset
+    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith(("IF_TRUE", "IF_FALSE"))):
         return False
-    # Up to Python 3.13 the test is repeated after the body, which jumps back to just past the
-    # first; later versions jump back to the start of the test's line.
+    jumps_if_true = test.opname.endswith("IF_TRUE")
+    body, end = (test.argval, following) if jumps_if_true else (following, test.argval)
+    back = [step for step in steps if "BACKWARD" in step.opname and step.offset >= body]
+    if sys.version_info < (3, 14):  # The test is repeated after the body, and jumps back into it.
+        return any(step.argval == body and step.positions == test.positions for step in back)
     line_start = max(start for start, _ in dis.findlinestarts(code) if start <= test.offset)
-    return any(
-        "BACKWARD" in step.opname and line_start <= step.argval <= steps[at + 1].offset
-        for step in steps[at + 1 :]
-        if step.offset < test.argval
-    )
+    return any(step.argval == line_start and not body < end <= step.offset for step in back)

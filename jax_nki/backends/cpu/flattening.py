@@ -1,0 +1,246 @@
+"""Turns one core's block into the executor's ops: flat code with jumps, fills and forks."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jax_nki.backends.cpu import strands
+from jax_nki.backends.cpu.exchanges import Exchange, Leg, RankQuery
+from jax_nki.backends.cpu.probes import Probes
+from jax_nki.backends.cpu.storage import PRIVATE, Storage
+from jax_nki.backends.cpu.wire import Op, Table
+from jax_nki.ir import dtypes, liveness
+from jax_nki.ir.enums import SHARED_HBM
+from jax_nki.ir.errors import Location
+from jax_nki.ir.program import (
+    Block,
+    ForLoop,
+    IfElse,
+    Instruction,
+    NoReorder,
+    WhileLoop,
+)
+from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.values import Register, RegisterKind, Tensor, View
+
+
+@dataclasses.dataclass
+class Numbering:
+    """What the cores number alike."""
+
+    exchanges: Table[Exchange] = dataclasses.field(default_factory=Table)
+    rank_queries: Table[RankQuery] = dataclasses.field(default_factory=Table)
+    shared_transfers: Table[Hashable] = dataclasses.field(default_factory=Table)
+
+
+class Core:
+    """Flattens one core's block. The ops that are not NKI calls are in `control.cc`."""
+
+    def __init__(
+        self,
+        index: int,
+        numbering: Numbering,
+        storage: Storage,
+        lifetimes: dict[int, liveness.Lifetime],
+        unfilled: set[int],
+        forks: list[strands.Fork],
+        probes: Probes,
+    ) -> None:
+        self.ops: list[Op] = []
+        self.instructions: list[Instruction | None] = []
+        self.collectives: list[dict[str, Any]] = []
+        self.has_dynamic_collective = False
+        self._index, self._numbering, self._probes = index, numbering, probes
+        self._position = -1
+        self._bounds: dict[str, Any] = {}  # The arguments of the latest fork.
+        # What to emit ahead of each position. Shared tensors are set up before a fork begins.
+        self._ahead: dict[int, list[Callable[[Location], None]]] = collections.defaultdict(list)
+        self._fork_ends = {fork.last for fork in forks}
+        private = {key for key in lifetimes if storage.places[key].buffer == PRIVATE}
+
+        def set_up(key: int, life: liveness.Lifetime) -> None:
+            if key not in unfilled and not life.overwritten:
+                self._ahead[life.first].append(functools.partial(self.initialize, life.tensor))
+            if storage.places[key].reached >= 0:
+                start = functools.partial(self._start_accumulation, life.tensor)
+                self._ahead[life.allocated if life.is_in_body else life.first].append(start)
+
+        for key, life in lifetimes.items():
+            if key not in private:
+                set_up(key, life)
+        for fork in forks:
+            self._ahead[fork.starts[0]].append(self._fork)
+            for position in fork.starts:
+                self._ahead[position].append(self._strand_bound)
+        for key, life in lifetimes.items():
+            if key in private:
+                set_up(key, life)
+
+    def initialize(self, tensor: Tensor, at: Location) -> None:
+        if tensor.constant is not None:
+            dst = View(tensor, dtypes.uint8, 0, (tensor.nbytes,), (1,))
+            self._emit("fill_constant", at, dst=dst, bytes=tensor.constant)
+        elif tensor.nbytes and self._probes.checks.uninitialized:
+            self._emit("fill_for_trial", at, dst=_flat(tensor), source=self._probes.source(tensor))
+        elif tensor.nbytes:
+            self._emit("fill_fresh", at, dst=_flat(tensor))
+
+    def _start_accumulation(self, tensor: Tensor, at: Location) -> None:
+        self._emit("start_accumulation", at, dst=_flat(tensor))
+
+    def _fork(self, at: Location) -> None:
+        self._bounds = self._emit("fork", at, bounds=())
+
+    def _strand_bound(self, _: Location) -> None:
+        self._bounds["bounds"] += (len(self.ops),)
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self._position += 1
+            for emit in self._ahead.get(self._position, ()):
+                emit(statement.location)
+            match statement:
+                case Instruction():
+                    self._instruction(statement)
+                    if self._position in self._fork_ends:
+                        self._strand_bound(statement.location)
+                case NoReorder():
+                    self.block(statement.body)
+                case ForLoop():
+                    self._for(statement)
+                case WhileLoop():
+                    self._while(statement)
+                case IfElse():
+                    self._if(statement)
+
+    def _emit(self, name: str, at: Location, **arguments: Any) -> dict[str, Any]:
+        """Returns the arguments, so that a jump's target can be filled in once it is known."""
+        self.ops.append(Op(name, at, arguments))
+        self.instructions.append(None)
+        return arguments
+
+    def _instruction(self, call: Instruction) -> None:
+        if self._probes.checks.uninitialized and call.spec.name == "device_print":
+            return
+        self._note(call, of_writes=False)
+        self.ops.append(self._call(call))
+        self.instructions.append(call)
+        self._note(call, of_writes=True)
+
+    def _note(self, call: Instruction, *, of_writes: bool) -> None:
+        for op in self._probes.notes(self._index, call, of_writes=of_writes):
+            self._emit(op.name, op.location, **op.arguments)
+
+    def _compare_cores(self, name: str, at: Location, **arguments: Any) -> None:
+        if self._probes.compares_cores:
+            self._emit(name, at, **arguments)
+
+    def _trip_counter(self, at: Location, owner: Register, is_needed: bool) -> Register | None:
+        if not is_needed and self._probes.checks.max_trips is None:
+            return None
+        trips = Register(-1 - owner.id, dtypes.int64, RegisterKind.VIRTUAL)
+        self._emit("register_move", at, dst=trips, src=0)
+        return trips
+
+    def _trip(self, loop: ForLoop | WhileLoop, trips: Register | None) -> None:
+        if trips is not None:
+            limit = self._probes.checks.max_trips
+            self._emit("count_trip", loop.location, trips=trips, limit=limit)
+        self._dynamic(loop.body)
+
+    def _dynamic(self, block: Block) -> None:
+        before = len(self.collectives)
+        self.block(block)
+        self.has_dynamic_collective |= len(self.collectives) > before
+
+    def _for(self, loop: ForLoop) -> None:
+        at, index = loop.location, loop.index
+        limit = Register(-1 - index.id, dtypes.int64, RegisterKind.SCALAR)
+        trips = self._trip_counter(at, index, is_needed=False)
+        self._compare_cores("loop_entry", at, lower=loop.lower, upper=loop.upper, step=loop.step)
+        head = self._emit(
+            "for_begin", at, index=index, limit=limit, lower=loop.lower, upper=loop.upper
+        )
+        body = len(self.ops)
+        self._trip(loop, trips)
+        self._emit("for_next", at, index=index, limit=limit, step=loop.step, body=body)
+        head["exit"] = len(self.ops)
+
+    def _while(self, loop: WhileLoop) -> None:
+        at, condition = loop.location, loop.condition
+        self._emit("register_move", at, dst=condition, src=loop.initial)
+        trips = self._trip_counter(at, condition, is_needed=self._probes.compares_cores)
+        self._compare_cores("loop_test", at, condition=condition, trips=trips)
+        head = self._emit("jump_if_zero", at, condition=condition)
+        body = len(self.ops)
+        self._trip(loop, trips)
+        self._emit("register_move", at, dst=condition, src=loop.following)
+        self._compare_cores("loop_test", at, condition=condition, trips=trips)
+        self._emit("while_next", at, condition=condition, body=body)
+        head["target"] = len(self.ops)
+
+    def _if(self, branch: IfElse) -> None:
+        self._compare_cores("branch_test", branch.location, condition=branch.condition)
+        head = self._emit("jump_if_zero", branch.location, condition=branch.condition)
+        self._dynamic(branch.then)
+        middle = self._emit("jump", branch.location)
+        head["target"] = len(self.ops)
+        self._dynamic(branch.otherwise)
+        middle["target"] = len(self.ops)
+
+    def _call(self, call: Instruction) -> Op:
+        spec, arguments = call.spec, call.arguments
+        if spec.transfers is not None:
+            self.collectives.append(self._collective(spec.transfers(arguments)))
+            return Op("collective", call.location, self.collectives[-1])
+        if spec.module == "collectives":
+            query = RankQuery(
+                arguments.get("replica_group"),
+                arguments.get("channel_id", 0),
+                arguments.get("iteration_id", 0),
+            )
+            number = self._numbering.rank_queries[query]
+            return Op("rank_query", call.location, {"query": number}, call.result)
+        return Op(spec.name, call.location, arguments, call.result)
+
+    def _collective(self, transfers: list[Transfer]) -> dict[str, Any]:
+        exchange = Exchange(tuple(Leg(each.route, each.payload_bytes) for each in transfers))
+        views = [view for each in transfers for view in (*each.sources, each.dst)]
+        sharing = 0
+        if all(view.space is SHARED_HBM for view in views):
+            operands = tuple((v.tensor.id, v.dtype, v.offset, v.shape, v.strides) for v in views)
+            operators = tuple((each.combine, each.fold) for each in transfers)
+            sharing = 1 + self._numbering.shared_transfers[exchange, operands, operators]
+        slots = zip(transfers, exchange.outbox_offsets, exchange.inbox_offsets, strict=False)
+        return {
+            "exchange": self._numbering.exchanges[exchange],
+            "sharing": sharing,
+            "sent_bytes": sum(each.sent_bytes for each in transfers),
+            "transfers": tuple(_transfer(*slot) for slot in slots),
+            "counts": _counts(transfers[0]),
+        }
+
+
+def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tuple[Any, ...]:
+    """As `csrc/collective.cc` reads it."""
+    first, second = (*transfer.sources, None)[:2]
+    parts = len(transfer.route.groups[0]) if transfer.fold else 1
+    operators = transfer.combine, transfer.fold
+    return first, second, transfer.dst, *operators, parts, outbox_offset, inbox_offset
+
+
+def _counts(transfer: Transfer) -> tuple[Any, ...] | None:
+    """As `csrc/stretches.cc` reads it."""
+    if transfer.counts is None:
+        return None
+    slots = transfer.payload_bytes // transfer.slot_bytes
+    return *transfer.counts, len(transfer.route.groups[0]), slots, transfer.slot_bytes
+
+
+def _flat(tensor: Tensor) -> View:
+    return View(tensor, tensor.dtype, 0, (math.prod(tensor.shape),), (1,))

@@ -139,13 +139,21 @@ def _on_positives(x: Value, result: Value, at_zero: Value | float, at_inf: float
     return select(magnitude(x) < _TINY, at_zero, result)
 
 
-def log(x: Value) -> Value:
+def _logarithm(x: Value, of_two: float, of_e: float) -> Value:
     # x = 2**exponent * m with m near 1, so that nothing cancels there.
     half_root = 0x3F3504F3
     shifted = bits_of(x) + (_ONE - half_root)
     m = ((shifted & _MANTISSA) + half_root).view(float32)
-    logarithm = ((shifted >> 23).to(float32) - 127.0) * math.log(2) + unary("log", m)
+    logarithm = ((shifted >> 23).to(float32) - 127.0) * of_two + unary("log", m) * of_e
     return _on_positives(x, logarithm, -INF, INF)
+
+
+def log(x: Value) -> Value:
+    return _logarithm(x, math.log(2), 1.0)
+
+
+def log2(x: Value) -> Value:
+    return _logarithm(x, 1.0, math.log2(math.e))
 
 
 def _split_for_root(x: Value) -> tuple[Value, Value]:

@@ -64,6 +64,10 @@ def _square(x: Value) -> Value:
     return x * x
 
 
+def _polynomial(x: Value, *coefficients: Value) -> Value:
+    return functools.reduce(lambda total, lower: total * x + lower, coefficients[::-1])
+
+
 def _clamp(low: Value, x: Value, high: Value) -> Value:
     return minimum(maximum(x, low), high)
 
@@ -74,6 +78,9 @@ for _names, _function, _on_bools in (
     ("mul", operator.mul, operator.and_),
     ("neg", operator.neg, None),
     ("square", _square, None),
+    ("one_minus_square", lambda x: (x + 1) * (x.like(1) - x), None),
+    ("fmuladd", lambda a, b, c: a * b + c, None),
+    ("polynomial", _polynomial, None),
     ("max", maximum, operator.or_),
     ("min", minimum, operator.and_),
     ("clamp", _clamp, None),
@@ -102,6 +109,7 @@ for _name in [
     "exp2",
     "expm1",
     "log",
+    "log2",
     "log1p",
     "sqrt",
     "rsqrt",
@@ -264,7 +272,7 @@ def _reduce_precision(site: Site, x: Array) -> Array:
 
 @rule(
     "copy stop_gradient name pvary pcast reshard mesh_cast sharding_constraint "
-    "layout_constraint device_put optimization_barrier",
+    "layout_constraint relayout stage device_put optimization_barrier",
     Section.CASTS,
     "These cost nothing.",
 )

@@ -1,5 +1,7 @@
 """What `jax.numpy` and `jax.nn` functions and their gradients are made of changes with JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +15,16 @@ expm1 log log10 log1p log2 max mean prod reciprocal sin sinc sinh sqrt square st
 NN = """celu elu gelu glu hard_sigmoid hard_swish hard_tanh leaky_relu log_sigmoid log_softmax
 logsumexp mish relu relu6 selu sigmoid silu soft_sign softmax softplus squareplus"""
 PAIRS = "arctan2 copysign float_power fmod hypot logaddexp logaddexp2 maximum power true_divide"
+
+
+def of_a_pair(name, x):
+    return getattr(jnp, name)(x, 0.15 + x * x)
+
+
 GROUPS = {
     "numpy": {name: getattr(jnp, name) for name in NUMPY.split()},
     "nn": {name: getattr(jax.nn, name) for name in NN.split()},
-    "pairs": {name: lambda x, f=getattr(jnp, name): f(x, 0.15 + x * x) for name in PAIRS.split()},
+    "pairs": {name: functools.partial(of_a_pair, name) for name in PAIRS.split()},
     "others": {
         "arccosh": lambda x: jnp.arccosh(1 + x),
         "polyval": lambda x: jnp.polyval(x[0], x, unroll=1),

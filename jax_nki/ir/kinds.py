@@ -40,6 +40,10 @@ def _number(value: Any, expected: str) -> int | float:
     raise Mismatch(expected)
 
 
+def is_empty(name: str, view: View) -> str:
+    return f"{name} is {view}, which is empty; skip the call when its slice picks nothing"
+
+
 class Access(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()  # Every element of the view, whatever it held.
@@ -67,6 +71,8 @@ class Operand(Kind):
         raise Mismatch("a tensor")
 
     def check(self, name: str, view: View) -> Findings:
+        if 0 in view.shape:
+            yield meaningless(is_empty(name, view))
         tensor = view.tensor
         low, high = view.span()
         size = tensor.nbytes // view.dtype.itemsize

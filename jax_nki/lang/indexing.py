@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jax_nki.ir import dtypes
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.findings import forbidden
+from jax_nki.ir.kinds import is_empty
 from jax_nki.ir.values import Guard, Index, Register, View
 from jax_nki.lang import scalars
 from jax_nki.lang.recorder import current
@@ -24,8 +25,8 @@ class DynamicSlice(NamedTuple):
 
 def ds(start: Any, size: int) -> DynamicSlice:
     """An index for `size` positions from `start`: an int, a run-time integer or a 1x1 tile."""
-    if not isinstance(size, numbers.Integral) or int(size) < 1:
-        raise KernelError(f"nl.ds: size is {size!r}; pass a positive Python int")
+    if not isinstance(size, numbers.Integral) or int(size) < 0:
+        raise KernelError(f"nl.ds: size is {size!r}; pass a Python int that is not negative")
     return DynamicSlice(start, int(size))
 
 
@@ -52,6 +53,8 @@ def index_source(value: Any, role: str) -> Register | View:
 
 
 def index_tile(view: View, role: str) -> View:
+    if 0 in view.shape:
+        raise KernelError(is_empty(role, view))
     if view.index is not None:
         raise KernelError(f"{role} has a run-time offset itself; copy it to a tile first")
     low, high = view.span()
@@ -93,7 +96,10 @@ def _scaled(index: Index, stride: int) -> Any:
 
 
 def index_view(view: View, key: Any) -> View:
-    """`view[key]`, as NumPy reads it, but a tile keeps its partitions and two dimensions."""
+    """`view[key]`, as NumPy reads it, but a tile keeps its partitions and two dimensions.
+
+    The result may be empty, as the share of a core with no work is. Only using it is an error.
+    """
     refuse_gathered_columns(view)
     keys = key if type(key) is tuple else (key,)
     if len(keys) != len(view.shape) or any(each is None or each is ... for each in keys):
@@ -157,11 +163,10 @@ def _window(key: Any, extent: int, dim: int, view: View) -> _Window:
         if isinstance(key.start, RunTimeInteger) or isinstance(key.stop, RunTimeInteger):
             return _run_time_slice(key, extent)
         start, stop, step = key.indices(extent)
-        if step > 0 and start < stop:
-            return _Window(start, (stop - start + step - 1) // step, step)
+        if step > 0:
+            return _Window(start, len(range(start, stop, step)), step)
         raise KernelIndexError(
-            f"{key} picks nothing, or runs backwards, in dimension {dim} of {view}; "
-            "pick at least one position, with a positive step"
+            f"{key} runs backwards in dimension {dim} of {view}; give it a positive step"
         )
     window = _Window(*key) if isinstance(key, DynamicSlice) else _Window(key, 1, 1, False)
     if isinstance(window.start, numbers.Integral):

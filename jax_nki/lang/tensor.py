@@ -109,6 +109,13 @@ class NkiTensor:
         """The tensor itself, so that it can stand where a grid of tiles does."""
         return self
 
+    @property
+    def base_tensor(self) -> NkiTensor:
+        """The tensor itself. AWS's MX kernels ask it of tensors as well as of their own views."""
+        if is_recording():
+            current().rewritten = True
+        return self
+
     def __repr__(self) -> str:
         return f"<tensor {self._ir}>"
 

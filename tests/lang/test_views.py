@@ -33,6 +33,7 @@ def through(view, *arrays):
         (lambda t: t[1, 2, 3], X[1, 2, 3:4]),
         (lambda t: t[:, None, 1:99], X[:, None, 1:]),
         (lambda t: t[nl.ds(2, 3)], X[2:5]),
+        (lambda t: t[1:].base_tensor, X[1:]),
         (lambda t: t.slice(2, 1, 9, 3), X[:, :, 1:9:3]),
         (lambda t: t.permute((2, 0, 1)), X.transpose(2, 0, 1)),
         (lambda t: t[:, :1].broadcast(1, 3), X[:, :1].repeat(3, 1)),
@@ -98,7 +99,11 @@ def test_run_time_offsets_count_along_indirect_dim():
     [
         (lambda t: t[6], "outside dimension 0"),
         (lambda t: t[0, 0, 0, 0], "4 indices"),
-        (lambda t: t[3:3], "picks nothing"),
+        (lambda t: nisa.dma_copy(t[0], t[3:3]), "src is .* which is empty"),
+        (lambda t: nisa.memset(nl.load(t)[:, nl.ds(4, 0)], 0), "dst is .* which is empty"),
+        (lambda t: t[nl.ds(7, 0)], "outside dimension 0"),
+        (lambda t: t[nl.ds(1, -1)], "not negative"),
+        (lambda t: t[::-1], "runs backwards"),
         (lambda t: t[[0, 1]], "pass a register"),
         (lambda t: t.slice(0, 2, 7), "outside dimension 0"),
         (lambda t: t.reshape((7, 3)), "product is 240"),
@@ -119,6 +124,21 @@ def test_bad_views_and_calls(view, words):
     with pytest.raises(KernelError, match=words) as caught:
         through(view, X)
     assert caught.value.location.file == __file__
+
+
+def test_a_core_with_no_work_may_take_an_empty_share():
+    def double(x):
+        out = nl.empty_like(x)
+        half = x.shape[0] // 2
+        mine = nl.ds(half, x.shape[0] - half) if nl.program_id(0) else nl.ds(0, half)
+        source, target = x[mine], out[mine.start : mine.start + mine.size]
+        for row in range(source.shape[0]):
+            nl.store(target[row], nl.multiply(nl.load(source[row]), 2.0))
+        return out
+
+    np.testing.assert_array_equal(jax_nki.kernel(double, lnc=2)(X[:1]), 2 * X[:1])
+    with pytest.raises(KernelError, match="returned .* which is empty"):
+        jax_nki.kernel(lambda x: x[2:2])(X)
 
 
 A = np.random.default_rng(0).uniform(1, 2, (6, 8)).astype(np.float32)

@@ -122,7 +122,9 @@ NKI_INSTRUCTION(nc_matmul_mx) {
   RequireTile(dst, a.columns(), b.columns());
   RequireTile(b, a.rows(), b.columns());
   const auto factors = [=](Core& core) {
-    return std::pair{Dequantized(core, a, a_scales), Dequantized(core, b, b_scales)};
+    const std::pair both{Dequantized(core, a, a_scales), Dequantized(core, b, b_scales)};
+    DropPadding(both.first, both.second);
+    return both;
   };
   return Multiply(dst, args["accumulate"], factors, MultiplyTransposed);
 }

@@ -1,5 +1,6 @@
 #include "microscaling.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "instruction.h"
@@ -48,6 +49,17 @@ Matrix<float> Dequantized(Core& core, const View& data, const View& scales) {
     }
   }
   return {values, kPacked * data.rows(), n, n};
+}
+
+void DropPadding(const Matrix<float>& a, const Matrix<float>& b) {
+  const auto is_zero = [](float value) { return value == 0; };
+  for (int64_t row = 0; row < a.rows; ++row) {
+    float *x = a.data + row * a.pitch, *y = b.data + row * b.pitch;
+    if (std::all_of(x, x + a.columns, is_zero) || std::all_of(y, y + b.columns, is_zero)) {
+      std::fill_n(x, a.columns, 0.0f);
+      std::fill_n(y, b.columns, 0.0f);
+    }
+  }
 }
 
 namespace {

@@ -77,3 +77,27 @@ def test_nc_matmul_mx(left, right):
     expected = 3 * np.einsum("kmq,knq->mn", a, b)
     assert np.isnan(expected).sum() == 6 + 10 - 1
     assert_allclose(on_tiles(body, *stationary, *moving), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("weights_move", [False, True])
+def test_zero_padding_cancels_what_was_never_written(weights_move):
+    packed = nl.float8_e4m3fn_x4
+    words, scales, weights = operand(packed, 6, 0)
+    words[40:], scales[1] = 0, 0
+    weights[8:16] = 0  # Its scale is now 2**-127.
+    x = np.round(2 * normal(40, 16)).astype(ml_dtypes.bfloat16)
+
+    def body(words, scales, x):
+        padded = tile(64, 16, dtype=x.dtype)
+        data, data_scales = tile(64, 4, dtype=packed), tile(64, 4, dtype=nl.uint8)
+        nisa.tensor_copy(padded[:40], x)
+        nisa.quantize_mx(data, padded, data_scales)
+        pairs = [(words.view(packed), scales), (data, data_scales)]
+        (a, a_scales), (b, b_scales) = pairs[::-1] if weights_move else pairs
+        dst = tile(a.shape[1], b.shape[1], buffer=nl.psum)
+        nisa.nc_matmul_mx(dst, a, b, a_scales, b_scales)
+        return dst
+
+    expected = np.einsum("kmq,knq->mn", weights[:40], x.astype(np.float64).reshape(40, 4, 4))
+    found = on_tiles(body, words, scales, x)
+    assert_allclose(found.T if weights_move else found, expected, rtol=1e-6)

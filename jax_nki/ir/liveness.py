@@ -36,7 +36,7 @@ class Lifetime:
       overwritten: Whether its first use always writes all of it, so nothing sees it fresh.
       first_use, last_use: The instructions that touch it, whatever loops they are in.
       loop: The position of the outermost dynamic loop around its first use, if any.
-      written: Whether anything writes to it.
+      last_write: The last instruction that writes to it, or -1.
     """
 
     tensor: Tensor
@@ -47,7 +47,11 @@ class Lifetime:
     first_use: int
     last_use: int
     loop: int | None
-    written: bool = False
+    last_write: int = -1
+
+    @property
+    def written(self) -> bool:
+        return self.last_write >= 0
 
     @property
     def is_in_body(self) -> bool:
@@ -156,7 +160,7 @@ class _Analysis:
                 life = self.lifetimes[tensor.id] = self._begin(tensor, overwrites)
             life.last = life.last_use = self._position
             if how is not Access.READ:
-                life.written = True
+                life.last_write = self._position
             if self._loop is not None:
                 self._in_loop.append(life)
 

@@ -74,6 +74,16 @@ def test_a_loop_that_fits_only_if_its_small_tiles_take_turns_is_a_hazard():
         recorded(lambda: kernel(30))
 
 
+def test_small_tiles_in_a_loop_may_take_the_place_of_a_large_one():
+    def kernel():
+        for _ in nl.dynamic_range(2):
+            together(tile(200))
+            together(tile(32), tile(16))
+
+    (message,) = warnings_of(kernel)
+    assert "dynamic loop" in message and "253,952 bytes" in message
+
+
 def test_a_small_overflow_spills_and_a_large_one_is_refused():
     def live(count):
         return lambda: together(*(tile(32) for _ in range(count)))
@@ -81,10 +91,10 @@ def test_a_small_overflow_spills_and_a_large_one_is_refused():
     recorded(live(7))
     (message,) = warnings_of(live(8))
     assert "will spill" in message and "8 x float32[128, 8192]" in message
-    with pytest.raises(KernelError, match="294,912 bytes"):
-        recorded(live(9))
-    assert len(warnings_of(live(9), check="warn")) == 1
-    assert warnings_of(live(9), check="off") == []
+    with pytest.raises(KernelError, match="327,680 bytes"):
+        recorded(live(10))
+    assert len(warnings_of(live(10), check="warn")) == 1
+    assert warnings_of(live(10), check="off") == []
 
 
 def test_a_tile_that_a_loop_leaves_alone_can_be_spilled():
@@ -128,6 +138,18 @@ def test_psum_is_counted_in_banks_where_tiles_cannot_share_one():
             recorded(live(13, kib))
     with pytest.raises(KernelError, match="split it"):
         recorded(live(1, 17))
+
+
+def test_finished_psum_tiles_that_wait_to_be_read_are_only_a_hazard():
+    def kernel():
+        results = [tile(2, buffer=nl.psum) for _ in range(64)]
+        for each in results:
+            together(each)
+        for each in results:
+            nisa.tensor_copy(tile(2), each)
+
+    (message,) = warnings_of(kernel)
+    assert "(64 banks)" in message and "will spill" in message
 
 
 def test_psum_tiles_made_in_a_loop_take_turns():

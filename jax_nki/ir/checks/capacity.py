@@ -22,12 +22,12 @@ from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Block, Program, walk
 from jax_nki.ir.values import Tensor
 
-# AWS's compiler spills what does not fit, and kernels that AWS runs need 1.17 times the SBUF and
+# AWS's compiler spills what does not fit, and kernels that AWS runs need 1.29 times the SBUF and
 # 1.5 times the PSUM. Up to these multiples of the capacity, an overflow is only a warning.
-SPILLABLE = {SBUF: 1.25, PSUM: 1.5}
+SPILLABLE = {SBUF: 4 / 3, PSUM: 1.5}
 # AWS documents that all a dynamic loop's tiles are live throughout it, yet its mixture-of-experts
-# kernel fits only if the small tiles made in the body take turns. Relying on that is a warning.
-SMALL_TILE_BYTES = 16 << 10
+# kernels fit only if the small tiles made in the body share space. Relying on that is a warning.
+SMALL_TILE_BYTES = 32 << 10
 _TILES_LISTED = 8
 
 
@@ -70,29 +70,30 @@ class _Memory:
             if left + tile.partition_bytes > self.size or (tile.address and outside):
                 yield forbidden(self._too_large(tile)), self._lines()[life.allocated]
                 return
-        spans = [self._span(life, 0) for life in lives]
+        in_turns = [_in_turns(life) for life in lives]
+        spans = in_turns if self.space is PSUM else [_Span(x, x.first, x.last) for x in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
         if _fullest(spans, at_most)[0] > self.size:
-            lenient = [self._span(life, SMALL_TILE_BYTES) for life in lives]
             findings = itertools.chain(
-                self._unspillable(lenient, forbidden),
-                self._spilling(lenient),
+                self._unspillable([x for x in spans if not _is_small_local(x.life)], forbidden),
+                self._unspillable(in_turns, forbidden),
+                self._spilling(in_turns),
                 self._unspillable(spans, hazard),
             )
             yield from itertools.islice(findings, 1)
 
-    def _span(self, life: Lifetime, small: int) -> _Span:
-        """In a loop's body, PSUM tiles take turns, and so do SBUF tiles of under `small` bytes."""
-        if life.is_in_body and (self.space is PSUM or life.tensor.partition_bytes < small):
-            return _Span(life, life.first_use, life.last_use)
-        return _Span(life, life.first, life.last)
+    def _held(self, span: _Span) -> _Span:
+        """A finished product need not wait in PSUM: AWS's kernels leave 64 for a later loop."""
+        if self.space is PSUM and span.last == span.life.last_use:
+            return span._replace(last=max(span.first, span.life.last_write))
+        return span
 
     def _spilling(self, spans: Sequence[_Span]) -> Located:
         needed, at, tiles = self._worst(spans)
         if needed > self.size:
             remedy = "use smaller tiles, or finish with some before starting on others"
             severity: Callable[[str], Finding] = forbidden
-            if needed <= self.size * SPILLABLE[self.space]:
+            if self._worst([*map(self._held, spans)])[0] <= self.size * SPILLABLE[self.space]:
                 severity = hazard
                 remedy = "AWS's compiler will spill some, which is slow, so " + remedy
             message = self._message("the tiles live here", needed, tiles, remedy)
@@ -176,6 +177,17 @@ class _Memory:
             listed.append(f"  and {others} more")
         heading = f"{subject} need {self._amount(needed)} a partition, but {self._capacity()}"
         return "\n".join([f"{heading}; {remedy}:", *listed])
+
+
+def _in_turns(life: Lifetime) -> _Span:
+    """A tile's span if those that a loop's body allocates take turns, as they do in PSUM."""
+    if life.is_in_body:
+        return _Span(life, life.first_use, life.last_use)
+    return _Span(life, life.first, life.last)
+
+
+def _is_small_local(life: Lifetime) -> bool:
+    return life.is_in_body and life.tensor.partition_bytes <= SMALL_TILE_BYTES
 
 
 def _fullest(spans: Sequence[_Span], weights: Sequence[int]) -> tuple[float, int]:

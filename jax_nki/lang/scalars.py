@@ -186,8 +186,13 @@ def _writable(dst: object, call: str) -> Any:
     return register_of(dst, f"{call}: dst")
 
 
-def register_alloc(x: int | None = None) -> VirtualRegister:
-    """A new register, set to `x` if given."""
+def register_alloc(x: Any = None) -> VirtualRegister:
+    """A new register, set to `x` if given: an int or, as in older kernels, a one-element tensor."""
+    if isinstance(getattr(x, "_ir", None), View):
+        current().rewritten = True
+        loaded = register_alloc()
+        register_load(loaded, x)
+        return loaded
     register = emit_with_result(specs.register_alloc, dtypes.int32, RegisterKind.VIRTUAL, x)
     return VirtualRegister(register)
 

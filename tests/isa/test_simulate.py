@@ -106,6 +106,18 @@ def test_older_spellings():
         assert recorded(kernel).rewritten
 
 
+def test_a_register_may_start_from_a_tile():
+    def kernel(x):
+        cells, out = nl.load(x), nl.empty_like(x)
+        nisa.register_store(cells[0, 0], nisa.register_alloc(cells[0, 1]))
+        nl.store(out, cells)
+        return out
+
+    x = np.int32([[1, -7]])
+    assert_array_equal(nki.simulate(kernel)(x), x[:, [1, 1]])
+    assert recorded(kernel, [x]).rewritten
+
+
 def test_a_tensor_can_be_rebound_or_be_a_placeholder():
     assert nl.NkiTensor((4, 2), nl.int8, None, nl.shared_hbm).strides == (2, 1)
 

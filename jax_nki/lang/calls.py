@@ -9,6 +9,7 @@ from typing import Any
 from jax_nki.ir import instructions
 from jax_nki.ir.findings import hazard
 from jax_nki.ir.spec import SPECS, Spec
+from jax_nki.lang.operations import OPERATIONS
 from jax_nki.lang.recorder import current
 
 assert instructions.__all__  # Imported to fill SPECS.
@@ -51,6 +52,19 @@ def ignoring_dtype(spec: Spec) -> Callable[..., Any]:
             del kwargs["dtype"]
             current().rewritten = True
             current().report(hazard(f"{spec.name}: dtype= is ignored, for that of dst; omit it"))
+        current().emit(spec, *args, **kwargs)
+        return _HANDLE
+
+    return described_by(spec, call)
+
+
+def bypassing_none(spec: Spec) -> Callable[..., Any]:
+    """`recording`, with `op0=None` as `nl.bypass`: AWS's library so leaves out a clamp."""
+
+    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
+        if "op0" in kwargs and kwargs["op0"] is None:
+            kwargs["op0"] = OPERATIONS["bypass"]
+            current().rewritten = True
         current().emit(spec, *args, **kwargs)
         return _HANDLE
 

@@ -106,6 +106,20 @@ def test_older_spellings():
         assert recorded(kernel).rewritten
 
 
+@pytest.mark.parametrize("low", [None, -1.0])
+def test_tensor_scalar_may_leave_out_its_first_operator(low):
+    def kernel(x):
+        cells, out = nl.load(x), nl.empty_like(x)
+        floor = low and nl.maximum
+        nisa.tensor_scalar(cells, cells, op0=None, operand0=None, op1=floor, operand1=low)
+        nl.store(out, cells)
+        return out
+
+    x = np.float32([[-3, 0.5, 9]])
+    assert_array_equal(nki.simulate(kernel)(x), x.clip(low, np.inf))
+    assert recorded(kernel, [x]).rewritten
+
+
 def test_a_register_may_start_from_a_tile():
     def kernel(x):
         cells, out = nl.load(x), nl.empty_like(x)

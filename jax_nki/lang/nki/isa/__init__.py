@@ -1,7 +1,7 @@
 """`nki.isa`: the chip's instructions. Most come straight from their descriptions in `ir`."""
 
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.instructions import accumulating
+from jax_nki.ir.instructions import accumulating, elementwise
 from jax_nki.lang import calls, queries, scalars
 from jax_nki.lang.missing import refusing_other_names
 from jax_nki.lang.nki.isa import constants
@@ -36,5 +36,6 @@ scalar_load = scalars.scalar_load
 scalar_store = scalars.scalar_store
 
 scalar_tensor_tensor = calls.ignoring_dtype(accumulating.scalar_tensor_tensor)
+tensor_scalar = calls.bypassing_none(elementwise.tensor_scalar)
 calls.export_instructions("isa", globals())
 __getattr__ = refusing_other_names("nki.isa")

@@ -137,7 +137,7 @@ def test_a_core_with_no_work_may_take_an_empty_share():
         return out
 
     np.testing.assert_array_equal(jax_nki.kernel(double, lnc=2)(X[:1]), 2 * X[:1])
-    with pytest.raises(KernelError, match="returned .* which is empty"):
+    with pytest.raises(KernelError, match=r"returned .* which is empty"):
         jax_nki.kernel(lambda x: x[2:2])(X)
 
 

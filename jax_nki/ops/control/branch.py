@@ -32,6 +32,13 @@ from jax_nki.ops.control.jaxprs import (
     types_of,
     with_varying,
 )
+from jax_nki.ops.control.known import (
+    Part,
+    define_partial_eval,
+    known_jaxpr,
+    negated,
+    unknown_outputs,
+)
 from jax_nki.ops.control.tangent import define_jvp, differentiated_per_lane
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.sharding import vary, varying_axes
@@ -143,5 +150,14 @@ def _transposed(
     return switch(index, functions, operands + picked(given, cotangents), mode)
 
 
+def _known_part(unknown: Mask, *, branches: Branches, mode: Mode) -> Part:
+    outputs = negated(functools.reduce(either, (unknown_outputs(b, unknown[1:]) for b in branches)))
+    if not any(outputs):
+        return None
+    known = tuple(known_jaxpr(branch, unknown[1:], outputs) for branch in branches)
+    return negated(unknown), outputs, {"branches": known, "mode": mode}
+
+
 batching.fancy_primitive_batchers[cond_p] = _batch
+define_partial_eval(cond_p, _known_part)
 define_jvp(cond_p, _perturbed, _forward, _transposed)

@@ -54,7 +54,12 @@ def named_axes(jaxprs: Iterable[Any]) -> set[Hashable]:
 
 def effects_of(jaxprs: Iterable[ClosedJaxpr]) -> frozenset[Any]:
     """Their effects, less those that only mark the use of a named axis, which `vmap` may bind."""
-    effects = (effect for jaxpr in jaxprs for effect in jaxpr.effects)
+    effects = [effect for jaxpr in jaxprs for effect in jaxpr.effects]
+    if any(type(each).__name__ in ("ReadEffect", "WriteEffect", "AccumEffect") for each in effects):
+        raise TypeError(
+            "a jax_nki loop or branch cannot use a jax.Ref; pass its value in as an array, and "
+            "return the new one"
+        )
     return frozenset(each for each in effects if type(each).__name__ != "NamedAxisEffect")
 
 

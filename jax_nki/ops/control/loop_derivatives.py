@@ -20,6 +20,13 @@ from jax_nki.ops.control.jaxprs import (
     trace,
     used_inputs,
 )
+from jax_nki.ops.control.known import (
+    Part,
+    define_partial_eval,
+    known_jaxpr,
+    negated,
+    unknown_outputs,
+)
 from jax_nki.ops.control.loop import Loop, Values, loop_p
 from jax_nki.ops.control.tangent import define_jvp
 
@@ -162,4 +169,27 @@ def _pruned(jaxpr: Any) -> tuple[Any, list[bool]]:
     return lambda *args: jax.core.eval_jaxpr(pruned, jaxpr.consts, *args), list(used)
 
 
+def _known_part(unknown: Mask, **params: Any) -> Part:
+    loop = Loop(**params)
+    _, of_consts, given, of_xs = loop.operands(unknown)
+    of_results: list[bool] = []
+
+    def spread(of_carry: Mask) -> Mask:
+        of_results[:] = unknown_outputs(loop.body, [False, *of_consts, *of_carry, *of_xs])
+        return of_results[: loop.num_carry]
+
+    of_carry = closure(given, spread)
+    inputs, outputs = [False, *of_consts, *of_carry, *of_xs], of_carry + of_results[len(given) :]
+    if all(outputs) or (loop.cond and unknown_outputs(loop.cond, of_consts + of_carry)[0]):
+        return None
+    known = loop._replace(
+        body=known_jaxpr(loop.body, inputs, negated(outputs)),
+        cond=loop.cond and known_jaxpr(loop.cond, of_consts + of_carry, [True]),
+        num_consts=of_consts.count(False),
+        num_carry=of_carry.count(False),
+    )
+    return negated(inputs), [True, *negated(outputs)], known._asdict()
+
+
+define_partial_eval(loop_p, _known_part)
 define_jvp(loop_p, _perturbed, _forward, _transposed)

@@ -2,7 +2,7 @@
 
 The JVP of a loop binds the loop again for its value, and this for its tangents. Left alone, it
 lowers to a loop that carries both. Transposed, it becomes a loop that saves its states and one that
-goes back over them. So forward mode saves nothing, and no rule for partial evaluation is needed.
+goes back over them. So forward mode saves nothing, and no loop has to be partially evaluated.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def define_jvp(
     forward: Callable[..., Sequence[Any]],
     transposed: Callable[..., Sequence[Any]],
 ) -> None:
-    """Gives a primitive derivatives of any order.
+    """Gives a primitive derivatives of any order, and a transpose for where it is linear.
 
     Args:
       perturbed: From a mask of the operands with tangents and the parameters, the masks of the
@@ -97,7 +97,22 @@ def define_jvp(
         found = tangent_p.bind(*primals, *seeds, linear=linear, mode=params["mode"])
         return results, merged(outputs, found, zeros)
 
+    def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        """An op that is linear is its own derivative at any point, such as zero."""
+        linear = [ad.is_undefined_primal(operand) for operand in operands]
+        origin = [ad.zeros_like_aval(operand.aval) for operand in picked(linear, operands)]
+        primals, nothing = merged(linear, origin, operands), [None] * len(operands)
+        inputs, outputs = perturbed(linear, **params)
+        given = [None if type(each) is ad.Zero else each for each in picked(outputs, cotangents)]
+        if all(each is None for each in given):
+            return nothing
+        types, _ = primitive.abstract_eval(*types_of(primals), **params)
+        with params["mode"].restored():
+            found = _summing_once(transposed, primals, given, inputs, outputs, types, params)
+        return merged(linear, picked(linear, merged(inputs, found, nothing)), nothing)
+
     ad.primitive_jvps[primitive] = rule
+    ad.primitive_transposes[primitive] = transpose
 
 
 def _summing_once(

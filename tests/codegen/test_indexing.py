@@ -7,6 +7,7 @@ import pytest
 from codegen_support import check, whole_numbers
 from jax import lax
 
+import jax_nki
 from jax_nki.codegen.algebra import indexing
 
 STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
@@ -114,6 +115,78 @@ def test_scatters(memory, dtype):
     cases["windows"] = lambda x, ids: windows(x, ids[:140] // 30)
     cases["bools"] = lambda x, ids: (x > 5).at[ids].max(rows(x, ids) > 5)
     check(cases, *table_and_ids(dtype), ulps=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_scatters_of_slices(memory, dtype):
+    def window(x, ids, at, mode):
+        numbers = lax.ScatterDimensionNumbers((0, 1), (1,), (2, 0))
+        return lax.scatter_add(x, ids[at : at + 2] // 50, x[:131, 0, :2], numbers, mode=mode)
+
+    keys = [np.s_[1:-1, 1:-1], np.s_[3, 1:], np.s_[..., 1:3], np.s_[:, ::2], np.s_[::3, 2, ::2]]
+    cases = {
+        (op, str(key)): lambda x, ids, op=op, key=key: getattr(x.at[key], op)(x[::-1][key])
+        for op in ("set", "add", "max")
+        for key in keys
+    }
+    cases["one start fixed"] = lambda x, ids: lax.dynamic_update_slice(
+        x, -x[:9, :4, :2], (ids[0], 1, ids[1])
+    )
+    cases["part of a row"] = lambda x, ids: x.at[ids[0], 1:3].add(2)
+    for at in (0, 3, 7, 9):
+        for mode in ("clip", "drop"):
+            cases[at, mode] = lambda x, ids, at=at, mode=mode: window(x, ids, at, mode)
+    check(cases, *table_and_ids(dtype), ulps=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
+def test_scatters_of_long_rows_that_repeat(dtype):
+    rng = np.random.default_rng(0)
+    x = whole_numbers(rng, (200, 150), jnp.dtype(dtype), 1)
+    ids = np.concatenate([np.full(128, 7), rng.integers(190, 210, 72)]).astype(np.int32)
+    if dtype == "float32":
+        x[130, :2] = np.nan, np.inf
+    cases = {
+        "rows": lambda x, ids: x.at[ids].add(x),
+        "maxima": lambda x, ids: x.at[ids[::-1]].max(-x),
+        "columns": lambda x, ids: x.at[:, ids[50:] - 55].add(x),
+    }
+    check(cases, x, ids, ulps=0)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x: x.at[1:-1, 1:-1].set(x[2:, 1:-1] + x[:-2, 1:-1]),
+        lambda x: x.at[:, ::2].add(1.0),
+        lambda x: x.at[x[:256, 0].astype("int32")].add(x[:256]),
+    ],
+)
+def test_large_scatters_move_whole_rows(update):
+    x = whole_numbers(np.random.default_rng(0), (1100, 1000))
+    report = jax_nki.profile(
+        jax.jit(lambda x: jax_nki.fori_loop(0, 1, lambda i, c: update(c), x)), x
+    )
+    np.testing.assert_array_equal(report.result, update(jnp.asarray(x)))
+    assert report.instructions < 2000 and report.hbm_bytes < 10 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda i, x: x.at[i, :100].set(0.0),
+        lambda i, x: x.at[::2].add(1.0),
+        lambda i, x: lax.dynamic_update_slice(
+            x, lax.dynamic_slice(x, (i, i), (99, 99)), (5 * i, i)
+        ),
+    ],
+)
+def test_slices_of_a_carry_that_fits_stay_in_sbuf(update):
+    x = whole_numbers(np.random.default_rng(0), (256, 200))
+    run = jax.jit(lambda x, n: jax_nki.fori_loop(0, n, update, x))
+    short, long = (jax_nki.profile(run, x, n) for n in (1, 3))
+    np.testing.assert_array_equal(long.result, lax.fori_loop(0, 3, update, x))
+    assert short.hbm_bytes == long.hbm_bytes
 
 
 def test_an_update_that_is_not_finite_stays_in_its_row(memory):

@@ -97,3 +97,21 @@ def test_dot_of_bools_and_of_mixed_types():
         "float16": lambda x, y: lax.dot(x.astype("float16"), y.astype("float16")),
     }
     check(cases, x, y, ulps=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint8"])
+def test_top_k_and_searches(dtype):
+    x = whole_numbers(np.random.default_rng(0), (3, 150), jnp.dtype(dtype), 40)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x[0, :5] = -np.inf, np.nan, np.inf, -0.0, np.nan
+        x[1] = -np.inf
+    else:
+        x[0, :2], x[1] = np.iinfo(dtype).max, np.iinfo(dtype).min
+    cases = {}
+    for i in range(2):
+        cases["rows", i] = lambda x, _, i=i: lax.top_k(x, 4)[i]
+        cases["columns", i] = lambda x, _, i=i: lax.top_k(x, 3, axis=0)[i]
+        cases["of a constant", i] = lambda x, _, i=i: lax.top_k(jnp.ones_like(x[0]), 2)[i]
+    for side in ("left", "right"):
+        cases[side] = lambda x, edges, side=side: jnp.searchsorted(edges, x, side)
+    check(cases, x, np.sort(x[0].astype(np.float64)).astype(x.dtype), ulps=0)

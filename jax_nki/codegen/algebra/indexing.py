@@ -23,6 +23,8 @@ from jax_nki.ir.dtypes import int32, uint8, uint32
 _ON_CHIP_BYTES = 4 << 20  # The most that an array indexed in SBUF may hold,
 _ROW_BYTES = 32 << 10  # and the most in one partition, among which `nc_n_gather` chooses.
 _MASK_ELEMENTS = 4 << 20  # The most pairs of an element and an update that a scatter tries.
+_LARGE_BLOCK = 8 << 10  # From so many elements on, a block of updates is too large to try in pairs.
+_TURNING_SHARE = 256  # A scatter that changes one element in so many may transpose the array.
 _UNSIGNED = {1: uint8, 2: dtypes.uint16, 4: uint32}
 
 
@@ -124,6 +126,33 @@ def _take_along(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array
     return take(x, shape, positions, {axis: axis for axis in without(x.axes, positions)})
 
 
+def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
+    """`_take_along`, where each axis's positions vary along that axis alone."""
+    if x.extent(positions) * x.dtype.itemsize <= _ROW_BYTES:
+        return _take_along(x, shape, positions)
+    for axis, position in positions.items():  # Together they are too long for a partition.
+        taken = slicing.resized(x.shape, axis, shape[axis])
+        x = _take_along(x, taken, {axis: arrays.broadcast(position, taken)})
+    return arrays.broadcast(x, shape)
+
+
+def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
+    """The `count` largest along `axis` in the total order, and their positions, as `lax.top_k`."""
+    keys, places = elementwise(values.order_key, x), arrays.iota(x.shape, axis)
+    lowest = arrays.full((), reductions.identity("maximum", keys.dtype), keys.dtype)
+    last = arrays.full((), x.shape[axis] - 1, int32)
+    is_left, found = arrays.full(x.shape, 1, uint8), []
+    for _ in range(count):
+        best = reductions.reduce("maximum", arrays.where(is_left, keys, lowest), [axis], keep=True)
+        candidates = arrays.where(
+            both(is_left, elementwise(Value.equals, keys, best)), places, last
+        )
+        found.append(reductions.reduce("minimum", candidates, [axis], keep=True))
+        is_left = both(is_left, elementwise(Value.differs, places, found[-1]))
+    positions = slicing.concatenate(found, axis)
+    return _take_along(x, positions.shape, {axis: positions}), positions
+
+
 def reverse(x: Array, axes: Sequence[int]) -> Array:
     for axis in set(axes) & set(x.order):
         last = arrays.full((), x.shape[axis] - 1, int32)
@@ -163,7 +192,7 @@ def dynamic_slice(
         return arrays.of(shape, matrices.window(x.node, _offset(x, starts), *dims), order)
     for axis in without(range(len(shape)), moving):
         x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])
-    return _take_along(x, shape, {a: add(arrays.iota(shape, a), starts[a]) for a in moving})
+    return _take_grid(x, shape, {a: add(arrays.iota(shape, a), starts[a]) for a in moving})
 
 
 def dynamic_update(
@@ -190,7 +219,13 @@ def dynamic_update(
             wanted = elementwise(Value.__sub__, arrays.iota(x.shape, axis), starts[axis])
             positions[axis] = elementwise(functools.partial(clamp_index, highest=size - 1), wanted)
             inside = both(inside, elementwise(Value.equals, wanted, positions[axis]))
-    spread = _take_along(update, x.shape, positions)
+    fixed = [axis for axis in update.order if starts[axis].node.is_constant]
+    shape = tuple((update if axis in fixed else x).shape[axis] for axis in range(len(x.shape)))
+    moving = {axis: arrays.broadcast(positions[axis], shape) for axis in without(positions, fixed)}
+    spread = _take_grid(update, shape, moving)
+    for axis in fixed:
+        before, zero = Value(starts[axis].node).constant, arrays.full((), 0, x.dtype)
+        spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
     keeps_split = x.order == x.axes and len(x.order) > 1
     return elementwise(values.select, inside, spread, x, split=x.split() if keeps_split else None)
 
@@ -204,6 +239,25 @@ def _filled_out(x: Array) -> Array:
     return x if len(x.order) == len(x.axes) else Array(x.shape, arrays.in_order(x), x.axes)
 
 
+def _combined(op: str, x: Array, y: Array) -> Array:
+    def combine(old: Value, new: Value) -> Value:
+        if old.is_float:
+            return reductions.combine(op, old, new).to(x.dtype)
+        wide = reductions.combine(op, *map(integers.widened, (old, new)))
+        return integers.wrapped(wide, x.dtype)
+
+    return elementwise(combine, x, y)
+
+
+def scatter_window(
+    op: str | None, x: Array, update: Array, starts: Sequence[Array], valid: Array
+) -> Array:
+    """A scatter of one window, which has the rank of `x`."""
+    old = dynamic_slice(x, starts, update.shape)
+    new = update if op is None else _combined(op, old, update)
+    return dynamic_update(x, arrays.where(valid, new, old), starts)
+
+
 def scatter(
     op: str | None,
     x: Array,
@@ -211,16 +265,20 @@ def scatter(
     positions: Mapping[int, Array],
     kept: Mapping[int, int],
     valid: Array,
+    is_unique: bool,
 ) -> Array:
     """The converse of `take`: where `valid`, combines `updates` into `x`, or with no `op` sets it.
 
-    Among updates that set one element, the last wins.
+    Among updates that set one element, the last wins. `is_unique` promises that no two valid
+    updates meet.
     """
     shape = updates.shape
     picks = without(range(len(shape)), kept.values())
     count = updates.extent(picks)
-    if not _is_small(x) or (count > 1 and x.size * count > _MASK_ELEMENTS):
-        return _scatter_in_hbm(op, _filled_out(x), updates, positions, kept, valid)
+    # If one update decides an element, a mask serves all the elements that are hit alike.
+    alike = _whole_axes(x.axes, positions, kept, valid) if op is None or is_unique else ()
+    if not _is_small(x) or (count > 1 and x.size // x.extent(alike) * count > _MASK_ELEMENTS):
+        return _scatter_in_hbm(op, _filled_out(x), updates, positions, kept, valid, is_unique)
     rank, own = len(x.shape), sorted(kept)
     compact = (*(size if axis in kept else 1 for axis, size in enumerate(x.shape)), count)
 
@@ -233,14 +291,24 @@ def scatter(
     for axis, position in positions.items():
         place = arrays.iota(hits.shape, axis)
         hits = both(hits, elementwise(Value.equals, place, beside(position)))
-    return _apply_hits(op, x, beside(updates), hits, rank)
+    return _apply_hits(op, x, beside(updates), hits, rank, is_unique)
 
 
-def _apply_hits(op: str | None, x: Array, updates: Array, hits: Array, axis: int) -> Array:
+def _whole_axes(
+    axes: Axes, positions: Mapping[int, Array], kept: Mapping[int, int], valid: Array
+) -> Axes:
+    """Those of `axes` that a scatter's updates span, and its positions do not vary along."""
+    varying = {axis for each in (valid, *positions.values()) for axis in each.order}
+    return tuple(axis for axis in axes if axis in kept and kept[axis] not in varying)
+
+
+def _apply_hits(
+    op: str | None, x: Array, updates: Array, hits: Array, axis: int, is_unique: bool
+) -> Array:
     """`updates` and `hits` have the axes of `x`, and then `axis`, which counts the updates."""
     dtype = x.dtype
     split = (x.axes, (axis,)) if updates.shape[axis] > 1 else None
-    if op is None:
+    if op is None or (is_unique and split):
         numbers = arrays.iota(hits.shape, axis)
         candidates = elementwise(
             values.select, hits, numbers, arrays.full((), -1, int32), split=split
@@ -249,16 +317,30 @@ def _apply_hits(op: str | None, x: Array, updates: Array, hits: Array, axis: int
         highest = updates.shape[axis] - 1
         position = elementwise(functools.partial(clamp_index, highest=highest), last)
         is_hit = elementwise(lambda value: value >= 0, last)
-        return arrays.where(is_hit, _take_along(updates, x.shape, {axis: position}), x)
+        new = _take_along(updates, x.shape, {axis: position})
+        return arrays.where(is_hit, new if op is None else _combined(op, x, new), x)
     neutral = -0.0 if op == "add" else reductions.identity(op, dtype)
     chosen = elementwise(values.select, hits, updates, arrays.full((), neutral, dtype), split=split)
+    return _combined(op, x, reductions.reduce(op, chosen, [axis]))
 
-    def combined(old: Value, new: Value) -> Value:
-        if old.is_float:
-            return reductions.combine(op, old, new).to(dtype)
-        return integers.wrapped(reductions.combine(op, *map(integers.widened, (old, new))), dtype)
 
-    return elementwise(combined, x, reductions.reduce(op, chosen, [axis]))
+def _running_totals(op: str, updates: Array, hits: Array) -> Array:
+    """Combines into each row of `updates` the earlier ones that `hits[row, 0, other]` marks.
+
+    Each row points to the last of those, and every round doubles the length of the jump.
+    """
+    count, none = updates.shape[0], arrays.full((), -1, int32)
+    others = arrays.iota(hits.shape, 2)
+    is_earlier = elementwise(Value.__lt__, others, arrays.iota(hits.shape, 0))
+    earlier = reductions.reduce("maximum", arrays.where(both(hits, is_earlier), others, none), [2])
+    totals = updates if updates.dtype.is_integer else arrays.cast(updates, dtypes.float32)
+    for _ in range((count - 1).bit_length()):
+        exists = elementwise(lambda value: value >= 0, earlier)
+        row = {0: elementwise(functools.partial(clamp_index, highest=count - 1), earlier)}
+        longer = _combined(op, _take_along(totals, totals.shape, row), totals)
+        totals = arrays.where(exists, longer, totals)
+        earlier = arrays.where(exists, _take_along(earlier, earlier.shape, row), none)
+    return totals
 
 
 def _scatter_in_hbm(
@@ -268,6 +350,7 @@ def _scatter_in_hbm(
     positions: Mapping[int, Array],
     kept: Mapping[int, int],
     valid: Array,
+    is_unique: bool,
 ) -> Array:
     """Reads, changes and writes back a partition's worth of rows at a time.
 
@@ -276,6 +359,10 @@ def _scatter_in_hbm(
     """
     shape = updates.shape
     varying = tuple(axis for each in (valid, *positions.values()) for axis in each.order)
+    whole = _whole_axes(x.order, positions, kept, valid)
+    leading = without(x.order, whole)
+    if leading + whole != x.order and _TURNING_SHARE * updates.size >= x.size:
+        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # Longer rows.
     numbers, within = _row_numbers(x, shape, positions, kept, varying)
     picks = without(range(len(shape)), within)
     count, width = updates.extent(picks), updates.extent(within)
@@ -291,10 +378,12 @@ def _scatter_in_hbm(
         column = arrays.matrix(rows, (0,), ())
         old = arrays.of((size, width), _gather_rows(node, column, width))
         mine = arrays.relabel(rows, (size, width, size), (0, 1))
-        theirs, is_valid, new = (
-            arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid, new)
-        )
+        theirs, is_valid = (arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid))
         hits = both(elementwise(Value.equals, mine, theirs), is_valid)
-        changed = arrays.matrix(_apply_hits(op, old, new, hits, 2), (0,), (1,))
+        last_has_all = is_unique
+        if op is not None and not is_unique and size * width >= _LARGE_BLOCK:
+            new, last_has_all = _running_totals(op, new, hits), True
+        new = arrays.relabel(new, mine.shape, (2, 1))
+        changed = arrays.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
         node = graph().add(Kind.SCATTER_ROWS, (node, changed, column), (), node.frame, node.dtype)
     return Array(x.shape, node, x.order)

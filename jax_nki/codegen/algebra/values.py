@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_nki.codegen.algebra import matrices
 from jax_nki.codegen.graph import Bounds, Frame, Kind, Node, block_height, graph, range_of
-from jax_nki.ir.dtypes import DType, float32, int32, uint8, uint32
+from jax_nki.ir.dtypes import DType, float32, int16, int32, uint8, uint32
 
 EXACT = 2**24  # float32 holds every integer up to this.
 
@@ -306,6 +306,14 @@ def _signed_like_difference(x: Value, y: Value) -> Value:
     the rounded one, scaled, outweighs it.
     """
     return (x.to(float32) - y.to(float32)) * 4.0 + (x - y).view(int32).to(float32)
+
+
+def order_key(x: Value) -> Value:
+    """An integer that sorts as `x` does in IEEE 754's total order: -NaN, -inf, -0, 0, inf, NaN."""
+    if not x.is_float:
+        return x
+    bits = x.view(int32) if x.dtype.itemsize == 4 else x.view(int16).to(int32)
+    return select(bits < 0, bits ^ (2 ** (8 * x.dtype.itemsize - 1) - 1), bits)
 
 
 def negation(truth: Value) -> Value:

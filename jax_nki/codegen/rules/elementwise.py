@@ -175,6 +175,15 @@ for _name, _op in {
     rule(_name, Section.LOGIC)(functools.partial(_comparison, _op))
 
 
+def _total_comparison(op: str, site: Site, *operands: Array) -> Array:
+    return _comparison(op, site, *(elementwise(values.order_key, x) for x in operands))
+
+
+for _name, _op in {"eq_to": "equal", "lt_to": "less", "le_to": "less_equal"}.items():
+    _note = "The total order, for `jnp.searchsorted`, `digitize` and `interp`."
+    rule(_name, Section.LOGIC, _note)(functools.partial(_total_comparison, _op))
+
+
 def _on_bits(function: Function, _: Site, x: Array, y: Array) -> Array:
     return elementwise(function, x, y)
 

@@ -122,13 +122,26 @@ def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Arra
         numbers.scatter_dims_to_operand_dims,
         (numbers.operand_batching_dims, numbers.scatter_indices_batching_dims),
     )
-    if site.params["mode"] == lax.GatherScatterMode.CLIP:
+    clips = site.params["mode"] == lax.GatherScatterMode.CLIP
+    if clips:
         valid = arrays.full(updates.shape, 1, uint8)
     if op == "subtract":
         op, updates = "add", elementwise(_negated, updates)
     if site.result.dtype == np.bool_ and op is not None:
         op = "bitwise_or" if op in ("add", "maximum") else "bitwise_and"
-    return indexing.scatter(op, x, updates, positions, kept, valid)
+    started = list(map(int, numbers.scatter_dims_to_operand_dims))
+    if indices.size == len(started) and updates.size > updates.extent(kept.values()):
+        # One window, as in `x.at[1:-1]`, with more than one position along some axis.
+        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        extents = (updates.shape[axis] for axis in numbers.update_window_dims)
+        window = [1 if axis in dropped else next(extents) for axis in range(len(x.shape))]
+        starts = [arrays.full((), 0, int32)] * len(window)
+        for component, axis in enumerate(started):
+            starts[axis] = slicing.pick(arrays.reshape(indices, [indices.size]), 0, component)
+        update = arrays.reshape(updates, window)
+        return indexing.scatter_window(op, x, update, starts, Array((), valid.node))
+    is_unique = site.params["unique_indices"] and not clips
+    return indexing.scatter(op, x, updates, positions, kept, valid, is_unique)
 
 
 def _negated(x: Value) -> Value:

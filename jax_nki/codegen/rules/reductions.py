@@ -53,6 +53,11 @@ for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
     rule(_name, Section.REDUCTIONS, _note)(functools.partial(_position, _op))
 
 
+@rule("top_k", Section.REDUCTIONS, "Takes `k` passes over the array. The first of equals leads.")
+def _top_k(site: Site, x: Array) -> list[Array]:
+    return list(indexing.largest(x, site.shape[site.params["axis"]], site.params["axis"]))
+
+
 @rule(
     "dot_general",
     Section.REDUCTIONS,

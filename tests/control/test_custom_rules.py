@@ -55,10 +55,8 @@ def test_reverse_mode(path, custom_power):
 
 
 def test_compositions(custom_power):
-    def total(x):
-        return jax.vmap(custom_power, (None, 0))(x, jnp.array([1, 3])).sum()
-
-    close(jax.jit(jax.value_and_grad(total))(2.0), (10, 13))
+    lanes = jax.vmap(jax.grad(custom_power), (None, 0))
+    close(jax.jit(lanes)(2.0, jnp.array([1, 3])), jnp.array([1, 12]))
     close(jax.jit(jax.grad(jax.grad(custom_power)))(2.0, 3), 12)
     squared = jax.checkpoint(lambda x, n: custom_power(x, n) ** 2)
     close(jax.jit(jax.value_and_grad(squared))(2.0, 3), (64, 192))
@@ -79,6 +77,32 @@ def test_a_linear_loop_transposes(path):
         return jax.linear_transpose(linear, x)(x)[0]
 
     close(jax.jit(transposed)(x, 2), x @ (matrix @ matrix + matrix) + x)
+
+
+def test_on_chip_reaches_into_custom_root(path):
+    def newton(f, x):
+        return lax.while_loop(lambda x: abs(f(x)) > 1e-6, lambda x: x - f(x) / jax.grad(f)(x), x)
+
+    @jax_nki.on_chip
+    def root(a):
+        return lax.custom_root(lambda x: x * x - a, 1.0, newton, lambda g, y: y / g(1.0))
+
+    close(jax.jit(jax.value_and_grad(root))(4.0), (2, 0.25))
+    if path == "reference":
+        with installed():
+            assert_neuron_accepts(lower_for_neuron(jax.value_and_grad(root), 4.0))
+
+
+def test_functions_that_later_releases_of_jax_make_primitives(path):
+    def step(i, x):
+        picked = x[jnp.nonzero(x > 1, size=3)[0]]
+        return jnp.log2(jnp.ldexp(picked, 2)) + jnp.tanh(jnp.polyval(x[:2], x) / 20)
+
+    def derivative(loop):
+        return jax.jit(jax.value_and_grad(lambda x: loop(0, 2, step, x).sum()))
+
+    x = jnp.array([0.5, 2.0, 3.0])
+    close(derivative(jax_nki.fori_loop)(x), derivative(lax.fori_loop)(x))
 
 
 def test_a_ref_is_refused():

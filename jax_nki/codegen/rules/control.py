@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
@@ -22,13 +23,22 @@ from jax_nki.ir.program import ForLoop, WhileLoop
 _STEPS = (0, 2**31 - 1)
 
 
+def spelled_out(equation: Any) -> Any:
+    """The jaxpr behind one of JAX's high-level primitives, such as `jnp.nonzero` in JAX 0.12."""
+    expansion = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(expansion)(*(variable.aval for variable in equation.invars))
+
+
 def _callee(equation: Any) -> list[Any]:
     params = equation.params
+    if equation.primitive.name == "call_hi_primitive":
+        return [spelled_out(equation)]
     return [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
 
 
 @rule(
-    "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call",
+    "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call eval_jaxpr "
+    "call_hi_primitive",
     Section.CONTROL,
     "Inlined.",
     inner=_callee,

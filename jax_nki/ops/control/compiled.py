@@ -104,6 +104,8 @@ def _register(primitive: Primitive, reference: Callable[..., Any]) -> None:
         return reference
 
     register_lowering(primitive, choose)
+    # JAX would take a high-level primitive in the body for this one's; both lowerings expand them.
+    setattr(primitive, "is_high", lambda *_, **__: False)  # noqa: B010
 
 
 _register(loop.loop_p, loop.reference)

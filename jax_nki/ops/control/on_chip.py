@@ -20,7 +20,7 @@ from jax_nki.ops.control.branch import switch
 from jax_nki.ops.control.jaxprs import equations, merged, picked, split
 from jax_nki.ops.control.rewriting import Rewriter, bind
 
-_REWRITTEN = frozenset({"while", "cond", "custom_jvp_call", "custom_vjp_call"})
+_REWRITTEN = frozenset({"while", "cond", "custom_jvp_call", "custom_vjp_call", "call_hi_primitive"})
 
 
 def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from jax_nki.codegen.rules.control import spelled_out
 from jax_nki.ops.control.jaxprs import Flat, merged, picked, split, trace, types_of, with_varying
 from jax_nki.ops.sharding import vary, varying_axes
 
@@ -81,7 +82,9 @@ class Rewriter:
             forward = lambda *args: linear.forward(*split(args, linear.num_primals))  # noqa: E731
             return self.evaluate(trace(forward, operand_types(equation)), *operands)
         if name == "custom_jvp_call":
-            return self._custom_jvp(equation)(*operands)
+            return self._custom_jvp(equation, equation.params["call_jaxpr"])(*operands)
+        if name == "call_hi_primitive":  # It has rules of its own, as `lax.custom_root` does.
+            return self._custom_jvp(equation, spelled_out(equation))(*operands)
         if name == "custom_vjp_call":
             return self._custom_vjp(equation)(*operands)
         if name == "shard_map":
@@ -114,8 +117,8 @@ class Rewriter:
     # A custom rule is Python, out of reach until it is needed. So the call is differentiated as it
     # stands, when the time comes, and that jaxpr is rewritten.
 
-    def _custom_jvp(self, equation: JaxprEqn) -> Flat:
-        call = jax.custom_jvp(lambda *args: self.evaluate(equation.params["call_jaxpr"], *args))
+    def _custom_jvp(self, equation: JaxprEqn, callee: Any) -> Flat:
+        call = jax.custom_jvp(lambda *args: self.evaluate(callee, *args))
         types = operand_types(equation)
 
         def rule(primals: Any, tangents: Any) -> Any:

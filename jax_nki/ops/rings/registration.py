@@ -44,7 +44,9 @@ def register_ring_op(
         if operands and is_empty(x.size == 0 for x in operands):
             types, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
             return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), types)
-        return (alone if params["ring"].size == 1 else form)(*operands, **params)
+        results = (alone if params["ring"].size == 1 else form)(*operands, **params)
+        # JAX 0.11.2's compiler crashes if `shard_map` passes an empty input straight out.
+        return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), results)
 
     register_op(
         primitive,

@@ -13,7 +13,7 @@ from jax_nki.ir.values import Shape
 
 def as_shape(value: Any, size: int | None = None) -> Shape:
     """A tuple of positive ints. Given the `size` that it must hold, one of them may be -1."""
-    dims = tuple(value) if isinstance(value, Iterable) else (value,)
+    dims = tuple(value) if isinstance(value, (tuple, Iterable)) else (value,)
     if dims and all(type(dim) is int or isinstance(dim, numbers.Integral) for dim in dims):
         shape = tuple(map(int, dims))
         if size is not None and shape.count(-1) == 1 and 0 not in shape:

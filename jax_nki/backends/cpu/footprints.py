@@ -38,11 +38,17 @@ class Footprint:
         return self._disturbs(other) or other._disturbs(self)
 
     def _disturbs(self, other: Footprint) -> bool:
-        return any(
-            all(a[0] < b[1] and b[0] < a[1] for a, b in zip(box, other._touched[key], strict=True))
-            for key, box in self._written.items()
-            if key in other._touched
-        )
+        for key, box in self._written.items():
+            if key in other._touched and _overlap(box, other._touched[key]):
+                return True
+        return False
+
+
+def _overlap(first: Box, second: Box) -> bool:
+    for (low, high), (other_low, other_high) in zip(first, second, strict=True):
+        if low >= other_high or other_low >= high:
+            return False
+    return True
 
 
 def _box(view: View, is_write: bool) -> Box:

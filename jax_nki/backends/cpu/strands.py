@@ -90,6 +90,7 @@ class _Step(NamedTuple):
     position: int
     follows_on: bool  # Nothing but allocations parts it from the plain instruction before.
     accesses: list[tuple[View, Access]]
+    nbytes: int
 
 
 @dataclasses.dataclass
@@ -136,10 +137,9 @@ class _Code:
             self.leaks_accumulators |= _reads_accumulators(call)
 
     def _add(self, call: Instruction, position: int, follows_on: bool) -> None:
-        accesses = call.accesses
-        self._steps.append(_Step(position, follows_on, accesses))
+        accesses, nbytes = call.accesses, 0
         for view, how in accesses:
-            self.total_bytes += view.nbytes
+            nbytes += view.nbytes
             if how is not Access.WRITE and view.tensor.on_chip:
                 self._use(view.tensor.id, position, is_new=False)
                 if (since := self._unread.pop(view.tensor.id, None)) is not None:
@@ -152,7 +152,10 @@ class _Code:
                     is_new = how is Access.WRITE and view.is_whole and key not in self._inferring
                     self._use(key, position, is_new)
                     self._unread.setdefault(key, position)
-        self._accumulate(call, position)
+        self._steps.append(_Step(position, follows_on, accesses, nbytes))
+        self.total_bytes += nbytes
+        if "reduce_cmd" in call.arguments or "reduce_res" in call.arguments:
+            self._accumulate(call, position)
 
     def _use(self, key: int, position: int, is_new: bool) -> None:
         values = self._values[key]
@@ -196,13 +199,13 @@ class _Code:
     def strands(self, starts: Sequence[int], private: frozenset[int]) -> list[_Strand]:
         beginnings, contested = set(starts), self._written - private
         strands: list[_Strand] = []
-        for position, follows_on, accesses in self._steps:
+        for position, follows_on, accesses, nbytes in self._steps:
             if position in beginnings:
                 strands.append(_Strand(position, follows_on))
             strand = strands[-1]
             strand.last = position
+            strand.nbytes += nbytes
             for view, how in accesses:
-                strand.nbytes += view.nbytes
                 if view.tensor.id in contested:
                     strand.footprint.add(view, is_write=how is not Access.READ)
         return strands

@@ -75,10 +75,10 @@ class Specialization:
 
     @functools.cached_property
     def program(self) -> Program:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        at = Location(code.co_filename, code.co_firstlineno) if code else None
         with self.running():
-            code = getattr(inspect.unwrap(self.function), "__code__", None)
-        line = Location(code.co_filename, code.co_firstlineno) if code else None
-        program = record(self.name, self.inline, self.input_types, self.target, self.check, line)
+            program = record(self.name, self.inline, self.input_types, self.target, self.check, at)
         if self.has_out_shape:
             returned = [(view.shape, as_dtype(view.dtype.storage)) for view in program.outputs]
             self.check_results("the kernel", returned)

@@ -383,3 +383,13 @@ def test_check_leaves_the_chips_rules_to_the_compiler_but_not_nonsense(check):
         np.testing.assert_array_equal(jax_nki.kernel(too_tall, check=check)(X), X)
     with pytest.raises(KernelError, match="same number of elements"):
         jax_nki.kernel(lambda x: nisa.dma_copy(cell(), x), check=check)(X)
+
+
+def test_a_loop_may_be_empty_however_often_it_is_recorded():
+    def kernel(x):
+        for _ in range(100):
+            for _ in nl.dynamic_range(2):
+                pass
+        return returned(nl.load(x))
+
+    np.testing.assert_array_equal(jax_nki.kernel(kernel)(X[:8]), X[:8])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A program is many small objects that all live on; scanning them nearly doubles the time."""
+    """A program is many small objects that all live on; scanning them only slows the build."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -45,7 +45,7 @@ class _Plan:
 
     def __init__(self, run: Run) -> None:
         self._target = run.program.target
-        self._stretches = [stretches(block) for block in run.program.cores]
+        self._stretches = list(map(stretches, run.program.cores, run.program.lifetimes))
         self._schedules: dict[tuple[int, tuple[int, ...]], Schedule] = {}
         # For each core, where in the executor's code each stretch starts, and which one it is.
         self._starts: list[list[int]] = []

@@ -133,8 +133,6 @@ class Core:
         self._note(call, of_writes=True)
 
     def _note(self, call: Instruction, *, of_writes: bool) -> None:
-        if not self._probes.checks.races:
-            return
         for op in self._probes.notes(self._index, call, of_writes=of_writes):
             self._emit(op.name, op.location, **op.arguments)
 

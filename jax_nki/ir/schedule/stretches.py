@@ -46,16 +46,16 @@ def footprint(tile: Tensor) -> int:
     return columns * -(-tile.shape[0] // _QUADRANT) // 4
 
 
-def stretches(block: Block) -> list[Stretch]:
+def stretches(block: Block, lifetimes: dict[int, liveness.Lifetime]) -> list[Stretch]:
     """In source order, empty ones included, so that two cores' lists line up."""
-    return _Cutter(block).cut
+    return _Cutter(block, lifetimes).cut
 
 
 class _Cutter:
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, lifetimes: dict[int, liveness.Lifetime]) -> None:
         self._taken: dict[int, list[Tensor]] = collections.defaultdict(list)
         self._freed: dict[int, list[Tensor]] = collections.defaultdict(list)
-        for life in liveness.lifetimes(block).values():
+        for life in lifetimes.values():
             if life.tensor.on_chip and life.tensor.address is None:
                 self._taken[life.first_use].append(life.tensor)
                 self._freed[life.last_use if life.is_in_body else life.last].append(life.tensor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -31,18 +32,24 @@ from jax_nki.ops.control.loop import Loop, Values, loop_p
 from jax_nki.ops.control.tangent import define_jvp
 
 
-def _perturbed(moving: Mask, **params: Any) -> tuple[Mask, Mask]:
-    loop = Loop(**params)
-    _, of_consts, given, of_xs = loop.operands(moving)
+def _settled(loop: Loop, marked: Mask, reach: Callable[[Any, Mask], Mask]) -> tuple[Mask, Mask]:
+    """The body's inputs and outputs that the marked operands reach, over any number of trips."""
+    _, of_consts, given, of_xs = loop.operands(marked)
     of_results: list[bool] = []
 
     def spread(of_carry: Mask) -> Mask:
-        of_results[:] = perturbed_outputs(loop.body, [False, *of_consts, *of_carry, *of_xs])
+        of_results[:] = reach(loop.body, [False, *of_consts, *of_carry, *of_xs])
         return of_results[: loop.num_carry]
 
+    of_carry = closure(given, spread)
+    return [False, *of_consts, *of_carry, *of_xs], of_carry + of_results[len(given) :]
+
+
+def _perturbed(moving: Mask, **params: Any) -> tuple[Mask, Mask]:
+    loop = Loop(**params)
     with loop.mode.restored():
-        of_carry = closure(given, spread)
-    return [False, *of_consts, *of_carry, *of_xs], [False, *of_carry, *of_results[len(given) :]]
+        inputs, outputs = _settled(loop, moving, perturbed_outputs)
+    return inputs, [False, *outputs]
 
 
 def _step(loop: Loop, args: Values, inputs: Mask, outputs: Mask) -> Any:
@@ -171,15 +178,8 @@ def _pruned(jaxpr: Any) -> tuple[Any, list[bool]]:
 
 def _known_part(unknown: Mask, **params: Any) -> Part:
     loop = Loop(**params)
-    _, of_consts, given, of_xs = loop.operands(unknown)
-    of_results: list[bool] = []
-
-    def spread(of_carry: Mask) -> Mask:
-        of_results[:] = unknown_outputs(loop.body, [False, *of_consts, *of_carry, *of_xs])
-        return of_results[: loop.num_carry]
-
-    of_carry = closure(given, spread)
-    inputs, outputs = [False, *of_consts, *of_carry, *of_xs], of_carry + of_results[len(given) :]
+    inputs, outputs = _settled(loop, unknown, unknown_outputs)
+    _, of_consts, of_carry, _ = loop.operands(inputs)
     if all(outputs) or (loop.cond and unknown_outputs(loop.cond, of_consts + of_carry)[0]):
         return None
     known = loop._replace(

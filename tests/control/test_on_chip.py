@@ -213,3 +213,13 @@ def test_what_cannot_be_compiled_warns_on_a_laptop_and_raises_for_the_chip():
         for_neuron(sorts, X, 1)
     assert marked_line(sorts) in str(simulated.value)
     assert marked_line(sorts) in str(lowered.value)
+
+
+def restarted(a, b):
+    return jax.scipy.sparse.linalg.gmres(a, b)[0]  # here
+
+
+def test_what_a_library_cannot_compile_is_reported_at_the_line_that_called_it():
+    with pytest.raises(KernelError, match="cholesky") as error, jax_nki.simulate():
+        jax.jit(on_chip(restarted))(X, X[0])
+    assert marked_line(restarted) in str(error.value)

@@ -51,7 +51,7 @@ def _live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> Sequence[
     return partial_eval.dce_jaxpr(jaxpr, used, instantiate=True)[0].eqns
 
 
-def _location(equation: JaxprEqn) -> Location | None:
+def user_location(equation: JaxprEqn) -> Location | None:
     """The user's line. Within a function of JAX's own there is none, and the caller's serves."""
     traceback = equation.source_info.traceback
     if traceback is None:
@@ -92,7 +92,7 @@ def _problems(
 
 
 def _located(equation: JaxprEqn, caller: Callable[[], Location | None] | None) -> Location | None:
-    return _location(equation) or (caller and caller())
+    return user_location(equation) or (caller and caller())
 
 
 def _dtype_problem(equation: JaxprEqn) -> str | None:
@@ -129,7 +129,7 @@ class Translator:
 
         caller = graph().location
         for equation in _live_equations(inner):
-            graph().location = _location(equation) or caller
+            graph().location = user_location(equation) or caller
             results = self._apply(equation, [read(atom) for atom in equation.invars])
             known.update(zip(equation.outvars, results, strict=True))
         graph().location = caller

@@ -14,6 +14,7 @@ from jax.interpreters import batching
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
 from jax_nki.ops.control import lockstep
+from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.jaxprs import (
     Flat,
     Mask,
@@ -39,7 +40,7 @@ from jax_nki.ops.control.known import (
     negated,
     unknown_outputs,
 )
-from jax_nki.ops.control.tangent import define_jvp, differentiated_per_lane
+from jax_nki.ops.control.tangent import define_jvp
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.sharding import vary, varying_axes
 
@@ -103,10 +104,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mod
     operands, mapped = lanes_first(operands, dims)
     with mode.restored():
         if mapped[0]:
-            lanes = over_lanes(functools.partial(_selected, branches=branches), axis, mapped)
-            params = {"branches": branches, "mode": mode}
-            results = differentiated_per_lane(lanes, cond_p, params, axis, mapped)(*operands)
-            return results, [0] * len(results)
+            every = [True] * len(branches[0].out_avals)
+            lanes = Lanes(cond_p, {"branches": branches, "mode": mode}, axis, mapped, every)
+            selected = lanes.over(functools.partial(_selected, branches=branches))
+            return bind_apart(selected, lanes, operands), [0] * len(every)
         outputs = functools.reduce(either, (batched_outputs(b, mapped[1:], axis) for b in branches))
         functions = [over_lanes(f, axis, mapped[1:], outputs) for f in _functions(branches)]
         results = switch(operands[0], functions, operands[1:], mode)

@@ -19,7 +19,7 @@ from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.ir.findings import Topic
 from jax_nki.lang import recorder
 from jax_nki.ops import kernel
-from jax_nki.ops.control import branch, loop
+from jax_nki.ops.control import apart, branch, loop
 from jax_nki.ops.control.expansion import Expander
 from jax_nki.ops.control.jaxprs import trace, types_of, zeros
 from jax_nki.ops.lowering import register_lowering, runs_kernel
@@ -104,9 +104,10 @@ def _register(primitive: Primitive, reference: Callable[..., Any]) -> None:
         return reference
 
     register_lowering(primitive, choose)
-    # JAX would take a high-level primitive in the body for this one's; both lowerings expand them.
-    setattr(primitive, "is_high", lambda *_, **__: False)  # noqa: B010
 
 
 _register(loop.loop_p, loop.reference)
 _register(branch.cond_p, branch.reference)
+for _primitive in (loop.loop_p, branch.cond_p, apart.apart_p):
+    # JAX would take a high-level primitive in the body for this one's; the lowerings expand them.
+    setattr(_primitive, "is_high", lambda *_, **__: False)  # noqa: B010

@@ -20,6 +20,7 @@ from jax_nki.ops.control.jaxprs import Mask, evaluate, merged, picked, trace
 # From a mask of the unknown operands and the parameters: masks of the operands and of the results
 # that the known part has, and its parameters. None if nothing is known.
 Part = tuple[Mask, Mask, dict[str, Any]] | None
+KNOWN_PARTS: dict[Primitive, Callable[..., Part]] = {}
 
 
 def negated(mask: Mask) -> list[bool]:
@@ -95,5 +96,6 @@ def define_partial_eval(primitive: Primitive, known_part: Callable[..., Part]) -
         )
         return first, equation, negated(outputs), every, saved
 
+    KNOWN_PARTS[primitive] = known_part
     partial_eval.custom_partial_eval_rules[primitive] = on_tracers
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = under_remat

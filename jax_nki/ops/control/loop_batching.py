@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
+from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.jaxprs import (
     Mask,
     batched_outputs,
@@ -20,7 +21,6 @@ from jax_nki.ops.control.jaxprs import (
     spread,
 )
 from jax_nki.ops.control.loop import Loop, Values, loop_p
-from jax_nki.ops.control.tangent import differentiated_per_lane
 from jax_nki.ops.sharding import vary, varying_axes
 
 
@@ -39,10 +39,8 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **par
                 of_ys = of_results(of_carry)[loop.num_carry :]
                 results = _in_step(loop, axis, operands, mapped, of_carry, of_ys)
                 return results, [None, *(0 if each else None for each in of_carry + of_ys)]
-        apart = differentiated_per_lane(
-            lambda *values: _apart(loop, axis, values, mapped), loop_p, params, axis, mapped
-        )
-        results = apart(*operands)
+        lanes = Lanes(loop_p, params, axis, mapped, [True] * (1 + len(loop.body.out_avals)))
+        results = bind_apart(lambda *values: _apart(loop, axis, values, mapped), lanes, operands)
     return results, [0] * len(results)
 
 

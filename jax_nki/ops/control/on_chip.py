@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -11,16 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
+from jax.interpreters import batching
 
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.control import lockstep
 from jax_nki.ops.control.api import check_max_steps, while_loop
 from jax_nki.ops.control.branch import switch
-from jax_nki.ops.control.jaxprs import equations, merged, picked, split
+from jax_nki.ops.control.jaxprs import (
+    batched_outputs,
+    equations,
+    lanes_first,
+    merged,
+    over_lanes,
+    picked,
+    split,
+    trace,
+    types_of,
+)
 from jax_nki.ops.control.rewriting import Rewriter, bind
 
 _REWRITTEN = frozenset({"while", "cond", "custom_jvp_call", "custom_vjp_call", "call_hi_primitive"})
+
+# The `OnChip` that will rewrite what is being traced. A user context is part of jit's cache key.
+_tracing_for = jax.make_user_context(None)
 
 
 def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callable[..., Any]:
@@ -55,8 +70,10 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
             return fun(*args, **kwargs)
 
         arrays = picked(is_array, leaves)
-        jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        results = OnChip(max_steps, current_mode()).evaluate(jaxpr, *arrays)
+        rewriter = OnChip(max_steps, current_mode())
+        with rewriter.tracing():
+            jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
+        results = rewriter.evaluate(jaxpr, *arrays)
         return jax.tree.unflatten(jax.tree.structure(shape), results)
 
     return rewritten
@@ -72,6 +89,30 @@ def is_dynamic_control_flow(equation: JaxprEqn) -> bool:
 class OnChip(Rewriter):
     max_steps: int | None
     mode: Mode
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        _intercept_batching()
+        context: contextlib.AbstractContextManager[Any] = _tracing_for(self)
+        return context
+
+    def batch_while(
+        self, axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+    ) -> Any:
+        """`vmap` of a `lax` loop, as `vmap` of ours."""
+        operands, mapped = lanes_first(operands, dims)
+        outputs: list[bool] = []
+
+        def lane(*args: Any) -> Sequence[Any]:
+            return self._while(list(args), **params)
+
+        def note(*args: Any) -> list[Any]:
+            outputs[:] = batched_outputs(trace(lane, types_of(args)), mapped, axis)
+            return []
+
+        with self.mode.restored():
+            trace(over_lanes(note, axis, mapped), types_of(operands))
+            results = over_lanes(lane, axis, mapped, outputs)(*operands)
+        return results, [0 if each else None for each in outputs]
 
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
@@ -109,7 +150,7 @@ class OnChip(Rewriter):
         if not cond_jaxpr.out_avals[0].shape:
             return while_loop(test, step, init, max_steps=self.max_steps)
 
-        # `vmap` has left a condition for each lane, and the lanes leading every carry.
+        # The jaxpr was batched beforehand: each lane has a condition, and lanes lead every carry.
         def masked_step(carry: list[Any]) -> list[Any]:
             active = test(carry)
 
@@ -121,3 +162,20 @@ class OnChip(Rewriter):
             return list(map(choose, step(gated), carry))
 
         return while_loop(lambda c: test(c).any(), masked_step, init, max_steps=self.max_steps)
+
+
+@functools.cache
+def _intercept_batching() -> None:
+    """Lets `on_chip` take a `lax` loop over before `vmap` does. Elsewhere, JAX's rule applies.
+
+    Afterwards, nothing says which of a body's operands are the lanes' own and which are shared,
+    so the steps that a lane skips could not be kept out of a shared weight's gradient.
+    """
+    rules = batching.fancy_primitive_batchers
+    usual = rules[primitives.while_p]
+
+    def rule(*args: Any, **params: Any) -> Any:
+        rewriter = _tracing_for.value
+        return (usual if rewriter is None else rewriter.batch_while)(*args, **params)
+
+    rules[primitives.while_p] = rule

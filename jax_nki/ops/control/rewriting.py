@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
@@ -13,6 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jax_nki.codegen.rules.control import spelled_out
+from jax_nki.codegen.rules.walk import user_location
 from jax_nki.ops.control.jaxprs import Flat, merged, picked, split, trace, types_of, with_varying
 from jax_nki.ops.sharding import vary, varying_axes
 
@@ -43,6 +45,10 @@ class Rewriter:
             return value
         return vary(value, self.axes)
 
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to trace Python code whose jaxpr this will evaluate."""
+        return contextlib.nullcontext()
+
     def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]:
         inner = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
@@ -54,10 +60,9 @@ class Rewriter:
         for equation in inner.eqns:
             source = equation.source_info
             names = source_info_util.current_name_stack() + source.name_stack
-            with (
-                source_info_util.user_context(source.traceback, name_stack=names),
-                equation.ctx.manager,
-            ):
+            # An equation deep in JAX's own code keeps the line of the call that led to it.
+            traceback = source.traceback if user_location(equation) else None
+            with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
                 operands = [read(each) for each in equation.invars]
                 rewriter = self._covering(operands, operand_types(equation))
                 results = rewriter.apply(equation, list(map(rewriter.adapt, operands)))
@@ -81,6 +86,8 @@ class Rewriter:
             linear = equation.params["linear"]
             forward = lambda *args: linear.forward(*split(args, linear.num_primals))  # noqa: E731
             return self.evaluate(trace(forward, operand_types(equation)), *operands)
+        if name == "nki_apart":
+            return equation.params["lanes"].rewritten(self.function)(*operands)
         if name == "custom_jvp_call":
             return self._custom_jvp(equation, equation.params["call_jaxpr"])(*operands)
         if name == "call_hi_primitive":  # It has rules of its own, as `lax.custom_root` does.
@@ -134,7 +141,8 @@ class Rewriter:
                 return [*results, *derivatives]
 
             seed_types = [aval.to_tangent_aval() for aval in picked(moving, types)]
-            jaxpr = trace(original, types + seed_types)
+            with self.tracing():
+                jaxpr = trace(original, types + seed_types)
             both = self.evaluate(jaxpr, *primals, *picked(moving, tangents))
             return both[: len(both) // 2], both[len(both) // 2 :]
 
@@ -157,7 +165,8 @@ class Rewriter:
                 backward.types = types_of(residuals)
                 return [*results, *residuals]
 
-            jaxpr = trace(original, operand_types(equation))
+            with self.tracing():
+                jaxpr = trace(original, operand_types(equation))
             both = self.evaluate(jaxpr, *(primal.value for primal in primals))
             return both[:count], (backward, both[count:])
 
@@ -171,7 +180,8 @@ class Rewriter:
                 zeros = [jax.interpreters.ad.zeros_like_aval(aval) for aval in result_types]
                 return pullback(merged(given, args[len(residuals) :], zeros))
 
-            jaxpr = trace(original, backward.types + picked(given, result_types))
+            with self.tracing():
+                jaxpr = trace(original, backward.types + picked(given, result_types))
             found = self.evaluate(jaxpr, *residuals, *picked(given, cotangents))
             return tuple(merged(backward.moving, found, [None] * len(backward.moving)))
 

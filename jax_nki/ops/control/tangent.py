@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching
 
@@ -155,38 +154,6 @@ def _summing_once(
         each if each is None or not missing(primal) else lax.psum(each, missing(primal))
         for each, primal in pairs
     ]
-
-
-def differentiated_per_lane(
-    batched: Callable[..., list[Any]], primitive: Primitive, params: Any, axis: Any, mapped: Mask
-) -> Callable[..., list[Any]]:
-    """`batched`, with the derivatives of `primitive`, taken lane by lane.
-
-    Lanes that go different ways all run every step, and select. Differentiating that as it stands
-    would multiply a zero by whatever the unwanted steps produce, which may be NaN.
-    """
-    call = jax.custom_jvp(batched)
-
-    def rule(primals: Any, tangents: Any) -> Any:
-        moving = [type(tangent) is not SymbolicZero for tangent in tangents]
-        kept: list[bool] = []
-
-        def lane(*args: Any) -> Any:
-            given, seeds = split(args, len(primals))
-            zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types_of(given)]
-            results, found = ad.primitive_jvps[primitive](
-                given, merged(moving, seeds, zeros), **params
-            )
-            kept[:] = (type(each) is not ad.Zero for each in found)
-            return results, picked(kept, found)
-
-        lanes = over_lanes(lane, axis, [*mapped, *picked(moving, mapped)])
-        results, found = lanes(*primals, *picked(moving, tangents))
-        zeros = [SymbolicZero(aval.to_tangent_aval()) for aval in types_of(results)]
-        return results, merged(kept, found, zeros)
-
-    call.defjvp(rule, symbolic_zeros=True)
-    return call
 
 
 def _apply(*operands: Any, linear: LinearMap, mode: Mode) -> list[Any]:

@@ -131,7 +131,7 @@ def test_bounds_and_step_are_those_of_range(step):
 
 def test_constant_bounds_need_no_max_steps_and_traced_ones_say_so():
     assert jax.grad(lambda x: power(x, 3, max_steps=None))(2.0) == 12
-    assert jax.grad(lambda x: power(x, 3, max_steps=1))(2.0) == 12
+    np.testing.assert_array_equal(jax.value_and_grad(power)(2.0, 20), (1048576, np.nan))
     with pytest.raises(ValueError, match="pass max_steps="):
         jax.jit(jax.grad(lambda x, n: power(x, n, max_steps=None)))(2.0, 3)
 
@@ -251,3 +251,13 @@ def test_bad_calls(call, words):
 def test_the_primitives_are_public():
     (equation,) = jax.make_jaxpr(lambda x: while_loop(lambda c: c, jnp.logical_not, x))(True).eqns
     assert equation.primitive is jax_nki.primitives.loop_p
+
+
+@both_loops
+def test_debug_nans_finds_only_real_ones(power):
+    lanes = jax.vmap(jax.grad(power), (None, 0))
+    with jax.debug_nans(True):
+        close(jax.grad(power)(2.0, jnp.int32(3)), 12)
+        close(lanes(2.0, jnp.array([1, 3])), np.array([1, 12]))
+        with pytest.raises(FloatingPointError):
+            jax.grad(power)(2.0, jnp.int32(20))

@@ -65,7 +65,7 @@ def fori_loop(
     _check_callable("fori_loop", body_fun=body_fun)
     first, count = _trip_count(lower, upper, step)
     if not isinstance(count, jax.core.Tracer):
-        max_steps = int(count)
+        max_steps = int(count) if max_steps is None else min(int(count), max_steps)
     first = vary(first, varying_axes(jax.typeof(count)))
     body, _, carry, tree = _settle("fori_loop", body_fun, None, init_val, [first], count)
     lockstep.refuse_divergence("fori_loop", "the trip count", jax.typeof(count), [body])

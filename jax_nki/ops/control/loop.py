@@ -168,7 +168,14 @@ class Loop(NamedTuple):
 @loop_p.def_impl
 def _run_eagerly(*operands: Any, **params: Any) -> Any:
     # It changes no value, and would otherwise mean a compilation for each constant trip count.
-    return xla.apply_primitive(loop_p, *operands, **params | {"max_steps": None})
+    loop = Loop(**params)._replace(max_steps=None)
+    if not jax.debug_nans.value or len(loop.body.out_avals) == loop.num_carry:
+        return xla.apply_primitive(loop_p, *operands, **loop._asdict())
+    with jax.debug_nans(False):  # Rows that no step wrote may be NaN, and are nobody's fault.
+        results = xla.apply_primitive(loop_p, *operands, **loop._asdict())
+    (steps,), carry, stacks = split(results, 1, loop.num_carry)
+    is_written = [lax.broadcasted_iota(np.int32, stack.shape, 0) < steps for stack in stacks]
+    return [steps, *carry, *map(lax.select, is_written, stacks, map(jnp.zeros_like, stacks))]
 
 
 @loop_p.def_effectful_abstract_eval

@@ -50,16 +50,28 @@ def _divide_magnitudes(x: Value, y: Value) -> tuple[Value, Value]:
     return quotient.view(x.dtype), remainder.view(x.dtype)
 
 
+def _within(x: Value, low: int, high: int) -> Value:
+    """`x`, noted to lie between these."""
+    x.node.bounds = max(x.bounds[0], low), min(x.bounds[1], high)
+    return x
+
+
 def divide(x: Value, y: Value) -> Value:
     """Rounds toward zero. Dividing by zero sets every bit."""
     quotient, _ = _divide_magnitudes(x, y)
-    return select(y.equals(0), -1, select((x < 0) ^ (y < 0), -quotient, quotient))
+    quotient = select(y.equals(0), -1, select((x < 0) ^ (y < 0), -quotient, quotient))
+    if y.bounds[0] <= 0:
+        return quotient
+    return _within(quotient, min(x.bounds[0], 0), max(x.bounds[1], 0) // y.bounds[0])
 
 
 def remainder(x: Value, y: Value) -> Value:
     """Has the sign of `x`, and is `x` if `y` is zero."""
     _, rest = _divide_magnitudes(x, y)
-    return select(y.equals(0), x, select(x < 0, -rest, rest))
+    rest = select(y.equals(0), x, select(x < 0, -rest, rest))
+    if y.bounds[0] > 0:
+        _within(rest, 1 - y.bounds[1], y.bounds[1] - 1)
+    return _within(rest, min(x.bounds[0], 0), max(x.bounds[1], 0))
 
 
 def _unsigned(x: Value, bits: int) -> Value:

@@ -15,7 +15,7 @@ import numpy as np
 from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
 from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
-from jax_nki.codegen.rules.registry import DTYPES, Section, rule
+from jax_nki.codegen.rules.registry import DTYPES, Section, dtype_of, rule
 from jax_nki.codegen.rules.walk import Site, Translator
 from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.program import ForLoop, WhileLoop
@@ -75,12 +75,8 @@ def _scan(site: Site, *operands: Array) -> list[Array]:
         carry = outputs[:carried]
         rows.append(outputs[carried:])
     if not length:
-        return carry + [arrays.full(aval.shape, 0, _dtype(aval)) for aval in results[carried:]]
+        return carry + [arrays.full(aval.shape, 0, dtype_of(aval)) for aval in results[carried:]]
     return carry + [slicing.stack(each, 0) for each in zip(*rows[order], strict=True)]
-
-
-def _dtype(aval: Any) -> DType:
-    return DTYPES.get(aval.dtype.name, DTYPES["bool"])  # Any other is empty of meaning.
 
 
 @dataclasses.dataclass
@@ -130,7 +126,7 @@ class _LoopBuilder:
 
     def declare_like(self, aval: Any, initial: Array | None, is_stack: bool = False) -> None:
         bounds = (0, 1) if aval.dtype == np.bool_ else None
-        self.declare(aval.shape, _dtype(aval), initial, bounds, is_stack)
+        self.declare(aval.shape, dtype_of(aval), initial, bounds, is_stack)
 
     def build(self, step: Callable[..., Sequence[Array]], *, hoists: bool) -> list[Array]:
         """`step` maps the state to the next. With no count, its last piece says to go on."""

@@ -23,10 +23,13 @@ DTYPES = {"bool": dtypes.uint8} | {
         "uint8",
     ]
 }
+NARROWED = {"int64": dtypes.int32, "float64": dtypes.float32}  # See `narrowing`.
 
 
 def dtype_of(aval: Any) -> DType:
-    return DTYPES[aval.dtype.name]
+    """The dtype that holds a value. One of any other type is never computed."""
+    name = aval.dtype.name
+    return DTYPES.get(name) or NARROWED.get(name) or dtypes.uint8
 
 
 class Section(enum.Enum):

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jax_nki.codegen.algebra import arrays, matrices
 from jax_nki.codegen.algebra.arrays import Array
 from jax_nki.codegen.graph import Graph, Kind, building, graph
-from jax_nki.codegen.rules.registry import DTYPES, RULES, dtype_of
+from jax_nki.codegen.rules import narrowing
+from jax_nki.codegen.rules.registry import DTYPES, NARROWED, RULES, dtype_of
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import KernelError, Location
 
@@ -64,15 +65,20 @@ def user_location(equation: JaxprEqn) -> Location | None:
 
 def unsupported(jaxpr: ClosedJaxpr, expand: Expand) -> list[KernelError]:
     """An error for each operation that cannot compile, with its line and a remedy."""
-    return [
-        KernelError(problem, location=location)
-        for problem, location in dict.fromkeys(_problems(jaxpr, expand, None))
-    ]
+    problems = dict.fromkeys(_problems(jaxpr, expand, None))
+    errors = [KernelError(problem, location=location) for problem, location in problems if problem]
+    if problems and not errors:
+        try:
+            translate(jaxpr, expand)
+        except KernelError as error:
+            return [error]
+    return errors
 
 
 def _problems(
     jaxpr: Any, expand: Expand, caller: Callable[[], Location | None] | None
-) -> Iterator[tuple[str, Location | None]]:
+) -> Iterator[tuple[str | None, Location | None]]:
+    """A problem of None is a 64-bit value, on which only translating can decide."""
     for equation in _live_equations(jaxpr):
         locate = functools.partial(_located, equation, caller)
         rule, name = RULES.get(equation.primitive.name), equation.primitive.name
@@ -86,9 +92,15 @@ def _problems(
             inner = rule.inner(equation) if rule.inner else ()
             problem = rule.objection(equation) if rule.objection else None
         found = [each for part in inner for each in _problems(part, expand, locate)]
-        if not found and (problem := problem or _dtype_problem(equation)):
-            found = [(f"cannot compile {name} for the chip: {problem}", locate())]
+        if not any(each for each, _ in found) and (problem := problem or _dtype_problem(equation)):
+            found = [(_refusal(equation, problem), locate())]
         yield from found
+        if narrowing.has_wide_values(equation):
+            yield None, None
+
+
+def _refusal(equation: JaxprEqn, problem: str) -> str:
+    return f"cannot compile {equation.primitive.name} for the chip: {problem}"
 
 
 def _located(equation: JaxprEqn, caller: Callable[[], Location | None] | None) -> Location | None:
@@ -99,7 +111,7 @@ def _dtype_problem(equation: JaxprEqn) -> str | None:
     for variable in (*equation.invars, *equation.outvars):
         dtype = getattr(variable.aval, "dtype", None)
         # A literal or a tangent of no type is never computed.
-        if dtype is None or not (dtype.name in DTYPES or dtype == jax.dtypes.float0):
+        if dtype is None or not (dtype.name in DTYPES | NARROWED or dtype == jax.dtypes.float0):
             kind = variable.aval.str_short()
             return f"it works on {kind}; cast that to one of {', '.join(DTYPES)}"
     return None
@@ -139,6 +151,8 @@ class Translator:
         avals = [variable.aval for variable in equation.outvars]
         if all(map(_is_void, avals)):
             return [_constant(0, aval) for aval in avals]
+        if problem := narrowing.objection(equation, operands):
+            raise KernelError(_refusal(equation, problem), location=graph().location)
         rule = RULES.get(equation.primitive.name)
         if rule is None:
             return self.inline(self.expand(equation), operands)
@@ -176,9 +190,15 @@ def _is_void(aval: Any) -> bool:
 
 def _constant(value: Any, aval: Any) -> Array:
     if _is_void(aval):
-        return arrays.full(aval.shape, 0, DTYPES.get(aval.dtype.name, DTYPES["bool"]))
-    dtype = dtype_of(aval)
-    data = np.asarray(value).astype(aval.dtype).view(dtype.storage).reshape(-1)
+        return arrays.full(aval.shape, 0, dtype_of(aval))
+    dtype, data = dtype_of(aval), np.asarray(value).astype(aval.dtype)
+    if narrowing.is_wide(aval):
+        if dtype.is_integer and not narrowing.fits((data.min(), data.max())):
+            problem = f"cannot compile a constant for the chip: {narrowing.problem(aval)}"
+            raise KernelError(problem, location=graph().location)
+        with np.errstate(over="ignore"):
+            data = data.astype(dtype.storage)
+    data = data.view(dtype.storage).reshape(-1)
     bits = data.view(f"u{dtype.itemsize}")
     if data.size == 1 or (bits == bits[0]).all():
         return arrays.full(aval.shape, data[0].item(), dtype)
@@ -187,14 +207,24 @@ def _constant(value: Any, aval: Any) -> Array:
     return arrays.stored(aval.shape, node)
 
 
+def _first_line(jaxpr: Any) -> Location | None:
+    for equation in jaxpr.eqns:
+        inside = map(_first_line, jaxprs_in_params(equation.params))
+        if location := next(filter(None, inside), None) or user_location(equation):
+            return location
+    return None
+
+
 def translate(jaxpr: ClosedJaxpr, expand: Expand) -> Graph:
     """The graph of a jaxpr in which `unsupported` finds nothing."""
+    for aval in filter(narrowing.is_wide, (*jaxpr.in_avals, *jaxpr.out_avals)):
+        problem = f"cannot compile an operand or a result for the chip: {narrowing.problem(aval)}"
+        raise KernelError(problem, location=_first_line(jaxpr.jaxpr))
     with building() as built:
         inputs = []
         for position, aval in enumerate(jaxpr.in_avals):
             bounds = (0, 1) if aval.dtype == np.bool_ else None
-            dtype = DTYPES.get(aval.dtype.name, DTYPES["bool"])  # Of another, it is never read.
-            node = built.add(Kind.INPUT, (), (position,), (1, aval.size), dtype, bounds)
+            node = built.add(Kind.INPUT, (), (position,), (1, aval.size), dtype_of(aval), bounds)
             inputs.append(arrays.stored(aval.shape, node))
         results = Translator(expand).inline(jaxpr, inputs)
         built.outputs = [matrices.flat(arrays.in_order(result)) for result in results]

@@ -64,21 +64,28 @@ def fori_loop(
     check_max_steps("fori_loop", max_steps)
     _check_callable("fori_loop", body_fun=body_fun)
     first, count = _trip_count(lower, upper, step)
-    if not isinstance(count, jax.core.Tracer):
+    is_traced = isinstance(count, jax.core.Tracer)
+    if not is_traced:
         max_steps = int(count) if max_steps is None else min(int(count), max_steps)
     first = vary(first, varying_axes(jax.typeof(count)))
     body, _, carry, tree = _settle("fori_loop", body_fun, None, init_val, [first], count)
     lockstep.refuse_divergence("fori_loop", "the trip count", jax.typeof(count), [body])
 
-    def advance(k: Any, consts: Values, carry: Values, _: Values) -> Any:
-        offset = lax.full_like(consts[0], k)  # It has the bounds' dtype, and is weak if they are.
-        i = consts[0] + (offset if step == 1 else offset * step)
-        return evaluate(body, i, *carry, consts=consts[1:]), []
+    # The chip takes no 64-bit operand, but it does compile a 64-bit index whose range it can see.
+    is_spelled = first.dtype.itemsize == 8 and not isinstance(lower, jax.core.Tracer)
+    spelled = (int(lower), _MOST_STEPS if is_traced else int(count)) if is_spelled else None
 
-    consts = [first, *body.consts]
+    def advance(k: Any, consts: Values, carry: Values, _: Values) -> Any:
+        start = lax.full_like(first, spelled[0]) if spelled else consts[-1]
+        k = jnp.minimum(k, np.int32(max(spelled[1] - 1, 0))) if spelled else k
+        offset = lax.full_like(start, k)  # It has the bounds' dtype, and is weak if they are.
+        i = start + (offset if step == 1 else offset * step)
+        return evaluate(body, i, *carry, consts=consts[: len(body.consts)]), []
+
+    consts = [*body.consts, *(() if spelled else [first])]
     staged = _remembered(
         [body],
-        (step, *types_of([count, *consts])),
+        (step, spelled, *types_of([count, *consts])),
         lambda: stage(advance, None, jax.typeof(count), types_of(consts), types_of(carry), []),
     )
     _, carry, _ = bind_staged(
@@ -219,10 +226,11 @@ def _trip_count(lower: Any, upper: Any, step: int) -> tuple[Any, Any]:
         return first, np.int32(min(len(range(int(lower), int(upper), step)), _MOST_STEPS))
     stop = lax.convert_element_type(upper, first.dtype)
     # The distance between two signed bounds always fits the unsigned type.
-    unsigned = jnp.uint64 if first.dtype.itemsize == 8 else jnp.uint32
+    unsigned = np.uint64 if first.dtype.itemsize == 8 else np.uint32
     distance = stop.astype(unsigned) - first.astype(unsigned)
-    trips = distance if step == 1 else (distance - 1) // step + 1
-    return first, jnp.where(stop > first, jnp.minimum(trips, _MOST_STEPS).astype(jnp.int32), 0)
+    trips = distance if step == 1 else (distance - 1) // unsigned(step) + 1
+    trips = jnp.minimum(trips, _MOST_STEPS).astype(jnp.int32)
+    return first, jnp.where(stop > first, trips, np.int32(0))
 
 
 def _settle(

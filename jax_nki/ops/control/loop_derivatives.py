@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad, partial_eval
 
 from jax_nki.ops.control.jaxprs import (
@@ -162,11 +163,13 @@ def _transposed(
         return [total + term for total, term in zip(totals, terms, strict=True)] + seeds, d_x
 
     overran = steps > loop.length - 1
+    trips = jnp.where(overran, np.int32(0), steps)
     _, sums, d_xs = loop._replace(reverse=not loop.reverse).run(
-        backward, None, jnp.where(overran, 0, steps), consts, d_consts + d_carry, states + xs + d_ys
+        backward, None, trips, consts, d_consts + d_carry, states + xs + d_ys
     )
     # Multiplied, not selected, so that higher derivatives are NaN too.
-    found = [each * jnp.where(overran, jnp.nan, 1).astype(each.dtype) for each in sums + d_xs]
+    factor = jnp.where(overran, np.float32(np.nan), np.float32(1))
+    found = [each * factor.astype(each.dtype) for each in sums + d_xs]
     return picked(inputs, merged(live, found, [None] * len(live)))
 
 

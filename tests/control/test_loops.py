@@ -261,3 +261,24 @@ def test_debug_nans_finds_only_real_ones(power):
         close(lanes(2.0, jnp.array([1, 3])), np.array([1, 12]))
         with pytest.raises(FloatingPointError):
             jax.grad(power)(2.0, jnp.int32(20))
+
+
+def test_the_index_and_a_branchs_results_are_weak_where_lax_makes_them_so():
+    def types(control):
+        seen = []
+
+        def note(i, carry):
+            seen.append(jax.typeof(i))
+            return carry
+
+        def run(lower, upper):
+            control.fori_loop(lower, upper, lambda i, carry: note(i, carry), 0.0)
+            chosen = control.cond(upper > 2, lambda: lower + 0, lambda: upper + 0)
+            seen.append(jax.typeof(chosen))
+
+        for bounds in [(0, 3), (0, jnp.int32(3)), (jnp.int32(0), 3)]:
+            run(*bounds)
+            jax.eval_shape(run, *bounds)
+        return seen
+
+    assert types(jax_nki) == types(lax)

@@ -223,3 +223,44 @@ def test_what_a_library_cannot_compile_is_reported_at_the_line_that_called_it():
     with pytest.raises(KernelError, match="cholesky") as error, jax_nki.simulate():
         jax.jit(on_chip(restarted))(X, X[0])
     assert marked_line(restarted) in str(error.value)
+
+
+def test_an_error_with_no_line_of_its_own_names_the_call():
+    def keyed():
+        return jax_nki.fori_loop(0, 3, lambda i, key: key, jax.random.key(0))  # here
+
+    def eager():
+        return on_chip(jax.scipy.linalg.expm)(X)  # here
+
+    for call, remedy in [(keyed, "draw the random numbers"), (eager, "compute it outside")]:
+        with pytest.raises(KernelError, match=remedy) as error, jax_nki.simulate():
+            call()
+        assert marked_line(call) in str(error.value)
+
+
+def test_on_chip_reaches_a_loop_in_a_custom_vmap_rule(path):
+    fun = jax.custom_batching.custom_vmap(lambda x, n: x ** n.astype(x.dtype))
+    fun.def_vmap(lambda size, mapped, x, n: (jax.vmap(lax_power, (0, None))(x, n), True))
+    lanes, x = jax.vmap(on_chip(fun), (0, None)), np.float32([2, 3])
+    close(jax.jit(lanes)(x, 3), x**3)
+    close(jax.jit(lambda n: jax_nki.fori_loop(0, n, lambda i, c: fun(c, n), x))(2), x**4)
+    if path == "reference":
+        assert kernel_calls(for_neuron(lanes, x, 3))
+
+
+def test_on_chip_lends_max_steps_only_to_a_loop_that_has_none():
+    def power(max_steps, x, n):
+        return jax_nki.fori_loop(0, n, lambda i, product: product * x, 1.0, max_steps=max_steps)
+
+    for own, expected in [(None, 12), (2, np.nan)]:
+        run = on_chip(jax.jit(lambda x, n, own=own: power(own, x, n)), max_steps=4)
+        np.testing.assert_array_equal(jax.jit(jax.grad(run))(2.0, 3), expected)
+
+
+def test_a_choice_by_platform_is_neurons_on_the_chip(path):
+    def step(i, c):
+        chosen = lax.platform_dependent(c, cpu=jnp.negative, default=jnp.square)
+        return chosen + jnp.diag(jnp.outer(c, c))
+
+    found = jax.jit(lambda n: jax_nki.fori_loop(0, n, step, jnp.array([2.0, 3.0])))(1)
+    close(found, np.array([2, 6] if path == "reference" else [8, 18]))

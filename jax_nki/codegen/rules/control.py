@@ -16,6 +16,7 @@ from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
 from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
 from jax_nki.codegen.rules.registry import DTYPES, Section, dtype_of, rule
+from jax_nki.codegen.rules.updates import shared_chains
 from jax_nki.codegen.rules.walk import Site, Translator
 from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.program import ForLoop, WhileLoop
@@ -33,12 +34,12 @@ def _callee(equation: Any) -> list[Any]:
     params = equation.params
     if equation.primitive.name == "call_hi_primitive":
         return [spelled_out(equation)]
-    return [params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]]
+    return [next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)]
 
 
 @rule(
     "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call eval_jaxpr "
-    "call_hi_primitive",
+    "custom_vmap_call call_hi_primitive",
     Section.CONTROL,
     "Inlined.",
     inner=_callee,
@@ -54,23 +55,37 @@ def _call(site: Site, *operands: Array) -> list[Array]:
     inner=lambda equation: [equation.params["jaxprs"].solve],
 )
 def _linear_solve(site: Site, *operands: Array) -> list[Array]:
-    counts = site.params["const_lengths"]
-    own = operands[counts.matvec + counts.vecmat :][: counts.solve]
-    return site.translator.inline(site.params["jaxprs"].solve, own + operands[sum(counts) :])
+    solve = site.params["jaxprs"].solve
+    return site.translator.inline(solve, solver_operands(site.params, operands))
+
+
+def solver_operands(params: Any, operands: Sequence[Any]) -> list[Any]:
+    """Those of a `custom_linear_solve`'s operands that its `solve` takes."""
+    counts = params["const_lengths"]
+    return [*operands[counts.matvec + counts.vecmat :][: counts.solve], *operands[sum(counts) :]]
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many constants and carries a `scan` has. JAX's releases name them differently."""
+    body = equation.params["jaxpr"]
+
+    def unscanned(variables: Any, types: Any) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(variables, types, strict=True))
+
+    carried = unscanned(equation.outvars, body.out_avals)
+    return unscanned(equation.invars, body.in_avals) - carried, carried
 
 
 @rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=_callee)
 def _scan(site: Site, *operands: Array) -> list[Array]:
     body, length = site.params["jaxpr"], site.params["length"]
     results: list[Any] = [variable.aval for variable in site.equation.outvars]
-    # What is scanned has one more dimension than the body sees.
-    fixed = sum(len(x.shape) == aval.ndim for x, aval in zip(operands, body.in_avals, strict=True))
-    carried = sum(a.ndim == b.ndim for a, b in zip(results, body.out_avals, strict=True))
-    consts, carry = operands[: fixed - carried], list(operands[fixed - carried : fixed])
+    fixed, carried = scan_counts(site.equation)
+    consts, carry = operands[:fixed], list(operands[fixed : fixed + carried])
     order = slice(None, None, -1 if site.params["reverse"] else 1)
     rows = []
     for step in range(length)[order]:
-        xs = [slicing.pick(x, 0, step) for x in operands[fixed:]]
+        xs = [slicing.pick(x, 0, step) for x in operands[fixed + carried :]]
         outputs = site.translator.inline(body, [*consts, *carry, *xs])
         carry = outputs[:carried]
         rows.append(outputs[carried:])
@@ -239,25 +254,27 @@ def _once_if(
     "`jax_nki.cond`. Within a loop or a branch, every branch runs and the results are selected.",
     inner=lambda equation: equation.params["branches"],
 )
-def _cond(site: Site, index: Array, *operands: Array) -> list[Array]:
-    branches, translator = site.params["branches"], site.translator
+def _cond(site: Site, index: Array, *given: Array) -> list[Array]:
+    branches, translator, operands = site.params["branches"], site.translator, list(given)
     if index.node.is_constant:
         return translator.inline(branches[index.node.params[0]], operands)
     types = [variable.aval for variable in site.equation.outvars]
     results: list[Any] = [None] * len(types)
+    kept = shared_chains(branches)  # Each passes through all the predicated branches in turn.
+    updates = frozenset().union(*(chain.updates for chain in kept.values()))
     for number, branch in enumerate(branches):
         taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
         if not graph().scope.depth:
             run = functools.partial(translator.inline, branch, operands)
             results = _once_if(taken, run, types, results)
             continue
-        within = Translator(translator.expand, _only_if_active(translator, taken))
-        results = [
-            arrays.broadcast(arrays.where(taken, new, old), new.shape)
-            if number and new.size
-            else new
-            for new, old in zip(within.inline(branch, operands), results, strict=True)
-        ]
+        within = Translator(translator.expand, _only_if_active(translator, taken), updates)
+        for position, new in enumerate(within.inline(branch, operands)):
+            if position in kept:
+                operands[kept[position].source] = new
+            elif number and new.size:
+                new = arrays.broadcast(arrays.where(taken, new, results[position]), new.shape)
+            results[position] = new
     return results
 
 

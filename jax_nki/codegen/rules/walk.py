@@ -4,37 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from jax_nki.codegen.algebra import arrays, matrices
 from jax_nki.codegen.algebra.arrays import Array
 from jax_nki.codegen.graph import Graph, Kind, building, graph
 from jax_nki.codegen.rules import narrowing
+from jax_nki.codegen.rules.lines import line_near, line_of
 from jax_nki.codegen.rules.registry import DTYPES, NARROWED, RULES, dtype_of
+from jax_nki.codegen.rules.updates import update_if
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import KernelError, Location
 
 Expand = Callable[[JaxprEqn], ClosedJaxpr | None]
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_LIBRARIES = tuple(folder + os.sep for folder in (os.path.dirname(jax.__file__), _PACKAGE))
-_LIBRARIES += (functools.__file__, os.path.join(os.path.dirname(os.__file__), "contextlib.py"))
-
+_DRAW_FIRST = "draw the random numbers beforehand, and index them"
 _REMEDIES = {
     "psum pmax pmin psum_invariant all_gather reduce_scatter": (
         "leave out axis_index_groups, and give each group a mesh axis of its own"
     ),
     "ppermute all_to_all": "use jax_nki's ring operations, such as jax_nki.ring_permute",
-    "random_bits random_split random_fold_in random_seed random_wrap threefry2x32": (
-        "draw the random numbers beforehand, and index them"
-    ),
+    "random_bits random_split random_fold_in random_seed random_wrap threefry2x32": _DRAW_FIRST,
     "debug_callback debug_print pure_callback io_callback": (
         "the chip cannot call the host, so return the values instead"
     ),
@@ -52,25 +48,19 @@ def _live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> Sequence[
     return partial_eval.dce_jaxpr(jaxpr, used, instantiate=True)[0].eqns
 
 
-def user_location(equation: JaxprEqn) -> Location | None:
-    """The user's line. Within a function of JAX's own there is none, and the caller's serves."""
-    traceback = equation.source_info.traceback
-    if traceback is None:
-        return None
-    for code, instruction in zip(*traceback.raw_frames(), strict=True):
-        if not code.co_filename.startswith(_LIBRARIES):
-            return Location(code.co_filename, traceback.code_addr2line(code, instruction))
-    return None
-
-
 def unsupported(jaxpr: ClosedJaxpr, expand: Expand) -> list[KernelError]:
     """An error for each operation that cannot compile, with its line and a remedy."""
     problems = dict.fromkeys(_problems(jaxpr, expand, None))
-    errors = [KernelError(problem, location=location) for problem, location in problems if problem]
+    errors = [
+        KernelError(problem, location=location or line_near(jaxpr.jaxpr))
+        for problem, location in problems
+        if problem
+    ]
     if problems and not errors:
         try:
             translate(jaxpr, expand)
         except KernelError as error:
+            error.location = error.location or line_near(jaxpr.jaxpr)
             return [error]
     return errors
 
@@ -104,7 +94,7 @@ def _refusal(equation: JaxprEqn, problem: str) -> str:
 
 
 def _located(equation: JaxprEqn, caller: Callable[[], Location | None] | None) -> Location | None:
-    return user_location(equation) or (caller and caller())
+    return line_of(equation) or (caller and caller())
 
 
 def _dtype_problem(equation: JaxprEqn) -> str | None:
@@ -112,8 +102,9 @@ def _dtype_problem(equation: JaxprEqn) -> str | None:
         dtype = getattr(variable.aval, "dtype", None)
         # A literal or a tangent of no type is never computed.
         if dtype is None or not (dtype.name in DTYPES | NARROWED or dtype == jax.dtypes.float0):
-            kind = variable.aval.str_short()
-            return f"it works on {kind}; cast that to one of {', '.join(DTYPES)}"
+            is_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+            remedy = _DRAW_FIRST if is_key else f"cast that to one of {', '.join(DTYPES)}"
+            return f"it works on {variable.aval.str_short()}; {remedy}"
     return None
 
 
@@ -123,10 +114,12 @@ class Translator:
 
     Attributes:
       active: Within a predicated branch, a scalar that says whether it is the one taken.
+      updates: The results of the updates that must change nothing unless it is.
     """
 
     expand: Expand
     active: Array | None = None
+    updates: frozenset[Any] = frozenset()
 
     def inline(self, jaxpr: Any, operands: Sequence[Array]) -> list[Array]:
         """The results of an open or closed jaxpr."""
@@ -141,7 +134,7 @@ class Translator:
 
         caller = graph().location
         for equation in _live_equations(inner):
-            graph().location = user_location(equation) or caller
+            graph().location = line_of(equation) or caller
             results = self._apply(equation, [read(atom) for atom in equation.invars])
             known.update(zip(equation.outvars, results, strict=True))
         graph().location = caller
@@ -153,6 +146,10 @@ class Translator:
             return [_constant(0, aval) for aval in avals]
         if problem := narrowing.objection(equation, operands):
             raise KernelError(_refusal(equation, problem), location=graph().location)
+        if self.active is not None and not self.updates.isdisjoint(equation.outvars):
+            types = [jax.ShapeDtypeStruct((), np.bool_), *(each.aval for each in equation.invars)]
+            conditional = jax.make_jaxpr(functools.partial(update_if, equation))(*types)
+            return self.inline(conditional, [self.active, *operands])
         rule = RULES.get(equation.primitive.name)
         if rule is None:
             return self.inline(self.expand(equation), operands)
@@ -207,19 +204,11 @@ def _constant(value: Any, aval: Any) -> Array:
     return arrays.stored(aval.shape, node)
 
 
-def _first_line(jaxpr: Any) -> Location | None:
-    for equation in jaxpr.eqns:
-        inside = map(_first_line, jaxprs_in_params(equation.params))
-        if location := next(filter(None, inside), None) or user_location(equation):
-            return location
-    return None
-
-
 def translate(jaxpr: ClosedJaxpr, expand: Expand) -> Graph:
     """The graph of a jaxpr in which `unsupported` finds nothing."""
     for aval in filter(narrowing.is_wide, (*jaxpr.in_avals, *jaxpr.out_avals)):
         problem = f"cannot compile an operand or a result for the chip: {narrowing.problem(aval)}"
-        raise KernelError(problem, location=_first_line(jaxpr.jaxpr))
+        raise KernelError(problem, location=line_near(jaxpr.jaxpr))
     with building() as built:
         inputs = []
         for position, aval in enumerate(jaxpr.in_avals):

@@ -1,6 +1,6 @@
 """Loops and branches whose bodies are ordinary JAX, and which run on the chip as one kernel."""
 
-from jax_nki.ops.control import compiled, loop_batching, loop_derivatives
+from jax_nki.ops.control import branch_batching, compiled, loop_batching, loop_derivatives
 from jax_nki.ops.control.api import cond, fori_loop, while_loop
 from jax_nki.ops.control.branch import cond_p
 from jax_nki.ops.control.loop import loop_p
@@ -8,6 +8,7 @@ from jax_nki.ops.control.on_chip import on_chip
 from jax_nki.ops.control.tangent import tangent_p
 
 __all__ = [
+    "branch_batching",
     "compiled",
     "cond",
     "cond_p",

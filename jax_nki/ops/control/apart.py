@@ -124,7 +124,8 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
         return apart_p.bind(*operands, **params), [None] * len(jaxpr.out_avals)
     with params["mode"].restored():
         lanes = Lanes(apart_p, params, axis, mapped, batched_outputs(jaxpr, mapped, axis))
-        results = bind_apart(lanes.over(functools.partial(evaluate, jaxpr)), lanes, operands)
+        batched = lanes.over(functools.partial(evaluate, jaxpr))
+        results = bind_apart(batched, lanes, operands) if axis.size else batched(*operands)
     return results, [0 if each else None for each in lanes.outputs]
 
 

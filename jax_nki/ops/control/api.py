@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_nki.modes import current_mode
 from jax_nki.ops.control import lockstep
-from jax_nki.ops.control.branch import cond_p, unify
+from jax_nki.ops.control.branch import captured_by, cond_p, unify
 from jax_nki.ops.control.jaxprs import evaluate, types_of
 from jax_nki.ops.control.loop import Values, bind_staged, stage
 from jax_nki.ops.sharding import vary, varying_axes
@@ -176,8 +176,8 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
     index = lax.ne(pred, lax.full_like(pred, 0)).astype(jnp.int32)
     jaxprs = [if_false, if_true]
     lockstep.refuse_divergence("cond", "pred", jax.typeof(index), jaxprs)
-    captured = [*if_false.consts, *if_true.consts]
-    branches = _remembered(jaxprs, tuple(types_of(captured)), lambda: unify(jaxprs)[0])
+    captured, places = captured_by(jaxprs)
+    branches = _remembered(jaxprs, (places, *types_of(captured)), lambda: unify(jaxprs)[0])
     results = cond_p.bind(
         index, *captured, *jax.tree.leaves(operands), branches=branches, mode=current_mode()
     )
@@ -221,9 +221,14 @@ def _trip_count(lower: Any, upper: Any, step: int) -> tuple[Any, Any]:
             f"fori_loop: lower is {_described(lower)} and upper is {_described(upper)}; "
             "give them one dtype"
         )
-    first = lax.convert_element_type(lower, *strong) if strong else jnp.asarray(lower)
+    # As in `lax`, the index is weakly typed if `lower` is, or if both bounds are constant.
+    is_cast = strong - {jax.typeof(lower).dtype}
+    first = lax.convert_element_type(lower, *strong) if is_cast else jnp.asarray(lower)
     if not any(isinstance(bound, jax.core.Tracer) for bound in (lower, upper)):
-        return first, np.int32(min(len(range(int(lower), int(upper), step)), _MOST_STEPS))
+        span = range(int(lower), int(upper), step)
+        is_an_int = max(span.start, span.stop) <= _MOST_STEPS and span.start >= -_MOST_STEPS - 1
+        first = jnp.asarray(span.start) if is_an_int else first
+        return first, np.int32(min(len(span), _MOST_STEPS))
     stop = lax.convert_element_type(upper, first.dtype)
     # The distance between two signed bounds always fits the unsigned type.
     unsigned = np.uint64 if first.dtype.itemsize == 8 else np.uint32

@@ -9,22 +9,17 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import batching
 
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
 from jax_nki.ops.control import lockstep
-from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.jaxprs import (
     Flat,
     Mask,
-    batched_outputs,
     effects_of,
     either,
     evaluate,
-    lanes_first,
     merged,
-    over_lanes,
     perturbed_outputs,
     picked,
     restricted,
@@ -49,15 +44,23 @@ cond_p = new_primitive("nki_cond", multiple_results=True)
 Branches = tuple[ClosedJaxpr, ...]
 
 
+def captured_by(jaxprs: Sequence[ClosedJaxpr]) -> tuple[list[Any], tuple[tuple[int, ...], ...]]:
+    """The jaxprs' constants, each once, and the places among those of each jaxpr's own."""
+    captured = {id(const): const for jaxpr in jaxprs for const in jaxpr.consts}
+    place = {key: position for position, key in enumerate(captured)}
+    places = tuple(tuple(place[id(const)] for const in jaxpr.consts) for jaxpr in jaxprs)
+    return list(captured.values()), places
+
+
 def unify(jaxprs: Sequence[ClosedJaxpr]) -> tuple[Branches, list[Any]]:
     """Branches that take all the jaxprs' constants first and give the same types; the constants."""
-    captured = [const for jaxpr in jaxprs for const in jaxpr.consts]
+    captured, places = captured_by(jaxprs)
     results = list(zip(*(jaxpr.out_avals for jaxpr in jaxprs), strict=True))
     axes = [varying_axes(*avals) for avals in results]
 
     def branch(position: int, *args: Any) -> list[Any]:
-        *consts, operands = split(args, *(len(jaxpr.consts) for jaxpr in jaxprs))
-        values = evaluate(jaxprs[position], *operands, consts=consts[position])
+        consts = [args[place] for place in places[position]]
+        values = evaluate(jaxprs[position], *args[len(captured) :], consts=consts)
         return list(map(vary, values, axes))
 
     if not captured and not any(axes):
@@ -72,19 +75,15 @@ def switch(index: Any, functions: Sequence[Flat], operands: Sequence[Any], mode:
     return results
 
 
-def _functions(branches: Branches) -> list[Flat]:
+def as_functions(branches: Branches) -> list[Flat]:
     return [functools.partial(evaluate, branch) for branch in branches]
 
 
 @cond_p.def_effectful_abstract_eval
 def _abstract_eval(index: Any, *operands: Any, branches: Branches, mode: Mode) -> Any:
     sharding.refuse_sharded("jax_nki.cond", (index, *operands))
-    results = [
-        with_varying(avals[0], varying_axes(index)).update(
-            weak_type=all(aval.weak_type for aval in avals)
-        )
-        for avals in zip(*(branch.out_avals for branch in branches), strict=True)
-    ]
+    # As in `lax`, the first branch says which results are weakly typed.
+    results = [with_varying(aval, varying_axes(index)) for aval in branches[0].out_avals]
     return results, effects_of(branches)
 
 
@@ -97,21 +96,7 @@ def _selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
 def reference(index: Any, *operands: Any, branches: Branches, mode: Mode) -> list[Any]:
     if lockstep.parting_axes(jax.typeof(index), branches):
         return _selected(index, *operands, branches=branches)
-    return list(lax.switch(index, _functions(branches), *operands))
-
-
-def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mode) -> Any:
-    operands, mapped = lanes_first(operands, dims)
-    with mode.restored():
-        if mapped[0]:
-            every = [True] * len(branches[0].out_avals)
-            lanes = Lanes(cond_p, {"branches": branches, "mode": mode}, axis, mapped, every)
-            selected = lanes.over(functools.partial(_selected, branches=branches))
-            return bind_apart(selected, lanes, operands), [0] * len(every)
-        outputs = functools.reduce(either, (batched_outputs(b, mapped[1:], axis) for b in branches))
-        functions = [over_lanes(f, axis, mapped[1:], outputs) for f in _functions(branches)]
-        results = switch(operands[0], functions, operands[1:], mode)
-    return results, [0 if each else None for each in outputs]
+    return list(lax.switch(index, as_functions(branches), *operands))
 
 
 def _perturbed(moving: Mask, *, branches: Branches, mode: Mode) -> tuple[Mask, Mask]:
@@ -131,7 +116,7 @@ def _forward(
         moving = restricted(function, point, inputs[1:], outputs)
         return jax.jvp(moving, picked(inputs[1:], point), seeds)[1]
 
-    functions = [functools.partial(derivative, each) for each in _functions(branches)]
+    functions = [functools.partial(derivative, each) for each in as_functions(branches)]
     return switch(index, functions, operands + seeds, mode)
 
 
@@ -147,7 +132,7 @@ def _transposed(
         moving = restricted(function, point, inputs[1:], live)
         return jax.vjp(moving, *picked(inputs[1:], point))[1](seeds)
 
-    functions = [functools.partial(pull_back, each) for each in _functions(branches)]
+    functions = [functools.partial(pull_back, each) for each in as_functions(branches)]
     return switch(index, functions, operands + picked(given, cotangents), mode)
 
 
@@ -159,6 +144,5 @@ def _known_part(unknown: Mask, *, branches: Branches, mode: Mode) -> Part:
     return negated(unknown), outputs, {"branches": known, "mode": mode}
 
 
-batching.fancy_primitive_batchers[cond_p] = _batch
 define_partial_eval(cond_p, _known_part)
 define_jvp(cond_p, _perturbed, _forward, _transposed)

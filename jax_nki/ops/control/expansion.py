@@ -53,6 +53,13 @@ class Expander:
         primitive, params = equation.primitive, equation.params
         if is_dynamic_control_flow(equation):
             return lambda *args: OnChip(None, self.mode).apply(equation, list(args))
+        if primitive.name == "platform_index":
+            chosen = _for_neuron(params["platforms"])
+            return None if chosen is None else lambda: [jnp.int32(chosen)]
+        if primitive.name == "cond":  # From `lax.platform_dependent`.
+            position = _for_neuron(params["branches_platforms"])
+            branch = None if position is None else params["branches"][position]
+            return branch and (lambda _, *args: evaluate(branch, *args))
         if primitive is apart_p:
             return functools.partial(evaluate, params["jaxpr"])
         if primitive not in KERNEL_FORMS:
@@ -65,6 +72,12 @@ class Expander:
                 "target(collectives='xla') asks; move it outside, or use collectives='nki'"
             )
         return functools.partial(KERNEL_FORMS[primitive], **params | {"mode": self.mode})
+
+
+def _for_neuron(choices: Sequence[Sequence[str] | None]) -> int | None:
+    """The choice that the chip takes, and so the simulator too. None stands for the default."""
+    named = [i for i, platforms in enumerate(choices) if platforms and "neuron" in platforms]
+    return named[0] if named else choices.index(None) if None in choices else None
 
 
 def _on_the_ring(name: str, params: dict[str, Any]) -> Flat | None:

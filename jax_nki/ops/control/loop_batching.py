@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
+from jax_nki.codegen.rules.updates import chains
 from jax_nki.ops.control.apart import Lanes, bind_apart
+from jax_nki.ops.control.idling import evaluate_if
 from jax_nki.ops.control.jaxprs import (
     Mask,
     batched_outputs,
     closure,
     lanes_first,
+    named_axes,
     over_lanes,
     split,
     spread,
@@ -89,13 +92,19 @@ def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Valu
     every = [True] * loop.num_carry
     (of_count,), of_consts, _, of_xs = loop.operands(mapped)
     count, consts, carry, xs = _arranged(loop, axis, operands, mapped, every)
+    # The carries that a step only updates. Lanes that read each other's need the whole step.
+    found = [] if axis.name in named_axes([loop.body]) else chains(loop.body)[: loop.num_carry]
+    first = 1 + loop.num_consts
+    kept = {i: chain for i, chain in enumerate(found) if chain and chain.source == first + i}
 
     def advance(k: Any, active: Any, consts: Values, carry: Values, x: Values) -> list[Values]:
         def lane(active: Any, *args: Any) -> Values:
-            consts, carry, x = split(args, loop.num_consts, loop.num_carry)
-            new_carry, y = loop.step(k, consts, carry, x)
-            pairs = zip(new_carry, carry, strict=True)
-            return [lax.select(active, new, old) for new, old in pairs] + y
+            _, carry, _ = split(args, loop.num_consts, loop.num_carry)
+            results = evaluate_if(active, loop.body, [k, *args], kept.values())
+            for position, old in enumerate(carry):
+                if position not in kept:
+                    results[position] = lax.select(active, results[position], old)
+            return results
 
         lanes = over_lanes(lane, axis, [True, *of_consts, *every, *of_xs])
         return split(lanes(active, *consts, *carry, *x), loop.num_carry)

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import batching
 
@@ -26,13 +25,14 @@ from jax_nki.ops.control.jaxprs import (
     merged,
     over_lanes,
     picked,
-    split,
     trace,
     types_of,
 )
+from jax_nki.ops.control.lax_loops import while_parts
 from jax_nki.ops.control.rewriting import Rewriter, bind
 
-_REWRITTEN = frozenset({"while", "cond", "custom_jvp_call", "custom_vjp_call", "call_hi_primitive"})
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "call_hi_primitive")
+_REWRITTEN = frozenset({"while", "cond", *_WITH_RULES})
 
 # The `OnChip` that will rewrite what is being traced. A user context is part of jit's cache key.
 _tracing_for = jax.make_user_context(None)
@@ -49,12 +49,13 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
 
     Each `lax.while_loop`, `lax.fori_loop` with a traced bound, `lax.cond` and `lax.switch` becomes
     `jax_nki.while_loop` or `jax_nki.cond`: inside `jit`, `scan`, `remat`, `shard_map` and
-    `custom_linear_solve` too, and in `custom_jvp` and `custom_vjp` rules. Static loops stay as
-    they are. Shapes, dtypes and precision are `fun`'s, and every transformation applies.
+    `custom_linear_solve` too, and in `custom_jvp`, `custom_vjp` and `custom_vmap` rules. Static
+    loops stay as they are. Shapes, dtypes and precision are `fun`'s, and every transformation
+    applies.
 
     Args:
       fun: A JAX function. Its array arguments are traced, and the rest are passed as they are.
-      max_steps: As for `while_loop`, for each of the loops.
+      max_steps: As for `while_loop`, for each loop that has none of its own.
     """
     if not callable(fun):
         raise TypeError(f"on_chip: fun is {fun!r}; pass a function")
@@ -103,7 +104,7 @@ class OnChip(Rewriter):
         outputs: list[bool] = []
 
         def lane(*args: Any) -> Sequence[Any]:
-            return self._while(list(args), **params)
+            return self._while(args, params)
 
         def note(*args: Any) -> list[Any]:
             outputs[:] = batched_outputs(trace(lane, types_of(args)), mapped, axis)
@@ -118,50 +119,27 @@ class OnChip(Rewriter):
         name, params = equation.primitive.name, equation.params
         with self.mode.restored():
             if name == "while":
-                return self._while(operands, **params)
+                return self._while(operands, params)
             if is_dynamic_control_flow(equation):
                 index, *operands = operands
                 lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
                 functions = [self.function(branch) for branch in params["branches"]]
                 return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
-            inside = (each.primitive.name for each in equations([equation]))
-            if not self.axes and _REWRITTEN.isdisjoint(inside):
+            if not self.axes and not any(map(self._changes, equations([equation]))):
                 return bind(equation, operands)
+            if self._lacks_max_steps(equation):
+                equation = equation.replace(params=params | {"max_steps": self.max_steps})
             return super().apply(equation, operands)
 
-    def _while(
-        self,
-        operands: list[Any],
-        *,
-        cond_jaxpr: Any,
-        body_jaxpr: Any,
-        cond_nconsts: int,
-        body_nconsts: int,
-        **_: Any,
-    ) -> Sequence[Any]:
-        cond_consts, body_consts, init = split(operands, cond_nconsts, body_nconsts)
+    def _changes(self, equation: JaxprEqn) -> bool:
+        return equation.primitive.name in _REWRITTEN or self._lacks_max_steps(equation)
 
-        def test(carry: list[Any]) -> Any:
-            return self.evaluate(cond_jaxpr, *cond_consts, *carry)[0]
+    def _lacks_max_steps(self, equation: JaxprEqn) -> bool:
+        is_loop = equation.primitive.name == "nki_loop"
+        return is_loop and equation.params["max_steps"] is None and self.max_steps is not None
 
-        def step(carry: list[Any]) -> list[Any]:
-            return self.evaluate(body_jaxpr, *body_consts, *carry)
-
-        if not cond_jaxpr.out_avals[0].shape:
-            return while_loop(test, step, init, max_steps=self.max_steps)
-
-        # The jaxpr was batched beforehand: each lane has a condition, and lanes lead every carry.
-        def masked_step(carry: list[Any]) -> list[Any]:
-            active = test(carry)
-
-            def choose(new: Any, old: Any) -> Any:
-                mask = lax.broadcast_in_dim(active, old.shape, range(active.ndim))
-                return lax.select(mask, new, old)
-
-            gated = [choose(value, lax.stop_gradient(value)) for value in carry]
-            return list(map(choose, step(gated), carry))
-
-        return while_loop(lambda c: test(c).any(), masked_step, init, max_steps=self.max_steps)
+    def _while(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        return while_loop(*while_parts(self, operands, params), max_steps=self.max_steps)
 
 
 @functools.cache

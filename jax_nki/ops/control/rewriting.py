@@ -14,7 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jax_nki.codegen.rules.control import spelled_out
-from jax_nki.codegen.rules.walk import user_location
+from jax_nki.codegen.rules.lines import line_of
 from jax_nki.ops.control.jaxprs import Flat, merged, picked, split, trace, types_of, with_varying
 from jax_nki.ops.sharding import vary, varying_axes
 
@@ -61,7 +61,7 @@ class Rewriter:
             source = equation.source_info
             names = source_info_util.current_name_stack() + source.name_stack
             # An equation deep in JAX's own code keeps the line of the call that led to it.
-            traceback = source.traceback if user_location(equation) else None
+            traceback = source.traceback if line_of(equation) else None
             with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
                 operands = [read(each) for each in equation.invars]
                 rewriter = self._covering(operands, operand_types(equation))
@@ -83,9 +83,7 @@ class Rewriter:
         if name == "pvary":
             return [vary(operand, equation.params["axes"]) for operand in operands]
         if name == "nki_tangent" and self.axes:  # Its types are fixed, so spell it out.
-            linear = equation.params["linear"]
-            forward = lambda *args: linear.forward(*split(args, linear.num_primals))  # noqa: E731
-            return self.evaluate(trace(forward, operand_types(equation)), *operands)
+            return self.spell_out_tangent(equation, operands)
         if name == "nki_apart":
             return equation.params["lanes"].rewritten(self.function)(*operands)
         if name == "custom_jvp_call":
@@ -94,9 +92,16 @@ class Rewriter:
             return self._custom_jvp(equation, spelled_out(equation))(*operands)
         if name == "custom_vjp_call":
             return self._custom_vjp(equation)(*operands)
+        if name == "custom_vmap_call":
+            return self._custom_vmap(equation)(*operands)
         if name == "shard_map":
             return self._shard_map(equation.params)(*operands)
         return bind(equation, operands, self.params(equation.params))
+
+    def spell_out_tangent(self, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        linear = equation.params["linear"]
+        forward = lambda *args: linear.forward(*split(args, linear.num_primals))  # noqa: E731
+        return self.evaluate(trace(forward, operand_types(equation)), *operands)
 
     def params(self, params: dict[str, Any]) -> dict[str, Any]:
         return {name: self._param(value) for name, value in params.items()}
@@ -121,7 +126,7 @@ class Rewriter:
             check_vma=params["check_vma"],
         )
 
-    # A custom rule is Python, out of reach until it is needed. So the call is differentiated as it
+    # A custom rule is Python, out of reach until it is needed. So the call is transformed as it
     # stands, when the time comes, and that jaxpr is rewritten.
 
     def _custom_jvp(self, equation: JaxprEqn, callee: Any) -> Flat:
@@ -186,6 +191,21 @@ class Rewriter:
             return tuple(merged(backward.moving, found, [None] * len(backward.moving)))
 
         call.defvjp(forward, pull_back, symbolic_zeros=True)
+        return call
+
+    def _custom_vmap(self, equation: JaxprEqn) -> Flat:
+        call = jax.custom_batching.custom_vmap(self.function(equation.params["call"]))
+
+        def rule(size: int, mapped: list[bool], *operands: Any) -> Any:
+            def original(*args: Any) -> Any:
+                in_axes = tuple(0 if each else None for each in mapped)
+                return jax.vmap(lambda *xs: bind(equation, xs), in_axes, axis_size=size)(*args)
+
+            with self.tracing():
+                jaxpr = trace(original, types_of(operands))
+            return self.evaluate(jaxpr, *operands), [True] * len(equation.outvars)
+
+        call.def_vmap(rule)
         return call
 
 

@@ -43,14 +43,14 @@ class Kind(enum.Enum):
     COLUMNS = enum.auto()  # *parts, side by side; for each, (offset, dims) over its columns
     WINDOW = enum.auto()  # x in HBM, [run-time offset]; offset, row dims, column dims
     # Accumulated tile by tile.
-    REDUCE_COLUMNS = enum.auto()  # x; operator, whether in exact integers
+    REDUCE_COLUMNS = enum.auto()  # x; operator, whether in exact integers. Each result has a run.
     REDUCE_BLOCKS = enum.auto()  # x; the same. One block of rows is left.
     # Each a step of its own.
     SPLICE = enum.auto()  # *parts, end to end in row-major order; for each, (start, length)
     TRANSPOSE = enum.auto()  # x
     MATMUL = enum.auto()  # [k, batch * m], [k, batch * n]; batch
     SCAN = enum.auto()  # x; operator, identity
-    TAKE = enum.auto()  # x, for each row the columns to take
+    TAKE = enum.auto()  # x, for each row the columns to take. Either may be one block of the rows.
     GATHER_ROWS = enum.auto()  # x in HBM, a column of row numbers
     SCATTER_ROWS = enum.auto()  # x in HBM, rows, a column of row numbers
     UPDATE_WINDOW = enum.auto()  # x in HBM, update, [run-time offset]; as WINDOW
@@ -183,6 +183,7 @@ class Graph:
     Attributes:
       scope: Where the equation being translated stands.
       location: Its line in the user's source.
+      joins: For the node of a concatenation, the array, the axis, and the arrays joined.
     """
 
     def __init__(self) -> None:
@@ -190,6 +191,7 @@ class Graph:
         self.top.floor = self.top
         self.location: Location | None = None
         self.outputs: list[Node] = []
+        self.joins: dict[Node, tuple[Any, Any, Sequence[Any]]] = {}
         self._known: dict[tuple[Any, ...], Node] = {}
 
     def add(
@@ -230,6 +232,16 @@ class Graph:
         node = Node(kind, tuple(operands), params, frame, dtype, bounds, scope, self.location)
         scope.nodes.append(node)
         return node
+
+    @contextlib.contextmanager
+    def in_one_pass(self, inputs: Sequence[Node]) -> Iterator[None]:
+        """For nodes too large to store: none is shared, or hoisted further than all can be."""
+        floor, known = self.scope.floor, self._known
+        assert floor is not None
+        self.scope.floor = max((floor, *(x.scope for x in inputs)), key=lambda scope: scope.depth)
+        self._known = {}
+        yield
+        self.scope.floor, self._known = floor, known
 
     @contextlib.contextmanager
     def inside(self, *, hoists: bool) -> Iterator[Scope]:

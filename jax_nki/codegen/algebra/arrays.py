@@ -10,17 +10,16 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from jax_nki.codegen.algebra import matrices, values
+from jax_nki.codegen.algebra import frames, matrices, values
+from jax_nki.codegen.algebra.frames import LARGE
 from jax_nki.codegen.algebra.values import Value
 from jax_nki.codegen.graph import Dims, Frame, Kind, Node, block_height, footprint
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ir.dtypes import DType
+from jax_nki.ir.dtypes import DType, float32
 
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 
-# A matrix of more bytes a partition than this is expected to live in HBM.
-LARGE = 64 << 10
 _LONG_VECTOR = 16 << 10
 _FEW_PARTITIONS = 32
 _FEW_REPEATS = 16
@@ -93,7 +92,46 @@ def usual_frame(shape: Shape) -> Frame:
         widths = range(min(rows // PARTITIONS, 2048), 0, -1)
         columns = next(width for width in widths if rows % width == 0)
         return rows // columns, columns
-    return rows, columns
+    frame = rows, columns
+    return frames.with_more_rows(frame) if frames.is_wide(frame, float32) else frame
+
+
+def cut(xs: Sequence[Array], order: Axes, rows: int) -> tuple[list[Array], Axes, Axes]:
+    """Splits `order` after the fewest elements that make `rows`, dividing an axis if need be.
+
+    Returns:
+      `xs`, which have one shape, with the outer part of a divided axis as a new last axis; and
+      the axes on each side of the cut.
+    """
+    first = xs[0]
+    at = next((i for i in range(len(order)) if first.extent(order[: i + 1]) > rows), len(order))
+    if at == len(order) or first.extent(order[:at]) == rows:
+        return list(xs), order[:at], order[at:]
+    axis, new = order[at], len(first.shape)
+    size = first.shape[axis]
+    outer = frames.divisor_from(size, -(-rows // first.extent(order[:at])))
+    if outer == size:
+        return list(xs), order[: at + 1], order[at + 1 :]
+    shape = (*first.shape[:axis], size // outer, *first.shape[axis + 1 :], outer)
+    divided = [Array(shape, x.node, _with_outer(x.order, axis, new)) for x in xs]
+    return divided, (*order[:at], new), order[at:]
+
+
+def _with_outer(order: Axes, axis: int, outer: int) -> Axes:
+    return tuple(each for a in order for each in ((outer, a) if a == axis else (a,)))
+
+
+def settled(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[Array], Axes, Axes]:
+    """As `cut`, at this split unless that is awkward, and then where the first of `xs` is cut."""
+    first = xs[0]
+    frame, present = (first.extent(rows), first.extent(columns)), first.node.rows
+    size = frame[0] * frame[1]
+    grows_tall = frames.is_tall(frame) and first.node.columns > frame[1]
+    if not grows_tall and not frames.is_wide(frame, float32):
+        return list(xs), rows, columns
+    kept = present, size // present
+    is_sound = not frames.is_tall(kept) and not frames.is_wide(kept, float32)
+    return cut(xs, rows + columns, present if is_sound else frames.ample_rows(size))
 
 
 def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:
@@ -125,6 +163,11 @@ def relabel(x: Array, shape: Shape, new_axes: Sequence[int] | dict[int, int]) ->
     return Array(shape, x.node, tuple(new_axes[axis] for axis in x.order))
 
 
+def renamed(x: Array, shape: Shape, old: int, new: int) -> Array:
+    """`relabel`, for one axis."""
+    return Array(shape, x.node, tuple(new if axis == old else axis for axis in x.order))
+
+
 def broadcast(x: Array, shape: Shape) -> Array:
     """For a scalar, or an array of the same rank."""
     return Array(shape, x.node, x.order)
@@ -149,7 +192,7 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
     run_of = {axis: run for run in becomes for axis in run}
     runs = list(dict.fromkeys(run_of[axis] for axis in x.order))
     order = sum(runs, ())
-    node = x.node if order == x.order else _reorder(x, *usual_split(order))
+    node = in_order(x, order)
     return of(shape, node, sum((becomes[run] for run in runs), ()))
 
 
@@ -182,13 +225,10 @@ def in_order(x: Array, order: Axes | None = None, frame: Frame | None = None) ->
         return matrices.broadcast(_spread(x.node, frame), frame)
     node = x.node
     if x.order != order:
-        like = x._replace(order=order)
-        splits = [
-            at for at in range(len(order) + 1) if frame and like.extent(order[:at]) == frame[0]
-        ]
-        node = matrix(
-            x, *((order[: splits[0]], order[splits[0] :]) if splits else usual_split(order))
-        )
+        (y,), rows, columns = cut([x], order, frame[0]) if frame else ([x], (), ())
+        if not frame or y.extent(rows) != frame[0] or (frames.is_tall(frame) and y is not x):
+            (y,), rows, columns = settled([x], *usual_split(order))
+        node = matrix(y, rows, columns)
     return matrices.regroup(node, frame or node.frame)
 
 
@@ -210,6 +250,16 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
     leading = _leading_axes(x, rows, order)
     rest = without(order, leading)
     passing = (x.extent(leading), x.extent(rest))
+    if passing == frame and leading + rest == order:
+        return matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
+    ways = [passing] if leading + rest == order else [passing, passing[::-1]]
+    is_crowded = any(
+        frames.is_wide(w, x.dtype) and footprint(w, x.dtype) > LARGE // 2 for w in ways
+    )
+    if is_crowded and not frames.is_wide(frame, x.dtype):
+        node = _in_pieces(x, rows, columns) or _pivoted(x, order)
+        if node is not None:
+            return matrices.regroup(node, frame)
     is_awkward = keeps_runs or min(passing) < _FEW_PARTITIONS
     if is_awkward and x.node.kind is not Kind.IOTA and footprint(passing, x.dtype) > LARGE:
         return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
@@ -217,6 +267,71 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
     if leading + rest == order:
         return matrices.regroup(node, frame)
     return _reorder(Array(x.shape, matrices.transpose(node), rest + leading), rows, columns)
+
+
+def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
+    """`_reorder` for each position of a short axis that leads before or after, if one does."""
+    if not rows:
+        return None
+    first, last, present = x.order[0], rows[0], x.split()
+
+    def piece(axis: int, position: int) -> Array:
+        shape, order = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), without(x.order, [axis])
+        start, size = position * x.stride(axis), x.node.size // x.shape[axis]
+        if axis not in x.order:
+            return x._replace(shape=shape)
+        if axis != first:
+            walk = x.dims(without(present[1], [axis]))
+            return Array(shape, matrices.columns(x.grouped(len(present[0])), start, walk), order)
+        width = x.node.columns if size % x.node.columns == 0 else size
+        return Array(shape, matrices.splice([(x.node, start, size)], (size // width, width)), order)
+
+    frame = x.extent(rows), x.extent(columns)
+    if x.shape[last] <= _FEW_REPEATS and (last == first or last not in present[0]):
+        nodes = [in_order(piece(last, i), rows[1:] + columns) for i in range(x.shape[last])]
+        return matrices.splice([(node, 0, node.size) for node in nodes], frame)
+    if x.shape[first] <= _FEW_REPEATS and first != last:
+        order = rows + columns
+        at = order.index(first)
+        top, rest = order[: min(at, len(rows))], without(order[min(at, len(rows)) :], [first])
+        if frames.is_wide((x.extent(top), x.extent((first, *rest))), x.dtype):
+            return None
+        pieces = [matrix(piece(first, i), top, rest) for i in range(x.shape[first])]
+        joined = matrices.side_by_side(pieces)
+        return _reorder(Array(x.shape, joined, (*top, first, *rest)), rows, columns)
+    return None
+
+
+def _pivoted(x: Array, order: Axes) -> Node | None:
+    """`x` in `order`, by way of matrices that all have many rows, if its axes divide well enough.
+
+    The axes that must end in the rows are brought together in the columns, and turned.
+    """
+
+    def enough(size: int) -> int:
+        return min(PARTITIONS, -(-2 * size * x.dtype.itemsize // frames.WIDE))
+
+    def turned(y: Array, rows: Axes, columns: Axes) -> Array:
+        return Array(y.shape, matrices.transpose(walked(y, rows, columns)), columns + rows)
+
+    def walked(y: Array, rows: Axes, columns: Axes) -> Node:
+        passed.append((y.extent(rows), y.extent(columns)))
+        return matrices.columns(y.grouped(len(rows)), 0, y.dims(columns))
+
+    passed: list[Frame] = []
+    (x, target), first, _ = cut([x, x._replace(order=order)], x.order, enough(x.node.size))
+    count = x.extent(first)
+    (x, target), last, rest = cut([x, target], target.order, enough(x.extent(target.order)))
+    _, first, others = cut([x], x.order, count)
+    if x.order[: len(last)] != last:
+        wanted, idle = tuple(a for a in last if a in others), without(others, last)
+        if wanted == last:
+            x = turned(x, first, last + idle)
+        else:
+            x = turned(x, first, idle + wanted)
+            x = turned(x, idle, last + without(first, last))
+    node = walked(x, last, rest)
+    return node if all(footprint(frame, x.dtype) <= LARGE for frame in passed) else None
 
 
 def _leading_axes(x: Array, rows: Axes, order: Axes) -> Axes:
@@ -251,7 +366,9 @@ def elementwise(
     else:
         split = split or (leader.split() if leader else usual_split(tuple(sorted(axes))))
         rows, columns = (tuple(axis for axis in each if axis in axes) for each in split)
-        order, frame = rows + columns, (arrays[0].extent(rows), arrays[0].extent(columns))
+        order, largest = rows + columns, leader or max(arrays, key=lambda x: x.node.size)
+        (_, *arrays), rows, columns = settled([largest, *arrays], rows, columns)
+        frame = arrays[0].extent(rows), arrays[0].extent(columns)
         nodes = [arrange(x, rows, columns) for x in arrays]
     result = function(*map(Value, nodes)).node
     return of(shape, result if result.is_constant else matrices.broadcast(result, frame), order)

@@ -1,4 +1,4 @@
-"""Reading and writing at positions known only when the kernel runs.
+"""Reading at positions known only when the kernel runs, and writing one window at such a position.
 
 An array that fits in SBUF is indexed there, by `nc_n_gather` and by masks, so that a loop does not
 touch HBM. A larger one stays in HBM, and only the part concerned moves. Every position that
@@ -12,23 +12,22 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 
-from jax_nki.codegen.algebra import arrays, integers, matrices, reductions, slicing, values
+from jax_nki.codegen.algebra import arrays, frames, integers, matrices, reductions, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Axes, Shape, elementwise, without
 from jax_nki.codegen.algebra.values import Value, clamp_index
-from jax_nki.codegen.graph import Kind, Node, graph
+from jax_nki.codegen.graph import Frame, Kind, Node, block_height, graph, merged
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32
 
 _ON_CHIP_BYTES = 4 << 20  # The most that an array indexed in SBUF may hold,
 _ROW_BYTES = 32 << 10  # and the most in one partition, among which `nc_n_gather` chooses.
-_MASK_ELEMENTS = 4 << 20  # The most pairs of an element and an update that a scatter tries.
-_LARGE_BLOCK = 8 << 10  # From so many elements on, a block of updates is too large to try in pairs.
-_TURNING_SHARE = 256  # A scatter that changes one element in so many may transpose the array.
+_WORK_BYTES = 4 << 10  # Of positions in one partition, where they can be shared out.
+_STAGE_ELEMENTS = 256 << 10  # The most that the first stage of a gather should leave.
 _UNSIGNED = {1: uint8, 2: dtypes.uint16, 4: uint32}
 
 
-def _is_small(x: Array) -> bool:
+def is_small(x: Array) -> bool:
     return x.size * x.dtype.itemsize <= _ON_CHIP_BYTES
 
 
@@ -48,7 +47,7 @@ def _weighted_sum(shape: Shape, terms: Sequence[tuple[Array, int]]) -> Array:
     return functools.reduce(add, scaled, arrays.full(shape, 0, int32))
 
 
-def _flat_position(x: Array, axes: Axes, positions: Mapping[int, Array], shape: Shape) -> Array:
+def flat_position(x: Array, axes: Axes, positions: Mapping[int, Array], shape: Shape) -> Array:
     """The row-major position among `axes` of `x`."""
     terms = [(positions[axis], x.extent(axes[i + 1 :])) for i, axis in enumerate(axes)]
     return _weighted_sum(shape, terms)
@@ -61,23 +60,155 @@ def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[i
       positions: For some axes of `x`, an int32 array that broadcasts to `shape`.
       kept: For each other axis longer than 1, the axis of the result that runs along it.
     """
+    if _stays_on_chip(x):
+        x, positions, kept = _without_progressions(x, shape, positions, kept)
     indexed = without(x.order, kept)
     if not indexed:
         return arrays.relabel(x, shape, dict(kept))
-    along = without(x.order, indexed)
-    position = _flat_position(x, indexed, positions, shape)
-    picks = without(position.order, (kept[axis] for axis in along))
+    varying = {axis for each in indexed for axis in positions[each].order}
+    picks = without(sorted(varying), (kept[axis] for axis in without(x.order, indexed)))
     is_mostly_read = 8 * math.prod(shape[axis] for axis in picks) >= x.extent(indexed)
     fits_partition = x.extent(indexed) * x.dtype.itemsize <= _ROW_BYTES
     if fits_partition and (_stays_on_chip(x) or (is_mostly_read and x.order[-1] in indexed)):
-        rows = tuple(kept[axis] for axis in along)
-        unsigned = elementwise(lambda value: value.view(uint32), position)
-        operands = arrays.matrix(x, along, indexed), arrays.matrix(unsigned, rows, picks)
-        node = graph().add(Kind.TAKE, operands, (), operands[1].frame, x.dtype, x.node.bounds)
-        return arrays.of(shape, node, rows + picks)
-    if _stays_on_chip(x) and not position.order:
+        return _take_in_partitions(x, shape, positions, kept)
+    if not _stays_on_chip(x):
+        return _take_from_hbm(x, shape, positions, kept, tuple(varying))
+    if not varying:
         return arrays.relabel(_take_one(x, indexed, positions), shape, dict(kept))
-    return _take_from_hbm(x, shape, positions, kept, position.order)
+    if len(indexed) > 1:
+        return _take_in_stages(x, shape, positions, kept)
+    return _take_from_long_axis(x, shape, positions[indexed[0]], kept)
+
+
+def progression(position: Array) -> tuple[int, int] | None:
+    """The start and step of positions that are evenly spaced along their one axis."""
+    node, stages = position.node, []
+    while node.kind is Kind.SCALAR and node.dtype is int32 and Value(node).is_small:
+        node, stages = node.operands[0], [*node.params, *stages]
+    if len(position.order) != 1 or node.kind is not Kind.IOTA or node.frame != position.node.frame:
+        return None
+    walk = merged(tuple(zip(node.frame, node.params, strict=True)))
+    start, step = 0, walk[0][1]
+    for op, constant, is_reversed, _ in stages:
+        if op not in ("add", "subtract", "multiply") or constant != int(constant):
+            return None
+        if op == "multiply":
+            start, step = start * int(constant), step * int(constant)
+        elif op == "subtract" and is_reversed:
+            start, step = int(constant) - start, -step
+        else:
+            start += int(constant) if op == "add" else -int(constant)
+    return (start, step) if len(walk) == 1 and step else None
+
+
+def _without_progressions(
+    x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
+) -> tuple[Array, Mapping[int, Array], Mapping[int, int]]:
+    """Slices each axis whose positions rise evenly, which leaves it kept."""
+    for axis in without(x.order, kept):
+        start, step = progression(positions[axis]) or (0, 0)
+        if step > 0 and (along := positions[axis].order[0]) not in kept.values():
+            x, kept = slicing.slice_axis(x, axis, start, shape[along], step), {**kept, axis: along}
+    return x, positions, kept
+
+
+def _take_in_partitions(
+    x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
+) -> Array:
+    """`take`, where each partition has all the elements that it chooses among."""
+    indexed = without(x.order, kept)
+    along = without(x.order, indexed)
+    position = flat_position(x, indexed, positions, shape)
+    if frames.is_tall((x.extent(along), x.extent(indexed))):  # Longer rows, with offsets.
+        count = next(i for i in range(len(along) + 1) if x.extent(along[:i]) >= PARTITIONS)
+        if x.extent(along[count:] + indexed) * x.dtype.itemsize <= frames.WIDE:
+            along = along[:count]
+            indexed = without(x.order, along)
+            counters = {axis: arrays.iota(shape, kept[axis]) for axis in indexed if axis in kept}
+            position = flat_position(x, indexed, {**positions, **counters}, shape)
+    rows = tuple(kept[axis] for axis in along)
+    picks = without(position.order, rows)
+    unsigned, order = elementwise(lambda value: value.view(uint32), position), rows + picks
+    table = arrays.matrix(x, along, indexed)
+    frame = table.rows, position.extent(picks)
+    if frames.is_wide(frame, uint32):  # Idle partitions get copies, and share the positions.
+        if not rows:
+            block = arrays.of((block_height(unsigned.node.rows), table.size), table, (1,))
+            node = _take_node(arrays.matrix(block, (0,), (1,)), unsigned.node, unsigned.node.rows)
+            return arrays.of(shape, node, unsigned.order)
+        least = -(-frame[1] * uint32.itemsize // _WORK_BYTES)
+        (divided,), shared, rest = arrays.cut([unsigned], picks, least)
+        if divided.extent(shared) <= 4 * least:
+            unsigned, rows, picks = divided, rows + shared, rest
+            copies = arrays.of((table.rows, divided.extent(shared), table.columns), table, (0, 2))
+            table = arrays.matrix(copies, (0, 1), (2,))
+    chosen = (arrays.arrange if position.order else arrays.matrix)(unsigned, rows, picks)
+    return arrays.of(shape, _take_node(table, chosen, table.rows), order)
+
+
+def _take_node(table: Node, chosen: Node, rows: int) -> Node:
+    frame = rows, chosen.columns
+    return graph().add(Kind.TAKE, (table, chosen), (), frame, table.dtype, table.bounds)
+
+
+def _take_in_stages(
+    x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
+) -> Array:
+    """`take` along one axis, for every position of the others, and then along those."""
+    indexed = without(x.order, kept)
+    spanned = {kept[axis] for axis in x.order if axis in kept}
+
+    def left_by(axis: int) -> int:
+        picks = without(positions[axis].order, spanned)
+        return x.node.size // x.shape[axis] * math.prod(shape[each] for each in picks)
+
+    first = min(reversed(indexed), key=left_by)
+    most = max(_STAGE_ELEMENTS, x.node.size, math.prod(shape))
+    if left_by(first) > most:
+        axis = without(positions[first].order, spanned)[0]
+        step, parts = max(1, shape[axis] * most // left_by(first)), []
+        for start in range(0, shape[axis], step):
+            count = min(step, shape[axis] - start)
+            some = {
+                each: slicing.slice_axis(
+                    arrays.broadcast(positions[each], shape), axis, start, count
+                )
+                for each in indexed
+            }
+            parts.append(take(x, slicing.resized(shape, axis, count), some, kept))
+        return slicing.concatenate(parts, axis)
+    others = {axis: len(shape) + i for i, axis in enumerate(without(indexed, [first]))}
+    longer = (*shape, *(x.shape[axis] for axis in others))
+    y = take(x, longer, {first: arrays.broadcast(positions[first], longer)}, {**kept, **others})
+    rest = {new: positions[axis] for axis, new in others.items()}
+    return take(y, shape, rest, {axis: axis for axis in without(y.order, rest)})
+
+
+def _take_from_long_axis(x: Array, shape: Shape, position: Array, kept: Mapping[int, int]) -> Array:
+    """`take` along an axis too long for a partition, which is folded into two."""
+    (axis,) = without(x.order, kept)
+    size = x.shape[axis]
+    height, width = folded(size)
+    x = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, 0, height * width - size)
+    x = arrays.reshape(x, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
+    high, low = quotient_and_remainder(position, width, height)
+    kept = {old + (old > axis): new for old, new in kept.items()}
+    return take(x, shape, {axis: high, axis + 1: low}, kept)
+
+
+def folded(size: int) -> Frame:
+    """About a row for each partition, with room for `size` elements and if possible no more."""
+    height = frames.divisor_from(size, PARTITIONS)
+    if height > 4 * PARTITIONS:
+        height = PARTITIONS * -(-size // (PARTITIONS * 2048))
+    height = height if size // height * 4 <= _ROW_BYTES else -(-size // 2048)
+    return height, -(-size // height)
+
+
+def quotient_and_remainder(x: Array, divisor: int, limit: int) -> tuple[Array, Array]:
+    """For `x` from 0 to below `divisor * limit`."""
+    high = elementwise(lambda v: clamp_index(integers.divide(v, v.like(divisor)), limit - 1), x)
+    return high, elementwise(lambda v, q: clamp_index(v - q * divisor, divisor - 1), x, high)
 
 
 def _take_one(x: Array, axes: Axes, positions: Mapping[int, Array]) -> Array:
@@ -91,7 +222,7 @@ def _take_one(x: Array, axes: Axes, positions: Mapping[int, Array]) -> Array:
     return elementwise(lambda value: value.view(x.dtype), merged)
 
 
-def _row_numbers(
+def row_numbers(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int], varying: Axes
 ) -> tuple[Array, Axes]:
     """Sees `x` as a table with the longest rows that are taken whole.
@@ -104,10 +235,10 @@ def _row_numbers(
         leading = leading[:-1]
     everywhere = {**positions, **{a: arrays.iota(shape, kept[a]) for a in leading if a in kept}}
     within = tuple(kept[axis] for axis in x.order[len(leading) :])
-    return _flat_position(x, leading, everywhere, shape), within
+    return flat_position(x, leading, everywhere, shape), within
 
 
-def _gather_rows(table: Node, numbers: Node, width: int) -> Node:
+def gather_rows(table: Node, numbers: Node, width: int) -> Node:
     operands = (matrices.flat(table), numbers)
     frame = (numbers.rows, width)
     return graph().add(Kind.GATHER_ROWS, operands, (), frame, table.dtype, table.bounds)
@@ -116,23 +247,23 @@ def _gather_rows(table: Node, numbers: Node, width: int) -> Node:
 def _take_from_hbm(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int], varying: Axes
 ) -> Array:
-    numbers, within = _row_numbers(x, shape, positions, kept, varying)
+    numbers, within = row_numbers(x, shape, positions, kept, varying)
     column = arrays.matrix(numbers, numbers.order, ())
-    node = _gather_rows(x.node, column, math.prod(shape[axis] for axis in within))
+    node = gather_rows(x.node, column, math.prod(shape[axis] for axis in within))
     return arrays.of(shape, node, numbers.order + within)
 
 
-def _take_along(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
-    return take(x, shape, positions, {axis: axis for axis in without(x.axes, positions)})
+def take_along(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
+    return take(x, shape, positions, {axis: axis for axis in without(x.order, positions)})
 
 
 def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
-    """`_take_along`, where each axis's positions vary along that axis alone."""
+    """`take_along`, where each axis's positions vary along that axis alone."""
     if x.extent(positions) * x.dtype.itemsize <= _ROW_BYTES:
-        return _take_along(x, shape, positions)
+        return take_along(x, shape, positions)
     for axis, position in positions.items():  # Together they are too long for a partition.
         taken = slicing.resized(x.shape, axis, shape[axis])
-        x = _take_along(x, taken, {axis: arrays.broadcast(position, taken)})
+        x = take_along(x, taken, {axis: arrays.broadcast(position, taken)})
     return arrays.broadcast(x, shape)
 
 
@@ -150,14 +281,22 @@ def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
         found.append(reductions.reduce("minimum", candidates, [axis], keep=True))
         is_left = both(is_left, elementwise(Value.differs, places, found[-1]))
     positions = slicing.concatenate(found, axis)
-    return _take_along(x, positions.shape, {axis: positions}), positions
+    return take_along(x, positions.shape, {axis: positions}), positions
 
 
 def reverse(x: Array, axes: Sequence[int]) -> Array:
     for axis in set(axes) & set(x.order):
+        size = x.shape[axis]
+        height, width = folded(size)
+        if size * x.dtype.itemsize > _ROW_BYTES and _stays_on_chip(x):  # Both halves of a fold.
+            y = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, height * width - size, 0)
+            apart = arrays.reshape(y, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
+            y = arrays.reshape(reverse(apart, [axis, axis + 1]), y.shape)
+            x = slicing.slice_axis(y, axis, 0, size)
+            continue
         last = arrays.full((), x.shape[axis] - 1, int32)
         backwards = elementwise(Value.__sub__, last, arrays.iota(x.shape, axis))
-        x = _take_along(x, x.shape, {axis: backwards})
+        x = take_along(x, x.shape, {axis: backwards})
     return x
 
 
@@ -202,8 +341,8 @@ def dynamic_update(
     if not update.size or (update.shape == x.shape and not in_hbm):
         return update if update.size else x
     starts = _clamped(starts, x.shape, update.shape)
-    if in_hbm or not _is_small(x):
-        x = _filled_out(x)
+    if in_hbm or not is_small(x):
+        x = filled_out(x)
         order = tuple(axis for axis in x.order if update.shape[axis] > 1)
         split = arrays.usual_split(order)
         node = arrays.matrix(update, *split) if len(order) > 1 else arrays.in_order(update)
@@ -234,156 +373,6 @@ def both(x: Array, y: Array) -> Array:
     return elementwise(Value.__and__, x, y)
 
 
-def _filled_out(x: Array) -> Array:
+def filled_out(x: Array) -> Array:
     """`x` with an element for every position, ready to be written to."""
     return x if len(x.order) == len(x.axes) else Array(x.shape, arrays.in_order(x), x.axes)
-
-
-def _combined(op: str, x: Array, y: Array) -> Array:
-    def combine(old: Value, new: Value) -> Value:
-        if old.is_float:
-            return reductions.combine(op, old, new).to(x.dtype)
-        wide = reductions.combine(op, *map(integers.widened, (old, new)))
-        return integers.wrapped(wide, x.dtype)
-
-    return elementwise(combine, x, y)
-
-
-def scatter_window(
-    op: str | None, x: Array, update: Array, starts: Sequence[Array], valid: Array
-) -> Array:
-    """A scatter of one window, which has the rank of `x`."""
-    old = dynamic_slice(x, starts, update.shape)
-    new = update if op is None else _combined(op, old, update)
-    return dynamic_update(x, arrays.where(valid, new, old), starts)
-
-
-def scatter(
-    op: str | None,
-    x: Array,
-    updates: Array,
-    positions: Mapping[int, Array],
-    kept: Mapping[int, int],
-    valid: Array,
-    is_unique: bool,
-) -> Array:
-    """The converse of `take`: where `valid`, combines `updates` into `x`, or with no `op` sets it.
-
-    Among updates that set one element, the last wins. `is_unique` promises that no two valid
-    updates meet.
-    """
-    shape = updates.shape
-    picks = without(range(len(shape)), kept.values())
-    count = updates.extent(picks)
-    # If one update decides an element, a mask serves all the elements that are hit alike.
-    alike = _whole_axes(x.axes, positions, kept, valid) if op is None or is_unique else ()
-    if not _is_small(x) or (count > 1 and x.size // x.extent(alike) * count > _MASK_ELEMENTS):
-        return _scatter_in_hbm(op, _filled_out(x), updates, positions, kept, valid, is_unique)
-    rank, own = len(x.shape), sorted(kept)
-    compact = (*(size if axis in kept else 1 for axis, size in enumerate(x.shape)), count)
-
-    def beside(y: Array) -> Array:
-        """With the axes of `x`, and one more for the updates."""
-        ordered = arrays.transpose(arrays.broadcast(y, shape), [*(kept[a] for a in own), *picks])
-        return arrays.broadcast(arrays.reshape(ordered, compact), (*x.shape, count))
-
-    hits = beside(valid)
-    for axis, position in positions.items():
-        place = arrays.iota(hits.shape, axis)
-        hits = both(hits, elementwise(Value.equals, place, beside(position)))
-    return _apply_hits(op, x, beside(updates), hits, rank, is_unique)
-
-
-def _whole_axes(
-    axes: Axes, positions: Mapping[int, Array], kept: Mapping[int, int], valid: Array
-) -> Axes:
-    """Those of `axes` that a scatter's updates span, and its positions do not vary along."""
-    varying = {axis for each in (valid, *positions.values()) for axis in each.order}
-    return tuple(axis for axis in axes if axis in kept and kept[axis] not in varying)
-
-
-def _apply_hits(
-    op: str | None, x: Array, updates: Array, hits: Array, axis: int, is_unique: bool
-) -> Array:
-    """`updates` and `hits` have the axes of `x`, and then `axis`, which counts the updates."""
-    dtype = x.dtype
-    split = (x.axes, (axis,)) if updates.shape[axis] > 1 else None
-    if op is None or (is_unique and split):
-        numbers = arrays.iota(hits.shape, axis)
-        candidates = elementwise(
-            values.select, hits, numbers, arrays.full((), -1, int32), split=split
-        )
-        last = reductions.reduce("maximum", candidates, [axis])
-        highest = updates.shape[axis] - 1
-        position = elementwise(functools.partial(clamp_index, highest=highest), last)
-        is_hit = elementwise(lambda value: value >= 0, last)
-        new = _take_along(updates, x.shape, {axis: position})
-        return arrays.where(is_hit, new if op is None else _combined(op, x, new), x)
-    neutral = -0.0 if op == "add" else reductions.identity(op, dtype)
-    chosen = elementwise(values.select, hits, updates, arrays.full((), neutral, dtype), split=split)
-    return _combined(op, x, reductions.reduce(op, chosen, [axis]))
-
-
-def _running_totals(op: str, updates: Array, hits: Array) -> Array:
-    """Combines into each row of `updates` the earlier ones that `hits[row, 0, other]` marks.
-
-    Each row points to the last of those, and every round doubles the length of the jump.
-    """
-    count, none = updates.shape[0], arrays.full((), -1, int32)
-    others = arrays.iota(hits.shape, 2)
-    is_earlier = elementwise(Value.__lt__, others, arrays.iota(hits.shape, 0))
-    earlier = reductions.reduce("maximum", arrays.where(both(hits, is_earlier), others, none), [2])
-    totals = updates if updates.dtype.is_integer else arrays.cast(updates, dtypes.float32)
-    for _ in range((count - 1).bit_length()):
-        exists = elementwise(lambda value: value >= 0, earlier)
-        row = {0: elementwise(functools.partial(clamp_index, highest=count - 1), earlier)}
-        longer = _combined(op, _take_along(totals, totals.shape, row), totals)
-        totals = arrays.where(exists, longer, totals)
-        earlier = arrays.where(exists, _take_along(earlier, earlier.shape, row), none)
-    return totals
-
-
-def _scatter_in_hbm(
-    op: str | None,
-    x: Array,
-    updates: Array,
-    positions: Mapping[int, Array],
-    kept: Mapping[int, int],
-    valid: Array,
-    is_unique: bool,
-) -> Array:
-    """Reads, changes and writes back a partition's worth of rows at a time.
-
-    Each copy of a row that occurs twice gets all its updates, so the order of the writes is no
-    matter, and an update that is not valid writes back what a valid one or the table has.
-    """
-    shape = updates.shape
-    varying = tuple(axis for each in (valid, *positions.values()) for axis in each.order)
-    whole = _whole_axes(x.order, positions, kept, valid)
-    leading = without(x.order, whole)
-    if leading + whole != x.order and _TURNING_SHARE * updates.size >= x.size:
-        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # Longer rows.
-    numbers, within = _row_numbers(x, shape, positions, kept, varying)
-    picks = without(range(len(shape)), within)
-    count, width = updates.extent(picks), updates.extent(within)
-
-    def as_table(y: Array) -> Array:
-        ordered = arrays.transpose(arrays.broadcast(y, shape), picks + within)
-        return arrays.reshape(ordered, (count, width))
-
-    tables, node = [as_table(each) for each in (numbers, valid, updates)], matrices.flat(x.node)
-    for start in range(0, count, PARTITIONS):
-        size = min(PARTITIONS, count - start)
-        rows, is_valid, new = (slicing.slice_axis(each, 0, start, size) for each in tables)
-        column = arrays.matrix(rows, (0,), ())
-        old = arrays.of((size, width), _gather_rows(node, column, width))
-        mine = arrays.relabel(rows, (size, width, size), (0, 1))
-        theirs, is_valid = (arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid))
-        hits = both(elementwise(Value.equals, mine, theirs), is_valid)
-        last_has_all = is_unique
-        if op is not None and not is_unique and size * width >= _LARGE_BLOCK:
-            new, last_has_all = _running_totals(op, new, hits), True
-        new = arrays.relabel(new, mine.shape, (2, 1))
-        changed = arrays.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
-        node = graph().add(Kind.SCATTER_ROWS, (node, changed, column), (), node.frame, node.dtype)
-    return Array(x.shape, node, x.order)

@@ -6,10 +6,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jax_nki.codegen.algebra import arrays, integers, matrices, slicing, values
+from jax_nki.codegen.algebra import arrays, frames, integers, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Axes, elementwise, without
 from jax_nki.codegen.algebra.values import EXACT, Value, select
 from jax_nki.codegen.graph import Bounds, Kind, Node, block_height, graph, range_of
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
 
 _IDEMPOTENT = ("maximum", "minimum", "bitwise_and", "bitwise_or")
@@ -35,9 +36,9 @@ def _total_bounds(op: str, x: Node, count: int) -> Bounds | None:
     return (low, high) if op != "multiply" and low > -EXACT and high < EXACT else None
 
 
-def _reduce_matrix(kind: Kind, op: str, x: Node) -> Node:
+def _reduce_matrix(kind: Kind, op: str, x: Node, runs: int = 1) -> Node:
     if kind is Kind.REDUCE_COLUMNS:
-        frame, count = (x.rows, 1), x.columns
+        frame, count = (x.rows, runs), x.columns // runs
     else:
         frame, count = (block_height(x.rows), x.columns), -(-x.rows // block_height(x.rows))
     if count == 1:
@@ -48,6 +49,11 @@ def _reduce_matrix(kind: Kind, op: str, x: Node) -> Node:
         return graph().add(kind, (x,), (op, False), frame, x.dtype)
     bounds = _total_bounds(op, x, count)
     return graph().add(kind, (x,), (op, bounds is None), frame, x.dtype, bounds)
+
+
+def reduce_runs(op: str, x: Node, runs: int) -> Node:
+    """Reduces each of so many equal runs in every row. Extremes of integers must be small."""
+    return _reduce_matrix(Kind.REDUCE_COLUMNS, op, x, runs)
 
 
 def _reduce_rows(op: str, x: Node) -> Node:
@@ -68,13 +74,21 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
         return arrays.of(shape, _reduce_rows(op, column), ())
     while (kept := without(x.order, axes)) != x.order:
         rows, columns = x.split()
-        if rows and not set(rows) & set(kept):
+        is_wide = frames.is_wide((x.extent(rows), x.extent(columns)), x.dtype)
+        if rows and not set(rows) & set(kept) and not is_wide:
             x = Array(x.shape, _reduce_rows(op, x.grouped(len(rows))), columns)
             continue
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
-        node = _reduce_matrix(Kind.REDUCE_COLUMNS, op, arrays.matrix(x, rows, columns))
-        x = Array(x.shape, node, rows)
+        (y,), top, rest = arrays.settled([x], rows, columns)
+        runs = y.extent(top + rest) // y.extent(top) // x.extent(columns)
+        if runs:  # The cut is among `rows`.
+            x = Array(x.shape, reduce_runs(op, arrays.matrix(y, top, rest), runs), rows)
+        elif not rest:
+            x = Array(x.shape, reduce_runs(op, arrays.matrix(x, rows, columns), 1), rows)
+        else:  # Part of what is reduced lies in the rows, and is left for the next round.
+            x = Array(y.shape, reduce_runs(op, arrays.matrix(y, top, rest), 1), top)
+            axes += tuple(range(len(shape), len(y.shape)))
     return arrays.of(shape, x.node, x.order)
 
 
@@ -139,6 +153,15 @@ def running(op: str, x: Array, axis: int) -> Array:
 
 def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> Array:
     rows = without(x.order, [axis])
+    if frames.is_wide((x.extent(rows), x.shape[axis]), dtype):
+        (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
+        if rest and y is not x:  # Each piece of a row by itself, and then what precedes it.
+            within, outer = _scan(op, y, axis, dtype, bounds), top[-1]
+            ends = slicing.slice_axis(within, axis, y.shape[axis] - 1, 1)
+            neutral = arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
+            before = slicing.pad_axis(_scan(op, ends, outer, dtype, bounds), neutral, outer, 1, -1)
+            total = elementwise(functools.partial(combine, op), before, within)
+            return arrays.of(x.shape, arrays.in_order(total, top + rest), (*rows, axis))
     node = arrays.matrix(x, rows, (axis,))
     node = graph().add(Kind.SCAN, (node,), (op, identity(op, float32)), node.frame, dtype, bounds)
     return arrays.of(x.shape, node, (*rows, axis))

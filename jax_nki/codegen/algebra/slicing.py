@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from jax_nki.codegen.algebra import arrays, matrices
-from jax_nki.codegen.algebra.arrays import LARGE, Array, Shape, without
-from jax_nki.codegen.graph import footprint
+from jax_nki.codegen.algebra import arrays, frames, matrices
+from jax_nki.codegen.algebra.arrays import Array, Shape, without
+from jax_nki.codegen.graph import Node, footprint, graph
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -30,15 +31,50 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
 
     leading = min(at, len(rows))
     passing = (x.extent(x.order[:leading]), x.extent(x.order[leading:]))
-    if matrices.is_in_hbm(x.node) or footprint(passing, x.dtype) > LARGE:
+    is_in_hbm = matrices.is_in_hbm(x.node)
+    if not is_in_hbm and frames.is_wide(passing, x.dtype):
+        node = _runs(x, axis, start, count, step)
+    elif is_in_hbm or footprint(passing, x.dtype) > frames.LARGE:
         rows, columns = arrays.usual_split(tuple(a for a in x.order if shape[a] > 1))
-        node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
+        walk = dims(rows), dims(columns)
+        node = matrices.window(x.node, start * stride, *walk)
     elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.
         turned = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
         return slice_axis(turned, axis, start, count, step)
     else:
         node = matrices.columns(x.grouped(leading), start * stride, dims(x.order[leading:]))
     return arrays.of(shape, node, x.order)
+
+
+def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
+    """A slice by DMA, of an array with too few elements before `axis` to fill the partitions."""
+    stride, size = x.stride(axis), x.shape[axis]
+    firsts = range(start * stride, x.node.size, size * stride)
+    shape = tuple(count if a == axis else x.shape[a] for a in x.order)
+    if step == 1 or count == 1:
+        runs = [(x.node, first, count * stride) for first in firsts]
+        return matrices.splice(runs, arrays.usual_frame(shape))
+    if frames.is_wide((len(firsts) * count, step * stride), x.dtype):  # Few, so one by one.
+        runs = [(x.node, f + i * step * stride, stride) for f in firsts for i in range(count)]
+        return matrices.splice(runs, arrays.usual_frame(shape))
+    # Rows of whole steps are made, and then thinned. What lies past the end is never used.
+    span = step * stride
+    steps = 1 if len(firsts) > 1 else min(count, max(1, x.node.columns // span))
+    rows = -(-count // steps)
+    runs = [(x.node, first, min(rows * steps * span, x.node.size - first)) for first in firsts]
+    runs = [part for run in runs for part in padded(run, rows * steps * span)]
+    node = matrices.splice(runs, (len(firsts) * rows, steps * span))
+    node = matrices.columns(node, 0, ((steps, span), (stride, 1)))
+    if rows * steps == count:
+        return node
+    return matrices.splice([(node, 0, count * stride)], arrays.usual_frame(shape))
+
+
+def padded(run: matrices.Part, size: int) -> list[matrices.Part]:
+    """A run, and as many of its matrix's elements again as make up `size`."""
+    node, _, count = run
+    fillers = range(count, size, node.size)
+    return [run, *((node, 0, min(node.size, size - at)) for at in fillers)]
 
 
 def block(x: Array, starts: Sequence[int], shape: Shape, steps: Sequence[int] = ()) -> Array:
@@ -57,22 +93,48 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
     parts = [part for part in parts if part.shape[axis]]
     if len(parts) == 1 or all(part[1:] == (parts[0].node, ()) for part in parts):
         return Array(shape, parts[0].node, parts[0].order)
+    joined = _joined(parts, axis, shape)
+    if all(part.node.scope.depth <= joined.node.scope.depth for part in parts):
+        graph().joins[joined.node] = joined, axis, parts
+    return joined
+
+
+def _joined(parts: Sequence[Array], axis: int, shape: Shape) -> Array:
     leader = max(parts, key=lambda part: part.node.size)
     varying = dict.fromkeys(each for part in (leader, *parts) for each in part.order)
     others = without(varying, [axis])
     rows, columns = leader.split()
-    if axis in columns or (axis not in rows and 0 < axis == len(shape) - 1):
-        rows = without(others, columns) if axis in columns else others
+    if axis in columns:
+        rows = without(others, columns)
+    elif axis not in rows and 0 < axis > max(others, default=0):
+        is_tall = frames.is_tall((leader.extent(others), shape[axis]))
+        rows = without(others, columns) if is_tall and rows else others
     else:
         rows = rows[: rows.index(axis)] if axis in rows else ()
-    if rows or axis in columns:
-        columns = (axis, *without(others, rows))
-        node = matrices.side_by_side([arrays.matrix(part, rows, columns) for part in parts])
-        return arrays.of(shape, node, rows + columns)
-    order = (axis, *others)
+    rest, count = (axis, *without(others, rows)), leader.extent(rows)
+    is_wide = frames.is_wide((count, math.prod(shape[a] for a in rest)), leader.dtype)
+    if (rows or axis in columns) and not is_wide:
+        node = matrices.side_by_side([arrays.matrix(part, rows, rest) for part in parts])
+        return arrays.of(shape, node, rows + rest)
+    order = rows + rest
     nodes = [arrays.in_order(part, tuple(a for a in order if part.shape[a] > 1)) for part in parts]
+    runs = [(n, row * n.size // count, n.size // count) for row in range(count) for n in nodes]
     frame = arrays.usual_frame(tuple(shape[each] for each in order))
-    return arrays.of(shape, matrices.splice([(n, 0, n.size) for n in nodes], frame), order)
+    return arrays.of(shape, matrices.splice(runs, frame), order)
+
+
+def component(x: Array, axis: int, position: int) -> Array:
+    """As `pick`, but looks through a concatenation, whose parts may vary along fewer axes."""
+    joined, along, parts = graph().joins.get(x.node, (x, None, ()))
+    names = dict(zip(joined.order, x.order, strict=False))
+    sizes = [[y.shape[a] for a in y.order] for y in (joined, x)]
+    if sizes[0] == sizes[1] and names.get(along) == axis:
+        for part in parts:
+            if position < part.shape[along]:
+                shape = resized(x.shape, axis, part.shape[along])
+                return component(arrays.relabel(part, shape, names), axis, position)
+            position -= part.shape[along]
+    return pick(x, axis, position)
 
 
 def stack(parts: Sequence[Array], axis: int) -> Array:

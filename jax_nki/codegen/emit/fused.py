@@ -8,7 +8,7 @@ from typing import Any
 
 from jax_nki.codegen.emit import transfers
 from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch
-from jax_nki.codegen.emit.tiles import Patch, Tile, tiles_of
+from jax_nki.codegen.emit.tiles import Patch, Tile, boxes, tiles_of
 from jax_nki.codegen.emit.transfers import ONE_ELEMENT, Window, copy_patch
 from jax_nki.codegen.graph import Kind, Node, block_height, footprint, length
 from jax_nki.codegen.schedule import GATHERING, REDUCING, Step, is_immediate, operands_read
@@ -220,15 +220,24 @@ class _TileWork:
             edge += length(dims)
 
     def _reduce(self, node: Node) -> None:
-        """Reduces this tile, and folds that into what the earlier tiles left."""
-        data, buffer, (op, is_exact) = (
-            self._operand(node.operands[0]),
-            self.buffers[node],
-            node.params,
-        )
-        tile = self.tile.within(node.frame, self.frame)
-        dim = int(node.kind is Kind.REDUCE_COLUMNS)
-        is_first = not (self.tile.left if dim else self.tile.block)
+        data, tile = self._operand(node.operands[0]), self.tile
+        if node.kind is Kind.REDUCE_BLOCKS or node.columns == 1:
+            dim = int(node.kind is Kind.REDUCE_COLUMNS)
+            is_first = not (tile.left if dim else tile.block)
+            self._fold(node, data, dim, tile.within(node.frame, self.frame), is_first)
+            return
+        run = self.frame[1] // node.columns
+        for box in boxes(((node.columns, 1), (run, 0)), tile.left, tile.left + tile.width, 2):
+            count = min(run, length(box.dims))
+            part = tile._replace(left=box.offset, width=length(box.dims) // count)
+            blocks, (_, step) = data.dims
+            dims = blocks, (part.width, count * step), (count, step)
+            runs = data.walk((box.start - tile.left) * step, dims)
+            self._fold(node, runs, 2, part, box.start % run == 0)
+
+    def _fold(self, node: Node, data: Patch, dim: int, tile: Tile, is_first: bool) -> None:
+        """Reduces one dimension of `data`, and folds that into what the earlier tiles left."""
+        buffer, (op, is_exact) = self.buffers[node], node.params
         combine = functools.partial(binary, op=op, is_exact=is_exact)
         with Scratch(self.memory) as scratch:
             if is_exact:
@@ -238,8 +247,8 @@ class _TileWork:
             else:
                 is_final = is_first and buffer.on_chip
                 partial = buffer.patch(tile) if is_final else scratch.tile(tile, node.dtype)
-                kept, reduced = data.dims[1 - dim], data.dims[dim]
-                dims = (kept, reduced) if kept[0] > 1 else (reduced,)
+                kept = [each for i, each in enumerate(data.dims) if i != dim and each[0] > 1]
+                dims = (*kept, data.dims[dim])
                 operand = data.shaped(dims)
                 nisa.tensor_reduce(
                     dst=partial.view, op=getattr(nl, op), data=operand, axis=len(dims)
@@ -259,7 +268,10 @@ class _TileWork:
         count = data.dims[dim][0]
         if count == 1:
             return data
-        copy_patch(work := scratch.tile(self.tile, data.dtype), data)
+        work = scratch.tile(self.tile, data.dtype)
+        if len(data.dims) > 2:
+            work = work.walk(0, (work.dims[0], (data.dims[1][0], count), (count, 1)))
+        copy_patch(work, data)
         while count > 1:
             half = count // 2
             count -= half

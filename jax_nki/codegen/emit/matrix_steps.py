@@ -101,9 +101,10 @@ def scan(dst: Buffer, src: Buffer, op: str, identity: float, *, memory: Memory) 
 
 
 def take(dst: Buffer, src: Buffer, indices: Buffer, *, memory: Memory) -> None:
-    for rows in _blocks(src.frame[0]):
+    for rows in _blocks(dst.frame[0]):
         with Scratch(memory) as outer:
-            data = read(src, rows._replace(width=src.frame[1]), outer)
+            own = rows.within(src.frame, dst.frame)
+            data = read(src, own._replace(width=src.frame[1]), outer)
             for left in range(0, dst.frame[1], _STAGED):
                 tile = rows._replace(left=left, width=min(_STAGED, dst.frame[1] - left))
                 with Scratch(memory) as scratch, writing(dst, tile, memory) as result:

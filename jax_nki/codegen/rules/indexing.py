@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax import lax
 
-from jax_nki.codegen.algebra import arrays, indexing, integers, slicing
+from jax_nki.codegen.algebra import arrays, indexing, integers, scatters, slicing
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise, without
+from jax_nki.codegen.algebra.scatters import Addresses
 from jax_nki.codegen.algebra.values import Value, clamp_index
 from jax_nki.codegen.rules.registry import Section, rule
 from jax_nki.codegen.rules.walk import Site
-from jax_nki.ir.dtypes import int32, uint8
+from jax_nki.ir.dtypes import int32
 
 _IN_HBM = "An array of more than 4 MiB stays in HBM, and only the window moves."
 
@@ -29,19 +30,6 @@ def _dynamic_update_slice(_: Site, x: Array, update: Array, *starts: Array) -> A
     return indexing.dynamic_update(x, update, starts)
 
 
-class _Addresses(NamedTuple):
-    """Where each element of a gather's result, or of a scatter's updates, lies in the operand.
-
-    Attributes:
-      positions, kept: As for `indexing.take`.
-      valid: Whether its window was in bounds before it was clamped.
-    """
-
-    positions: dict[int, Array]
-    kept: dict[int, int]
-    valid: Array
-
-
 def _is_unclamped(start: Value, clamped: Value) -> Value:
     return integers.widened(start).view(int32).equals(clamped)
 
@@ -54,30 +42,33 @@ def _addresses(
     dropped: Sequence[int],
     started: Sequence[int],
     batching: tuple[Sequence[int], Sequence[int]],
-) -> _Addresses:
+) -> Addresses:
     """Reads XLA's dimension numbers, which mean the same for a gather and a scatter."""
     outer = without(range(len(shape)), window_axes)
     windowed = without(range(len(operand)), (*dropped, *batching[0]))
     windows = dict(zip(windowed, map(int, window_axes), strict=True))
     components = {int(axis): component for component, axis in enumerate(started)}
     kept = {int(axis): outer[index] for axis, index in zip(*batching, strict=True)}
-    positions, valid = {}, arrays.full(shape, 1, uint8)
+    positions, checks, runs = {}, [], {}
     for axis in without(range(len(operand)), kept):
         extent = shape[windows[axis]] if axis in windows else 1
         position = arrays.iota(shape, windows[axis]) if extent > 1 else arrays.full(shape, 0, int32)
         if axis in components:
             start = arrays.relabel(
-                slicing.pick(indices, len(outer), components[axis]), shape, outer
+                slicing.component(indices, len(outer), components[axis]), shape, outer
             )
             clamp = functools.partial(clamp_index, highest=operand[axis] - extent)
             clamped = elementwise(clamp, start)
-            valid = indexing.both(valid, elementwise(_is_unclamped, start, clamped))
+            check = elementwise(_is_unclamped, start, clamped)
+            checks += [] if Value(check.node).constant else [check]
+            if 1 < extent < operand[axis]:
+                runs[axis] = clamped, windows[axis]
             position = indexing.add(position, clamped)
         if extent < operand[axis]:
             positions[axis] = position
         elif extent > 1:
             kept[axis] = windows[axis]
-    return _Addresses(positions, {a: b for a, b in kept.items() if operand[a] > 1}, valid)
+    return Addresses(positions, {a: b for a, b in kept.items() if operand[a] > 1}, checks, runs)
 
 
 def _drops(site: Site) -> bool:
@@ -87,7 +78,7 @@ def _drops(site: Site) -> bool:
 @rule("gather", Section.INDEXING, "Any dimension numbers and mode. No index can fault.")
 def _gather(site: Site, x: Array, indices: Array) -> Array:
     numbers = site.params["dimension_numbers"]
-    positions, kept, valid = _addresses(
+    at = _addresses(
         x.shape,
         indices,
         site.shape,
@@ -96,10 +87,11 @@ def _gather(site: Site, x: Array, indices: Array) -> Array:
         numbers.start_index_map,
         (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
     )
-    result = indexing.take(x, site.shape, positions, kept)
+    result = indexing.take(x, site.shape, at.positions, at.kept)
     if not _drops(site):
         return result
-    return arrays.where(valid, result, arrays.full((), site.params["fill_value"], x.dtype))
+    fill = arrays.full((), site.params["fill_value"], x.dtype)
+    return arrays.where(at.valid(site.shape), result, fill)
 
 
 def _applies_function(equation: Any) -> str | None:
@@ -113,7 +105,7 @@ def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Arra
     if not updates.size:
         return x
     numbers = site.params["dimension_numbers"]
-    positions, kept, valid = _addresses(
+    at = _addresses(
         x.shape,
         indices,
         updates.shape,
@@ -124,13 +116,13 @@ def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Arra
     )
     clips = site.params["mode"] == lax.GatherScatterMode.CLIP
     if clips:
-        valid = arrays.full(updates.shape, 1, uint8)
+        at = at._replace(checks=())
     if op == "subtract":
         op, updates = "add", elementwise(_negated, updates)
     if site.result.dtype == np.bool_ and op is not None:
         op = "bitwise_or" if op in ("add", "maximum") else "bitwise_and"
     started = list(map(int, numbers.scatter_dims_to_operand_dims))
-    if indices.size == len(started) and updates.size > updates.extent(kept.values()):
+    if indices.size == len(started) and updates.size > updates.extent(at.kept.values()):
         # One window, as in `x.at[1:-1]`, with more than one position along some axis.
         dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
         extents = (updates.shape[axis] for axis in numbers.update_window_dims)
@@ -139,9 +131,11 @@ def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Arra
         for component, axis in enumerate(started):
             starts[axis] = slicing.pick(arrays.reshape(indices, [indices.size]), 0, component)
         update = arrays.reshape(updates, window)
-        return indexing.scatter_window(op, x, update, starts, Array((), valid.node))
+        return scatters.scatter_window(
+            op, x, update, starts, Array((), at.valid(updates.shape).node)
+        )
     is_unique = site.params["unique_indices"] and not clips
-    return indexing.scatter(op, x, updates, positions, kept, valid, is_unique)
+    return scatters.scatter(op, x, updates, at, is_unique)
 
 
 def _negated(x: Value) -> Value:

@@ -1,0 +1,49 @@
+"""Judges a matrix's frame: one with few rows wastes SBUF, and one with few columns instructions."""
+
+from __future__ import annotations
+
+import math
+
+from jax_nki.codegen.graph import Frame, footprint
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import DType
+
+# A matrix of more bytes a partition than this is expected to live in HBM.
+LARGE = 64 << 10
+WIDE = 16 << 10  # More than this is worth spreading over idle partitions.
+_LONG_ROW = 2048
+_SHORT_ROW = 32
+
+
+def could_fit(size: int, dtype: DType) -> bool:
+    """Whether SBUF could hold so many elements, if they were spread over all its partitions."""
+    return size * dtype.itemsize <= LARGE * PARTITIONS
+
+
+def is_wide(frame: Frame, dtype: DType) -> bool:
+    """Whether a matrix that could fit in SBUF would crowd it, for want of rows."""
+    is_crowding = footprint(frame, dtype) > WIDE and 2 * frame[0] < PARTITIONS
+    return is_crowding and could_fit(frame[0] * frame[1], dtype)
+
+
+def is_tall(frame: Frame) -> bool:
+    """Whether moving it between partitions takes many small instructions, one for each block."""
+    return frame[0] > 16 * PARTITIONS and frame[1] < _SHORT_ROW
+
+
+def ample_rows(size: int) -> int:
+    """How many rows use every partition, and leave each about a tile long at most."""
+    return max(PARTITIONS, size // _LONG_ROW)
+
+
+def divisor_from(size: int, least: int) -> int:
+    """The smallest divisor of `size` from `least` on, or `size` itself."""
+    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
+    return min((d for d in (*small, *(size // d for d in small)) if d >= least), default=size)
+
+
+def with_more_rows(frame: Frame) -> Frame:
+    """The same elements, with each row divided so that all partitions are used."""
+    rows, columns = frame
+    parts = divisor_from(columns, -(-ample_rows(rows * columns) // rows))
+    return rows * parts, columns // parts

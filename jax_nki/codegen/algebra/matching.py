@@ -1,0 +1,199 @@
+"""Finds which of a scatter's updates land where, by comparing their keys.
+
+A key is the place that an update is for, or -1 if it is dropped. Keys are listed along one axis,
+and each position of the other axes is a problem of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from jax_nki.codegen.algebra import (
+    arrays,
+    frames,
+    indexing,
+    integers,
+    matrices,
+    reductions,
+    slicing,
+)
+from jax_nki.codegen.algebra.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.algebra.values import Value, clamp_index, select
+from jax_nki.codegen.graph import Node, graph
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import float16, float32, int32
+
+MOST_KEYS = 1024  # That are compared with each other. float16 must hold each one's number.
+_FEW_PLACES = 2048
+_FEW_PROBLEMS = 16  # Each takes a matmul of its own.
+
+
+def combined(op: str, x: Array, y: Array) -> Array:
+    """`x` with the update `y`, which may be of a wider type."""
+
+    def combine(old: Value, new: Value) -> Value:
+        if old.is_float:
+            return reductions.combine(op, old, new).to(x.dtype)
+        wide = reductions.combine(op, *map(integers.widened, (old, new)))
+        return integers.wrapped(wide, x.dtype)
+
+    return elementwise(combine, x, y)
+
+
+def _over_pairs(
+    op: str,
+    function: Callable[..., Value],
+    firsts: Sequence[Array],
+    seconds: Sequence[Array],
+    axes: tuple[int, int],
+) -> Array:
+    """Reduces `function(*firsts, *seconds)` along `axes[1]`, for each position of `axes[0]`.
+
+    `firsts` vary along the first of those, and `seconds` along the second. The pairs exist only a
+    tile at a time.
+    """
+    xs, shape = [*firsts, *seconds], firsts[0].shape
+    largest_first = sorted(xs, key=lambda x: -x.node.size)
+    rows = without(dict.fromkeys(axis for x in largest_first for axis in x.order), axes)
+    kept, summed = (axes[0],), (axes[1],)
+    own: Axes = ()
+    shares: Axes = ()
+    copies = PARTITIONS // xs[0].extent(rows)
+    if copies > 1 and shape[axes[1]] > _FEW_PLACES:  # Idle partitions take a share of the work.
+        xs, shares, summed = arrays.cut(xs, summed, frames.ample_rows(shape[axes[1]]))
+    elif not rows:
+        own, kept = kept, ()
+    elif copies > 1 and frames.divisor_from(shape[axes[0]], copies) <= 2 * copies:
+        xs, own, kept = arrays.cut(xs, kept, copies)
+    top, runs, count = rows + own + shares, xs[0].extent(kept), xs[0].extent(summed)
+    lay_out = arrays.arrange if runs == 1 else arrays.matrix
+    nodes = [lay_out(x, top, kept if i < len(firsts) else summed) for i, x in enumerate(xs)]
+
+    def repeated(position: int, node: Node) -> Value:
+        if node.is_constant:
+            return Value(matrices.fill(node.params[0], node.dtype))
+        walk = ((runs, 1), (count, 0)) if position < len(firsts) else ((runs, 0), (count, 1))
+        return Value(node if runs == 1 else matrices.columns(node, 0, walk))
+
+    with graph().in_one_pass(nodes):
+        pairs = function(*map(repeated, range(len(nodes)), nodes)).node
+        pairs = matrices.broadcast(pairs, (xs[0].extent(top), runs * count))
+        node = reductions.reduce_runs(op, pairs, runs)
+    if not shares:
+        return arrays.of(shape, node, (*rows, axes[0]))
+    parts = arrays.of(
+        slicing.resized(xs[0].shape, axes[1], 1) if summed else shape, node, top + kept
+    )
+    total = reductions.reduce(op, parts, shares, keep=True)
+    return Array(shape, total.node, total.order)
+
+
+def _over_equal_keys(
+    op: str, function: Callable[..., Value], keys: Array, entries: Array, axis: int
+) -> Array:
+    """For each key, reduces `function(number, key, other key, other entry)` over the others."""
+    shape, twin = (*keys.shape, keys.shape[axis]), len(keys.shape)
+    mine = [arrays.iota(shape, axis), arrays.broadcast(keys, shape)]
+    theirs = [arrays.renamed(x, shape, axis, twin) for x in (keys, entries)]
+    result = _over_pairs(op, function, mine, theirs, (axis, twin))
+    return Array(keys.shape, result.node, result.order)
+
+
+def last_at_places(keys: Array, axis: int, places: int, is_unique: bool) -> Array:
+    """For each position of the axis `places`, the number of the last key that names it, or -1."""
+    shape, numbers = keys.shape, arrays.iota(keys.shape, axis)
+    problems = without(keys.order, [axis])
+    if shape[places] <= _FEW_PLACES or keys.extent(problems) > _FEW_PROBLEMS:
+        return _over_pairs(
+            "maximum",
+            lambda place, key, number: select(place.equals(key), number, -1),
+            [arrays.iota(shape, places)],
+            [keys, numbers],
+            (places, axis),
+        )
+    wins = elementwise(lambda key: key >= 0, keys)
+    if not is_unique:
+        last = _over_equal_keys(
+            "maximum", lambda _, a, b, number: select(a.equals(b), number, -1), keys, numbers, axis
+        )
+        wins = indexing.both(wins, elementwise(Value.equals, last, numbers))
+    # The places are folded into a matrix, and the tensor engine marks a row times a column.
+    height, width = indexing.folded(shape[places])
+    larger, row, column = (*shape, height, width), len(shape), len(shape) + 1
+    marks = elementwise(lambda won, number: select(won, number + 1, 0), wins, numbers)
+    keys = elementwise(functools.partial(clamp_index, highest=shape[places] - 1), keys)
+    parts = indexing.quotient_and_remainder(keys, width, height)
+
+    def one_hot(part: Array, along: int, mark: Array) -> Array:
+        return elementwise(
+            lambda a, b, value: select(a.equals(b), value.to(float16), 0),
+            *(arrays.broadcast(x, larger) for x in (part, arrays.iota(larger, along), mark)),
+            split=((axis,), (*problems, along)),
+        )
+
+    rows = one_hot(parts[0], row, arrays.cast(marks, float16))
+    columns = one_hot(parts[1], column, arrays.full((), 1, float16))
+    found = reductions.contract(rows, columns, (axis,))
+    found = elementwise(lambda mark: (mark - 1.0).to(int32), found)
+    node = arrays.in_order(found, (*problems, row, column))
+    found = arrays.of(slicing.resized(shape, places, height * width), node, (*problems, places))
+    return slicing.slice_axis(found, places, 0, shape[places])
+
+
+def _matching_entry(op: str, entries: Array) -> Callable[[Value, Value, Value], Value]:
+    neutral = -0.0 if op == "add" else reductions.identity(op, entries.dtype)
+
+    def entry(wanted: Value, key: Value, value: Value) -> Value:
+        chosen = select(wanted.equals(key), value, neutral)
+        return chosen if chosen.is_float else integers.widened(chosen)
+
+    return entry
+
+
+def can_total_in_pairs(op: str, updates: Array) -> bool:
+    """The engines would round the extremes of 32-bit integers."""
+    is_wide_integer = updates.dtype.is_integer and updates.dtype.itemsize == 4
+    return not is_wide_integer or op not in ("maximum", "minimum")
+
+
+def totals_at_places(op: str, keys: Array, updates: Array, axis: int, places: int) -> Array:
+    """For each position of the axis `places`, all its updates combined."""
+    wanted = arrays.iota(keys.shape, places)
+    return _over_pairs(op, _matching_entry(op, updates), [wanted], [keys, updates], (places, axis))
+
+
+def totals_in_pairs(op: str, keys: Array, updates: Array, axis: int) -> Array:
+    """Each update combined with all the others that have its key."""
+    entry = _matching_entry(op, updates)
+    return _over_equal_keys(op, lambda _, *rest: entry(*rest), keys, updates, axis)
+
+
+def totals_in_rounds(op: str, keys: Array, updates: Array, axis: int) -> Array:
+    """Each update combined with the earlier ones that have its key."""
+    earlier = _over_equal_keys(
+        "maximum",
+        lambda mine, a, b, number: select(a.equals(b) & (number < mine), number, -1),
+        keys,
+        arrays.iota(keys.shape, axis),
+        axis,
+    )
+    rows = without(dict.fromkeys((*updates.order, *keys.order)), [axis])
+    updates = arrays.of(updates.shape, arrays.matrix(updates, rows, (axis,)), (*rows, axis))
+    return chained_totals(op, updates, earlier, axis)
+
+
+def chained_totals(op: str, updates: Array, earlier: Array, axis: int) -> Array:
+    """Combines into each update the chain of those that `earlier` points to, which ends at -1.
+
+    Every round doubles the length of the jump.
+    """
+    count, none = updates.shape[axis], arrays.full((), -1, int32)
+    totals = updates if updates.dtype.is_integer else arrays.cast(updates, float32)
+    for _ in range((count - 1).bit_length()):
+        exists = elementwise(lambda value: value >= 0, earlier)
+        at = {axis: elementwise(functools.partial(clamp_index, highest=count - 1), earlier)}
+        longer = combined(op, indexing.take_along(totals, totals.shape, at), totals)
+        totals = arrays.where(exists, longer, totals)
+        earlier = arrays.where(exists, indexing.take_along(earlier, earlier.shape, at), none)
+    return totals

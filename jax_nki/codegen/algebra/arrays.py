@@ -257,9 +257,12 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
         frames.is_wide(w, x.dtype) and footprint(w, x.dtype) > LARGE // 2 for w in ways
     )
     if is_crowded and not frames.is_wide(frame, x.dtype):
-        node = _in_pieces(x, rows, columns) or _pivoted(x, order)
-        if node is not None:
-            return matrices.regroup(node, frame)
+        found = (way(x, rows, columns) for way in (_turned_twice, _in_pieces, _pivoted))
+        efforts = {
+            n: matrices.effort(n, x.node) for n in (matrices.regroup(f, frame) for f in found if f)
+        }
+        if min(efforts.values(), default=math.inf) < math.inf:
+            return min(efforts, key=efforts.__getitem__)
     is_awkward = keeps_runs or min(passing) < _FEW_PARTITIONS
     if is_awkward and x.node.kind is not Kind.IOTA and footprint(passing, x.dtype) > LARGE:
         return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
@@ -269,11 +272,27 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
     return _reorder(Array(x.shape, matrices.transpose(node), rest + leading), rows, columns)
 
 
+def _turned(x: Array, rows: Axes, columns: Axes) -> Array:
+    """With `rows`, which lead in `x`, as the columns, and `columns` as the rows."""
+    node = matrices.columns(x.grouped(len(rows)), 0, x.dims(columns))
+    return Array(x.shape, matrices.transpose(node), columns + rows)
+
+
+def _turned_twice(x: Array, rows: Axes, columns: Axes) -> Node | None:
+    """`_reorder`, if no axis changes sides: the rows are put in order while they are columns."""
+    top = without(x.order, columns)
+    if x.order[: len(top)] != top:
+        return None
+    rest = x.order[len(top) :]
+    x = _turned(_turned(x, top, rest), rest, rows)
+    return matrices.columns(x.node, 0, x.dims(columns))
+
+
 def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
     """`_reorder` for each position of a short axis that leads before or after, if one does."""
-    if not rows:
-        return None
-    first, last, present = x.order[0], rows[0], x.split()
+    frame = x.extent(rows), x.extent(columns)
+    (x, target), top, rest = cut([x, x._replace(order=rows + columns)], x.order, x.node.rows)
+    first, last = x.order[0], target.order[0]
 
     def piece(axis: int, position: int) -> Array:
         shape, order = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), without(x.order, [axis])
@@ -281,29 +300,28 @@ def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
         if axis not in x.order:
             return x._replace(shape=shape)
         if axis != first:
-            walk = x.dims(without(present[1], [axis]))
-            return Array(shape, matrices.columns(x.grouped(len(present[0])), start, walk), order)
+            walk = x.dims(without(rest, [axis]))
+            return Array(shape, matrices.columns(x.grouped(len(top)), start, walk), order)
         width = x.node.columns if size % x.node.columns == 0 else size
         return Array(shape, matrices.splice([(x.node, start, size)], (size // width, width)), order)
 
-    frame = x.extent(rows), x.extent(columns)
-    if x.shape[last] <= _FEW_REPEATS and (last == first or last not in present[0]):
-        nodes = [in_order(piece(last, i), rows[1:] + columns) for i in range(x.shape[last])]
+    if x.shape[last] <= _FEW_REPEATS and (last == first or last not in top):
+        nodes = [in_order(piece(last, i), target.order[1:]) for i in range(x.shape[last])]
         return matrices.splice([(node, 0, node.size) for node in nodes], frame)
-    if x.shape[first] <= _FEW_REPEATS and first != last:
-        order = rows + columns
-        at = order.index(first)
-        top, rest = order[: min(at, len(rows))], without(order[min(at, len(rows)) :], [first])
-        if frames.is_wide((x.extent(top), x.extent((first, *rest))), x.dtype):
-            return None
-        pieces = [matrix(piece(first, i), top, rest) for i in range(x.shape[first])]
-        joined = matrices.side_by_side(pieces)
-        return _reorder(Array(x.shape, joined, (*top, first, *rest)), rows, columns)
-    return None
+    if x.shape[first] > _FEW_REPEATS or first == last:
+        return None
+    ahead = target.order[: target.order.index(first)]
+    (x, target), before, _ = cut([x, target], ahead, min(frame[0], frames.ample_rows(x.node.size)))
+    after = without(target.order, (*before, first))
+    joined = matrices.side_by_side(
+        [matrix(piece(first, i), before, after) for i in range(x.shape[first])]
+    )
+    x = Array(x.shape, joined, (*before, first, *after))
+    return matrices.columns(joined, 0, x.dims(without(target.order, before)))
 
 
-def _pivoted(x: Array, order: Axes) -> Node | None:
-    """`x` in `order`, by way of matrices that all have many rows, if its axes divide well enough.
+def _pivoted(x: Array, rows: Axes, columns: Axes) -> Node:
+    """`_reorder`, by way of matrices that all have many rows, if the axes divide well enough.
 
     The axes that must end in the rows are brought together in the columns, and turned.
     """
@@ -311,27 +329,17 @@ def _pivoted(x: Array, order: Axes) -> Node | None:
     def enough(size: int) -> int:
         return min(PARTITIONS, -(-2 * size * x.dtype.itemsize // frames.WIDE))
 
-    def turned(y: Array, rows: Axes, columns: Axes) -> Array:
-        return Array(y.shape, matrices.transpose(walked(y, rows, columns)), columns + rows)
-
-    def walked(y: Array, rows: Axes, columns: Axes) -> Node:
-        passed.append((y.extent(rows), y.extent(columns)))
-        return matrices.columns(y.grouped(len(rows)), 0, y.dims(columns))
-
-    passed: list[Frame] = []
-    (x, target), first, _ = cut([x, x._replace(order=order)], x.order, enough(x.node.size))
+    (x, target), first, _ = cut([x, x._replace(order=rows + columns)], x.order, enough(x.node.size))
     count = x.extent(first)
     (x, target), last, rest = cut([x, target], target.order, enough(x.extent(target.order)))
     _, first, others = cut([x], x.order, count)
     if x.order[: len(last)] != last:
         wanted, idle = tuple(a for a in last if a in others), without(others, last)
         if wanted == last:
-            x = turned(x, first, last + idle)
+            x = _turned(x, first, last + idle)
         else:
-            x = turned(x, first, idle + wanted)
-            x = turned(x, idle, last + without(first, last))
-    node = walked(x, last, rest)
-    return node if all(footprint(frame, x.dtype) <= LARGE for frame in passed) else None
+            x = _turned(_turned(x, first, idle + wanted), idle, last + without(first, last))
+    return matrices.columns(x.grouped(len(last)), 0, x.dims(rest))
 
 
 def _leading_axes(x: Array, rows: Axes, order: Axes) -> Axes:

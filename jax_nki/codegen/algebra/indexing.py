@@ -187,13 +187,22 @@ def _take_in_stages(
 def _take_from_long_axis(x: Array, shape: Shape, position: Array, kept: Mapping[int, int]) -> Array:
     """`take` along an axis too long for a partition, which is folded into two."""
     (axis,) = without(x.order, kept)
-    size = x.shape[axis]
-    height, width = folded(size)
-    x = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, 0, height * width - size)
-    x = arrays.reshape(x, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
+    x = _fold(x, axis)
+    height, width = x.shape[axis : axis + 2]
     high, low = quotient_and_remainder(position, width, height)
     kept = {old + (old > axis): new for old, new in kept.items()}
     return take(x, shape, {axis: high, axis + 1: low}, kept)
+
+
+def _is_long(x: Array, axis: int) -> bool:
+    return axis in x.order and x.shape[axis] * x.dtype.itemsize > _ROW_BYTES
+
+
+def _fold(x: Array, axis: int) -> Array:
+    """With two axes in place of one, which is padded if it does not divide well."""
+    height, width = folded(x.shape[axis])
+    x = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, 0, height * width - x.shape[axis])
+    return arrays.reshape(x, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
 
 
 def folded(size: int) -> Frame:
@@ -286,13 +295,11 @@ def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
 
 def reverse(x: Array, axes: Sequence[int]) -> Array:
     for axis in set(axes) & set(x.order):
-        size = x.shape[axis]
-        height, width = folded(size)
-        if size * x.dtype.itemsize > _ROW_BYTES and _stays_on_chip(x):  # Both halves of a fold.
-            y = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, height * width - size, 0)
-            apart = arrays.reshape(y, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
-            y = arrays.reshape(reverse(apart, [axis, axis + 1]), y.shape)
-            x = slicing.slice_axis(y, axis, 0, size)
+        if _is_long(x, axis) and _stays_on_chip(x):
+            y = reverse(_fold(x, axis), [axis, axis + 1])
+            size, padded = x.shape[axis], y.extent([axis, axis + 1])
+            y = arrays.reshape(y, slicing.resized(x.shape, axis, padded))
+            x = slicing.slice_axis(y, axis, padded - size, size)
             continue
         last = arrays.full((), x.shape[axis] - 1, int32)
         backwards = elementwise(Value.__sub__, last, arrays.iota(x.shape, axis))
@@ -331,7 +338,26 @@ def dynamic_slice(
         return arrays.of(shape, matrices.window(x.node, _offset(x, starts), *dims), order)
     for axis in without(range(len(shape)), moving):
         x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])
+    for axis in [axis for axis in moving if _is_long(x, axis) and shape[axis] > 1]:
+        x = _window_of_long_axis(x, axis, starts[axis], shape[axis])
+        moving.remove(axis)
     return _take_grid(x, shape, {a: add(arrays.iota(shape, a), starts[a]) for a in moving})
+
+
+def _window_of_long_axis(x: Array, axis: int, start: Array, count: int) -> Array:
+    """With the axis folded, the rows that the window touches, and then a shift along them."""
+    y = _fold(x, axis)
+    height, width = y.shape[axis : axis + 2]
+    first, shift = quotient_and_remainder(start, width, height)
+    rows = -(-count // width)
+    shape = slicing.resized(y.shape, axis, rows + 1)
+    wanted = add(arrays.iota(shape, axis), first)
+    y = take_along(y, shape, {axis: elementwise(lambda v: clamp_index(v, height - 1), wanted)})
+    pairs = slicing.concatenate([slicing.slice_axis(y, axis, at, rows) for at in (0, 1)], axis + 1)
+    shape = (*shape[:axis], rows, min(width, count), *shape[axis + 2 :])
+    y = take_along(pairs, shape, {axis + 1: add(arrays.iota(shape, axis + 1), shift)})
+    y = arrays.reshape(y, slicing.resized(x.shape, axis, rows * shape[axis + 1]))
+    return slicing.slice_axis(y, axis, 0, count)
 
 
 def dynamic_update(
@@ -352,18 +378,24 @@ def dynamic_update(
             dims = [((node.rows, node.columns * step),), ((node.columns, step),)]
         node = matrices.update_window(x.node, node, _offset(x, starts), *dims)
         return Array(x.shape, node, x.order)
-    inside, positions = arrays.full((), 1, uint8), {}
+    inside, positions, zero = arrays.full((), 1, uint8), {}, arrays.full((), 0, x.dtype)
     for axis in x.axes:
         if (size := update.shape[axis]) < x.shape[axis]:
             wanted = elementwise(Value.__sub__, arrays.iota(x.shape, axis), starts[axis])
             positions[axis] = elementwise(functools.partial(clamp_index, highest=size - 1), wanted)
             inside = both(inside, elementwise(Value.equals, wanted, positions[axis]))
     fixed = [axis for axis in update.order if starts[axis].node.is_constant]
+    for axis in [axis for axis in without(positions, fixed) if _is_long(update, axis)]:
+        room = x.shape[axis] - update.shape[axis]
+        padded = slicing.pad_axis(update, zero, axis, room, room)
+        start = elementwise(lambda value, room=room: room - value, starts[axis])
+        update = _window_of_long_axis(padded, axis, start, x.shape[axis])
+        del positions[axis]
     shape = tuple((update if axis in fixed else x).shape[axis] for axis in range(len(x.shape)))
     moving = {axis: arrays.broadcast(positions[axis], shape) for axis in without(positions, fixed)}
     spread = _take_grid(update, shape, moving)
     for axis in fixed:
-        before, zero = Value(starts[axis].node).constant, arrays.full((), 0, x.dtype)
+        before = Value(starts[axis].node).constant
         spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
     keeps_split = x.order == x.axes and len(x.order) > 1
     return elementwise(values.select, inside, spread, x, split=x.split() if keeps_split else None)

@@ -6,12 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from jax_nki.codegen.algebra.frames import LARGE
 from jax_nki.codegen.graph import Bounds, Dims, Frame, Kind, Node, footprint, graph, length, merged
 from jax_nki.ir import dtypes
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
 
 # Beyond this many bytes a partition, a pattern is made again on each trip rather than kept.
 _WORTH_KEEPING = 8 << 10
+_MOVES = (Kind.SPLICE, Kind.TRANSPOSE, Kind.COLUMNS, Kind.COPY)
 
 Part = tuple[Node, int, int]  # A matrix, and the start and length of a run of its elements.
 
@@ -125,6 +128,29 @@ def side_by_side(parts: Sequence[Node]) -> Node:
     walks = tuple((0, ((part.columns, 1),)) for part in parts)
     frame = (parts[0].rows, sum(part.columns for part in parts))
     return graph().add(Kind.COLUMNS, parts, walks, frame, parts[0].dtype, hull(parts))
+
+
+def effort(x: Node, source: Node) -> float:
+    """About how many instructions move `source` to `x`, or infinity if SBUF is too small."""
+    total, seen, pending = 0.0, {source, origin(source)[0]}, [x]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.kind is Kind.WINDOW or footprint(node.frame, node.dtype) > LARGE:
+            return math.inf
+        blocks = -(-node.rows // PARTITIONS)
+        if node.kind is Kind.SPLICE:
+            runs = zip(node.operands, node.params, strict=True)
+            total += blocks + sum(
+                count / part.columns / PARTITIONS + 1 for part, (_, count) in runs
+            )
+        elif node.kind is Kind.TRANSPOSE:
+            total += 1.5 * blocks * -(-node.columns // PARTITIONS)
+        total += footprint(node.frame, node.dtype) / _WORTH_KEEPING
+        pending += node.operands if node.kind in _MOVES else ()
+    return total
 
 
 def window(x: Node, offset: int | Node, row_dims: Dims, column_dims: Dims) -> Node:

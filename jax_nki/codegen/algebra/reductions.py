@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -153,7 +154,13 @@ def running(op: str, x: Array, axis: int) -> Array:
 
 def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> Array:
     rows = without(x.order, [axis])
-    if frames.is_wide((x.extent(rows), x.shape[axis]), dtype):
+    frame = x.extent(rows), x.shape[axis]
+    if frames.is_tall(frame) and x.node.columns > frame[1]:  # The few slices are added as they lie.
+        x = arrays.cast(x, dtype)
+        slices = (slicing.slice_axis(x, axis, at, 1) for at in range(x.shape[axis]))
+        step = functools.partial(elementwise, functools.partial(combine, op))
+        return slicing.concatenate(list(itertools.accumulate(slices, step)), axis)
+    if frames.is_wide(frame, dtype):
         (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
         if rest and y is not x:  # Each piece of a row by itself, and then what precedes it.
             within, outer = _scan(op, y, axis, dtype, bounds), top[-1]

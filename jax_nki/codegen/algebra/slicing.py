@@ -41,6 +41,9 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.
         turned = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
         return slice_axis(turned, axis, start, count, step)
+    elif frames.is_tall(passing) and x.node.columns % passing[1] == 0:  # It keeps its longer rows.
+        walk = (x.node.columns // passing[1], passing[1]), *dims(x.order[leading:])
+        node = matrices.columns(x.node, start * stride, walk)
     else:
         node = matrices.columns(x.grouped(leading), start * stride, dims(x.order[leading:]))
     return arrays.of(shape, node, x.order)

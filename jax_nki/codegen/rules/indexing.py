@@ -59,8 +59,8 @@ def _addresses(
             )
             clamp = functools.partial(clamp_index, highest=operand[axis] - extent)
             clamped = elementwise(clamp, start)
-            check = elementwise(_is_unclamped, start, clamped)
-            checks += [] if Value(check.node).constant else [check]
+            if not 0 <= start.node.bounds[0] <= start.node.bounds[1] <= operand[axis] - extent:
+                checks.append(elementwise(_is_unclamped, start, clamped))
             if 1 < extent < operand[axis]:
                 runs[axis] = clamped, windows[axis]
             position = indexing.add(position, clamped)

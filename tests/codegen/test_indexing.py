@@ -8,7 +8,7 @@ from codegen_support import check, whole_numbers
 from jax import lax
 
 import jax_nki
-from jax_nki.codegen.algebra import indexing
+from jax_nki.codegen.algebra import gathers
 
 STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
 
@@ -17,7 +17,7 @@ STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
 def memory(request, monkeypatch):
     """In HBM, small arrays take the way of large ones."""
     if request.param == "hbm":
-        monkeypatch.setattr(indexing, "_ON_CHIP_BYTES", 0)
+        monkeypatch.setattr(gathers, "_ON_CHIP_BYTES", 0)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_dynamic_slices_clamp(memory, shape, windows):
     check(cases, x, STARTS)
 
 
-def gathers(mode):
+def reads(mode):
     def get(key):
         return lambda x, ids: (-x).at[key(ids)].get(mode=mode)
 
@@ -79,7 +79,7 @@ def table_and_ids(dtype="float32"):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_gathers(memory, dtype):
     windows = jax.vmap(lambda row, start: lax.dynamic_slice(row, (start, 1), (2, 3)))
-    cases = gathers("clip") | gathers("fill")
+    cases = reads("clip") | reads("fill")
     cases["windows"] = lambda x, ids: windows(-x, ids[:140] // 30)
     cases["from an input"] = lambda x, ids: x[ids]
     cases["from a broadcast"] = lambda x, ids: jnp.broadcast_to(x[0], x.shape)[ids, ids % 5]
@@ -90,7 +90,7 @@ def test_gradients_of_gathers(memory):
     def gradient(f):
         return lambda x, ids: jax.grad(lambda x: jnp.nansum(f(x, ids) ** 2))(x)
 
-    cases = {name: gradient(f) for name, f in gathers("clip").items()}
+    cases = {name: gradient(f) for name, f in reads("clip").items()}
     cases["dropped"] = gradient(lambda x, ids: x.at[ids].get(mode="fill", fill_value=0))
     check(cases, *table_and_ids(), ulps=0)
 

@@ -109,9 +109,10 @@ def cut(xs: Sequence[Array], order: Axes, rows: int) -> tuple[list[Array], Axes,
         return list(xs), order[:at], order[at:]
     axis, new = order[at], len(first.shape)
     size = first.shape[axis]
-    outer = frames.divisor_from(size, -(-rows // first.extent(order[:at])))
-    if outer == size:
-        return list(xs), order[: at + 1], order[at + 1 :]
+    outer = frames.parts_for(rows, size, first.extent(order[:at]))
+    if outer in (1, size):
+        at += outer > 1
+        return list(xs), order[:at], order[at:]
     shape = (*first.shape[:axis], size // outer, *first.shape[axis + 1 :], outer)
     divided = [Array(shape, x.node, _with_outer(x.order, axis, new)) for x in xs]
     return divided, (*order[:at], new), order[at:]

@@ -20,10 +20,15 @@ def could_fit(size: int, dtype: DType) -> bool:
     return size * dtype.itemsize <= LARGE * PARTITIONS
 
 
-def is_wide(frame: Frame, dtype: DType) -> bool:
-    """Whether a matrix that could fit in SBUF would crowd it, for want of rows."""
+def lacks_rows(frame: Frame, dtype: DType) -> bool:
+    """Whether a matrix that could fit in SBUF would crowd it, with most partitions idle."""
     is_crowding = footprint(frame, dtype) > WIDE and 2 * frame[0] < PARTITIONS
     return is_crowding and could_fit(frame[0] * frame[1], dtype)
+
+
+def is_wide(frame: Frame, dtype: DType) -> bool:
+    """Whether it lacks rows, and SBUF has room for the copies that giving it more would take."""
+    return lacks_rows(frame, dtype) and could_fit(2 * frame[0] * frame[1], dtype)
 
 
 def is_tall(frame: Frame) -> bool:
@@ -36,14 +41,26 @@ def ample_rows(size: int) -> int:
     return max(PARTITIONS, size // _LONG_ROW)
 
 
-def divisor_from(size: int, least: int) -> int:
-    """The smallest divisor of `size` from `least` on, or `size` itself."""
+def _divisors(size: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
-    return min((d for d in (*small, *(size // d for d in small)) if d >= least), default=size)
+    return sorted({*small, *(size // d for d in small)})
+
+
+def parts_for(rows: int, size: int, present: int = 1) -> int:
+    """Into how many parts to divide `size`, so that `present` rows become about `rows`.
+
+    It is the fewest that give that many, unless those would leave a block half empty.
+    """
+    divisors = _divisors(size)
+    fewest = next((d for d in divisors if present * d >= rows), size)
+    if rows < PARTITIONS or present * fewest == rows:
+        return fewest
+    near = [d for d in divisors if rows <= 2 * present * d <= 8 * rows]
+    return min(near, key=lambda d: -(-present * d // PARTITIONS) / d, default=fewest)
 
 
 def with_more_rows(frame: Frame) -> Frame:
     """The same elements, with each row divided so that all partitions are used."""
     rows, columns = frame
-    parts = divisor_from(columns, -(-ample_rows(rows * columns) // rows))
+    parts = parts_for(ample_rows(rows * columns), columns, rows)
     return rows * parts, columns // parts

@@ -7,12 +7,13 @@ and each position of the other axes is a problem of its own.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from jax_nki.codegen.algebra import (
     arrays,
     frames,
-    indexing,
+    gathers,
     integers,
     matrices,
     reductions,
@@ -56,7 +57,8 @@ def _over_pairs(
     xs, shape = [*firsts, *seconds], firsts[0].shape
     largest_first = sorted(xs, key=lambda x: -x.node.size)
     rows = without(dict.fromkeys(axis for x in largest_first for axis in x.order), axes)
-    kept, summed = (axes[0],), (axes[1],)
+    kept: Axes = axes[:1]
+    summed: Axes = axes[1:]
     own: Axes = ()
     shares: Axes = ()
     copies = PARTITIONS // xs[0].extent(rows)
@@ -64,7 +66,7 @@ def _over_pairs(
         xs, shares, summed = arrays.cut(xs, summed, frames.ample_rows(shape[axes[1]]))
     elif not rows:
         own, kept = kept, ()
-    elif copies > 1 and frames.divisor_from(shape[axes[0]], copies) <= 2 * copies:
+    elif copies > 1 and frames.parts_for(copies, shape[axes[0]]) <= 2 * copies:
         xs, own, kept = arrays.cut(xs, kept, copies)
     top, runs, count = rows + own + shares, xs[0].extent(kept), xs[0].extent(summed)
     lay_out = arrays.arrange if runs == 1 else arrays.matrix
@@ -100,8 +102,11 @@ def _over_equal_keys(
     return Array(keys.shape, result.node, result.order)
 
 
-def last_at_places(keys: Array, axis: int, places: int, is_unique: bool) -> Array:
-    """For each position of the axis `places`, the number of the last key that names it, or -1."""
+def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: int) -> Array:
+    """For each position of the axis `places`, the number of the last key that names it, or -1.
+
+    The result is wanted in rows of `width`.
+    """
     shape, numbers = keys.shape, arrays.iota(keys.shape, axis)
     problems = without(keys.order, [axis])
     if shape[places] <= _FEW_PLACES or keys.extent(problems) > _FEW_PROBLEMS:
@@ -117,13 +122,15 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool) -> Arra
         last = _over_equal_keys(
             "maximum", lambda _, a, b, number: select(a.equals(b), number, -1), keys, numbers, axis
         )
-        wins = indexing.both(wins, elementwise(Value.equals, last, numbers))
+        wins = gathers.both(wins, elementwise(Value.equals, last, numbers))
     # The places are folded into a matrix, and the tensor engine marks a row times a column.
-    height, width = indexing.folded(shape[places])
+    size = shape[places]
+    suits = size % width == 0 and max(width, size // width) <= _FEW_PLACES
+    height, width = (size // width, width) if suits else gathers.folded(size, math.isqrt(size))
     larger, row, column = (*shape, height, width), len(shape), len(shape) + 1
     marks = elementwise(lambda won, number: select(won, number + 1, 0), wins, numbers)
     keys = elementwise(functools.partial(clamp_index, highest=shape[places] - 1), keys)
-    parts = indexing.quotient_and_remainder(keys, width, height)
+    parts = gathers.quotient_and_remainder(keys, width, height)
 
     def one_hot(part: Array, along: int, mark: Array) -> Array:
         return elementwise(
@@ -141,11 +148,13 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool) -> Arra
     return slicing.slice_axis(found, places, 0, shape[places])
 
 
-def _matching_entry(op: str, entries: Array) -> Callable[[Value, Value, Value], Value]:
-    neutral = -0.0 if op == "add" else reductions.identity(op, entries.dtype)
+def _neutral(op: str, x: Array) -> float:
+    return -0.0 if op == "add" else reductions.identity(op, x.dtype)
 
+
+def _matching_entry(op: str, entries: Array) -> Callable[[Value, Value, Value], Value]:
     def entry(wanted: Value, key: Value, value: Value) -> Value:
-        chosen = select(wanted.equals(key), value, neutral)
+        chosen = select(wanted.equals(key), value, _neutral(op, entries))
         return chosen if chosen.is_float else integers.widened(chosen)
 
     return entry
@@ -188,12 +197,16 @@ def chained_totals(op: str, updates: Array, earlier: Array, axis: int) -> Array:
 
     Every round doubles the length of the jump.
     """
-    count, none = updates.shape[axis], arrays.full((), -1, int32)
+    count = updates.shape[axis]
     totals = updates if updates.dtype.is_integer else arrays.cast(updates, float32)
+    # Every chain is made to end at one more update, which changes nothing and points to itself.
+    totals = slicing.pad_axis(
+        totals, arrays.full((), _neutral(op, totals), totals.dtype), axis, 0, 1
+    )
+    earlier = elementwise(lambda at: clamp_index(select(at < 0, count, at), count), earlier)
+    earlier = slicing.pad_axis(earlier, arrays.full((), count, int32), axis, 0, 1)
     for _ in range((count - 1).bit_length()):
-        exists = elementwise(lambda value: value >= 0, earlier)
-        at = {axis: elementwise(functools.partial(clamp_index, highest=count - 1), earlier)}
-        longer = combined(op, indexing.take_along(totals, totals.shape, at), totals)
-        totals = arrays.where(exists, longer, totals)
-        earlier = arrays.where(exists, indexing.take_along(earlier, earlier.shape, at), none)
-    return totals
+        at = {axis: earlier}
+        totals = combined(op, gathers.take_along(totals, totals.shape, at), totals)
+        earlier = gathers.take_along(earlier, earlier.shape, at)
+    return slicing.slice_axis(totals, axis, 0, count)

@@ -160,7 +160,7 @@ def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> 
         slices = (slicing.slice_axis(x, axis, at, 1) for at in range(x.shape[axis]))
         step = functools.partial(elementwise, functools.partial(combine, op))
         return slicing.concatenate(list(itertools.accumulate(slices, step)), axis)
-    if frames.is_wide(frame, dtype):
+    if frames.lacks_rows(frame, dtype):
         (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
         if rest and y is not x:  # Each piece of a row by itself, and then what precedes it.
             within, outer = _scan(op, y, axis, dtype, bounds), top[-1]

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 from jax_nki.codegen.algebra import arrays, matrices, reductions, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Axes, elementwise, without
-from jax_nki.codegen.algebra.indexing import both, filled_out, gather_rows, row_numbers, take_along
+from jax_nki.codegen.algebra.gathers import both, gather_rows, row_numbers, take_along
+from jax_nki.codegen.algebra.indexing import filled_out
 from jax_nki.codegen.algebra.matching import chained_totals, combined
 from jax_nki.codegen.algebra.values import Value, clamp_index
 from jax_nki.codegen.graph import Kind, graph

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jax_nki.codegen.algebra import (
     arrays,
     frames,
+    gathers,
     indexing,
     matching,
     row_scatters,
@@ -20,7 +21,7 @@ from jax_nki.codegen.algebra import (
     values,
 )
 from jax_nki.codegen.algebra.arrays import Array, Axes, Shape, elementwise, without
-from jax_nki.codegen.algebra.indexing import both
+from jax_nki.codegen.algebra.gathers import both
 from jax_nki.codegen.algebra.values import Value, clamp_index
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
@@ -34,7 +35,7 @@ class Addresses(NamedTuple):
     """Where each element of a gather's result, or of a scatter's updates, lies in the operand.
 
     Attributes:
-      positions, kept: As for `indexing.take`.
+      positions, kept: As for `gathers.take`.
       checks: For each start, whether its window was in bounds before it was clamped.
       windows: For the positions that are a start plus a count along some axis, those two.
     """
@@ -84,7 +85,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
     at = _with_counters_kept(x, at)
     groups = _groups(x, updates, at)
     scattered = [group for group in groups if group.picks and not _is_run(group, at)]
-    if not indexing.is_small(x):
+    if not gathers.is_small(x):
         valid = at.valid(updates.shape)
         has_rows = row_scatters.whole_axes(x.axes, at.positions, at.kept, valid)
         is_dense = _DENSE_SHARE * updates.size >= x.size
@@ -107,7 +108,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
 
 def _most_binned(count: int) -> int:
     """Many updates are shared among the partitions, which takes a count that divides well."""
-    shares = frames.divisor_from(count, frames.ample_rows(count))
+    shares = frames.parts_for(frames.ample_rows(count), count)
     if count <= _TILE or shares <= 4 * frames.ample_rows(count):
         return count
     return count - count % PARTITIONS
@@ -117,7 +118,7 @@ def _with_counters_kept(x: Array, at: Addresses) -> Addresses:
     """An axis indexed by `arange` of its whole length is a batch axis."""
     positions, kept = dict(at.positions), dict(at.kept)
     for axis, position in at.positions.items():
-        is_counter = indexing.progression(position) == (0, 1)
+        is_counter = gathers.progression(position) == (0, 1)
         is_whole = is_counter and position.node.size == x.shape[axis]
         if is_whole and position.order[0] not in kept.values():
             kept[axis] = positions.pop(axis).order[0]
@@ -147,7 +148,7 @@ def _is_run(group: _Group, at: Addresses) -> bool:
         return False
     (axis,) = group.targets
     is_window = axis in at.windows and at.windows[axis][1] == group.picks[0]
-    return is_window or indexing.progression(at.positions[axis]) is not None
+    return is_window or gathers.progression(at.positions[axis]) is not None
 
 
 def _problems(at: Addresses, group: _Group) -> set[int]:
@@ -221,12 +222,12 @@ class _Spreading:
 
     def _run(self, axis: int, pick: int) -> None:
         along, count = self.names[pick], self.updates.shape[pick]
-        if (spacing := indexing.progression(self.at.positions[axis])) is None:
+        if (spacing := gathers.progression(self.at.positions[axis])) is None:
             start = self._placed(self.at.windows[axis][0])
             wanted = elementwise(Value.__sub__, arrays.iota(self.shape, axis), start)
             position = elementwise(functools.partial(clamp_index, highest=count - 1), wanted)
             self.hits.append(elementwise(Value.equals, wanted, position))
-            self.new = indexing.take_along(self.new, self.shape, {along: position})
+            self.new = gathers.take_along(self.new, self.shape, {along: position})
             return
         first, step = spacing
         low, span = min(first, first + step * (count - 1)), abs(step) * (count - 1) + 1
@@ -239,7 +240,7 @@ class _Spreading:
 
         offset = elementwise(lambda place: place - low, arrays.iota(self.shape, axis))
         inside = elementwise(functools.partial(clamp_index, highest=span - 1), offset)
-        steps, _ = indexing.quotient_and_remainder(inside, abs(step), count)
+        steps, _ = gathers.quotient_and_remainder(inside, abs(step), count)
         self.hits.append(elementwise(lambda a, b: a.equals(b * abs(step)), offset, steps))
         self.new = spaced(self.new) if along in self.new.order else self.new
 
@@ -263,7 +264,7 @@ class _Spreading:
             runs = (group.targets if each == places else (each,) for each in y.order)
             return arrays.of(self.shape, y.node, sum(runs, ()))
 
-        keys = indexing.flat_position(self.x, group.targets, at.positions, updates.shape)
+        keys = gathers.flat_position(self.x, group.targets, at.positions, updates.shape)
         for check in group.checks:
             keys = arrays.where(check, keys, arrays.full((), -1, int32))
         keys, new = listed(self._placed(keys)), listed(self.new)
@@ -274,7 +275,7 @@ class _Spreading:
             in_pairs = _is_worth_pairing(op, updates, at, group, count)
             totals = matching.totals_in_pairs if in_pairs else matching.totals_in_rounds
             new = totals(op, keys, new, axis)
-        last = matching.last_at_places(keys, axis, places, self.is_unique)
+        last = matching.last_at_places(keys, axis, places, self.is_unique, self.x.node.columns)
         position = elementwise(functools.partial(clamp_index, highest=count - 1), last)
         self.hits.append(unlisted(elementwise(lambda number: number >= 0, last)))
-        self.new = unlisted(indexing.take_along(new, shape, {axis: position}))
+        self.new = unlisted(gathers.take_along(new, shape, {axis: position}))

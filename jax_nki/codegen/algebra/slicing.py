@@ -32,12 +32,11 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     leading = min(at, len(rows))
     passing = (x.extent(x.order[:leading]), x.extent(x.order[leading:]))
     is_in_hbm = matrices.is_in_hbm(x.node)
-    if not is_in_hbm and frames.is_wide(passing, x.dtype):
+    if not is_in_hbm and frames.lacks_rows(passing, x.dtype):
         node = _runs(x, axis, start, count, step)
     elif is_in_hbm or footprint(passing, x.dtype) > frames.LARGE:
         rows, columns = arrays.usual_split(tuple(a for a in x.order if shape[a] > 1))
-        walk = dims(rows), dims(columns)
-        node = matrices.window(x.node, start * stride, *walk)
+        node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
     elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.
         turned = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
         return slice_axis(turned, axis, start, count, step)
@@ -57,7 +56,7 @@ def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
     if step == 1 or count == 1:
         runs = [(x.node, first, count * stride) for first in firsts]
         return matrices.splice(runs, arrays.usual_frame(shape))
-    if frames.is_wide((len(firsts) * count, step * stride), x.dtype):  # Few, so one by one.
+    if frames.lacks_rows((len(firsts) * count, step * stride), x.dtype):  # Few, so one by one.
         runs = [(x.node, f + i * step * stride, stride) for f in firsts for i in range(count)]
         return matrices.splice(runs, arrays.usual_frame(shape))
     # Rows of whole steps are made, and then thinned. What lies past the end is never used.

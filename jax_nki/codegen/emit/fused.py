@@ -32,6 +32,10 @@ def emit_fused(
     deaths = _deaths(step, overwriting)
     tiles = _most_alive(step, deaths, buffers, overwriting) + _SPARE_TILES
     elements = memory.tile_elements(tiles, footprint(step.frame, uint8))
+    runs = (node.columns for node in step.nodes if node.kind is Kind.REDUCE_COLUMNS)
+    run = step.frame[1] // max(runs, default=1)
+    if run < step.frame[1] and run <= elements:  # A run that crosses tiles is reduced twice.
+        elements -= elements % run
     with memory.streaming(*(buffers[x] for x in (*step.reads, *step.nodes) if x in buffers)):
         for tile in tiles_of(step.frame, elements):
             work = _TileWork(step, tile, buffers, overwriting, memory)

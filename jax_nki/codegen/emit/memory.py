@@ -116,10 +116,12 @@ class Memory:
         spare = _FOR_TILES + _FOR_SMALL * (nbytes > _SMALL) if nbytes > _TINY else _FOR_STAGING
         limit = self._capacity - spare
         # Once memory is short, the free tiles are those that steps work in.
-        may_reuse = self._held - sum(each.nbytes for each in self._free) + nbytes <= limit
-        storage = self._reuse(nbytes, 2 * nbytes, dtype) if may_reuse else None
+        most = limit - self._held + sum(each.nbytes for each in self._free)
+        storage = self._reuse(nbytes, 2 * nbytes, dtype) if nbytes <= most else None
         if storage is None and self._make_room(nbytes, limit):
             storage = self._allocate(nbytes, dtype)
+        if storage is None:  # Better a tile that is far too large than HBM.
+            storage = self._reuse(nbytes, most, dtype)
         return Buffer(storage, frame, dtype) if storage else None
 
     def in_hbm(self, frame: Frame, dtype: DType, *, shared: bool = False) -> Buffer:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jax_nki.codegen.algebra import arrays, indexing, integers, scatters, slicing
+from jax_nki.codegen.algebra import arrays, gathers, indexing, integers, scatters, slicing
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise, without
 from jax_nki.codegen.algebra.scatters import Addresses
 from jax_nki.codegen.algebra.values import Value, clamp_index
@@ -63,7 +63,7 @@ def _addresses(
                 checks.append(elementwise(_is_unclamped, start, clamped))
             if 1 < extent < operand[axis]:
                 runs[axis] = clamped, windows[axis]
-            position = indexing.add(position, clamped)
+            position = gathers.add(position, clamped)
         if extent < operand[axis]:
             positions[axis] = position
         elif extent > 1:
@@ -87,7 +87,7 @@ def _gather(site: Site, x: Array, indices: Array) -> Array:
         numbers.start_index_map,
         (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
     )
-    result = indexing.take(x, site.shape, at.positions, at.kept)
+    result = gathers.take(x, site.shape, at.positions, at.kept)
     if not _drops(site):
         return result
     fill = arrays.full((), site.params["fill_value"], x.dtype)

@@ -1,5 +1,7 @@
 """A lane that has finished, or a branch that is not taken, neither loops nor moves whole arrays."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -95,6 +97,10 @@ UPDATES = {
     "rows": lambda i, c: c.at[jnp.stack([i, i + 5]), 1:].set(c[2:4, :-1]),
     "jitted twice": lambda i, c: set_row(i + 1, set_row(i, c)),
     "read in between": lambda i, c: (d := c.at[i].set(7.0)).at[-1].set(d.sum(0)),
+    "each layer": lambda i, c: lax.fori_loop(0, 2, lambda j, c: set_row(i + 8 * j, c), c),
+    "in a loop": lambda i, c: fori_loop(0, i % 3, lambda j, c: set_row(i + j, c), c),
+    "in a constant loop": lambda i, c: fori_loop(0, 2, lambda j, c: set_row(i + j, c), c),
+    "in a branch": lambda i, c: cond(c[0, 0] > 0, set_row, lambda i, c: set_row(0, c), i, c),
     "not only updated": lambda i, c: c.at[i].set(3.0) * 2,
 }
 
@@ -119,11 +125,10 @@ def decode(control, update, cache, n):
 
 @pytest.mark.parametrize("update", UPDATES)
 def test_conditional_updates_agree_with_lax(path, update):
-    def run(control):
-        one = lambda cache, n: decode(control, UPDATES[update], cache, n)  # noqa: E731
-        return jax.jit(lambda c, n: (jax.vmap(one)(c, n), one(c[0], n[2])))(CACHES, np.arange(3))
-
-    close(run(jax_nki), run(lax), 0)
+    ours, theirs = (functools.partial(decode, each, UPDATES[update]) for each in (jax_nki, lax))
+    found = jax.jit(lambda c, n: (jax.vmap(ours)(c, n), ours(c[2], n[2])))(CACHES, np.arange(3))
+    expected = np.stack(list(map(jax.jit(theirs), CACHES, np.arange(3))))
+    close(found, (expected, expected[2]), 0)
 
 
 def test_results_that_share_a_source_or_swap_stay_apart(path):
@@ -156,11 +161,12 @@ def test_lanes_that_read_each_other_see_what_lax_shows_them(path):
     close(lanes(fori_loop)[1], lanes(lax.fori_loop)[1], 0)
 
 
-def test_a_large_cache_moves_only_its_rows():
+@pytest.mark.parametrize("update", ["row", "each layer", "in a branch"])
+def test_a_large_cache_moves_only_its_rows(update):
     caches = jnp.ones((2, 8192, 256))
 
     def bytes_moved(n):
-        run = jax.vmap(lambda cache, n: decode(jax_nki, UPDATES["row"], cache, n))
+        run = jax.vmap(lambda cache, n: decode(jax_nki, UPDATES[update], cache, n))
         return jax_nki.profile(jax.jit(run), caches, np.array([1, n])).hbm_bytes
 
     assert bytes_moved(4) - bytes_moved(2) < caches.nbytes / 100

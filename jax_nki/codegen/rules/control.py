@@ -9,14 +9,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
 from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
+from jax_nki.codegen.rules.calls import callee, scan_counts, solver_operands
 from jax_nki.codegen.rules.registry import DTYPES, Section, dtype_of, rule
-from jax_nki.codegen.rules.updates import shared_chains
+from jax_nki.codegen.rules.updates import shared_chains, updates_in
 from jax_nki.codegen.rules.walk import Site, Translator
 from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.program import ForLoop, WhileLoop
@@ -24,28 +24,15 @@ from jax_nki.ir.program import ForLoop, WhileLoop
 _STEPS = (0, 2**31 - 1)
 
 
-def spelled_out(equation: Any) -> Any:
-    """The jaxpr behind one of JAX's high-level primitives, such as `jnp.nonzero` in JAX 0.12."""
-    expansion = functools.partial(equation.primitive.to_lojax, **equation.params)
-    return jax.make_jaxpr(expansion)(*(variable.aval for variable in equation.invars))
-
-
-def _callee(equation: Any) -> list[Any]:
-    params = equation.params
-    if equation.primitive.name == "call_hi_primitive":
-        return [spelled_out(equation)]
-    return [next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)]
-
-
 @rule(
     "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call eval_jaxpr "
-    "custom_vmap_call call_hi_primitive",
+    "custom_vmap_call call_hi_primitive nki_apart",
     Section.CONTROL,
     "Inlined.",
-    inner=_callee,
+    inner=callee,
 )
 def _call(site: Site, *operands: Array) -> list[Array]:
-    return site.translator.inline(_callee(site.equation)[0], operands)
+    return site.translator.inline(callee(site.equation)[0], operands)
 
 
 @rule(
@@ -59,24 +46,7 @@ def _linear_solve(site: Site, *operands: Array) -> list[Array]:
     return site.translator.inline(solve, solver_operands(site.params, operands))
 
 
-def solver_operands(params: Any, operands: Sequence[Any]) -> list[Any]:
-    """Those of a `custom_linear_solve`'s operands that its `solve` takes."""
-    counts = params["const_lengths"]
-    return [*operands[counts.matvec + counts.vecmat :][: counts.solve], *operands[sum(counts) :]]
-
-
-def scan_counts(equation: Any) -> tuple[int, int]:
-    """How many constants and carries a `scan` has. JAX's releases name them differently."""
-    body = equation.params["jaxpr"]
-
-    def unscanned(variables: Any, types: Any) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(variables, types, strict=True))
-
-    carried = unscanned(equation.outvars, body.out_avals)
-    return unscanned(equation.invars, body.in_avals) - carried, carried
-
-
-@rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=_callee)
+@rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=callee)
 def _scan(site: Site, *operands: Array) -> list[Array]:
     body, length = site.params["jaxpr"], site.params["length"]
     results: list[Any] = [variable.aval for variable in site.equation.outvars]
@@ -261,7 +231,7 @@ def _cond(site: Site, index: Array, *given: Array) -> list[Array]:
     types = [variable.aval for variable in site.equation.outvars]
     results: list[Any] = [None] * len(types)
     kept = shared_chains(branches)  # Each passes through all the predicated branches in turn.
-    updates = frozenset().union(*(chain.updates for chain in kept.values()))
+    updates = updates_in(kept.values())
     for number, branch in enumerate(branches):
         taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
         if not graph().scope.depth:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
 from jax.extend.core import JaxprEqn
+
+from jax_nki.codegen.rules.calls import scan_counts
 
 # Any larger a part of its array, and reading the old values costs about as much as selecting.
 _LARGEST_SHARE = 1 / 8
@@ -19,32 +21,54 @@ class Chain(NamedTuple):
     updates: frozenset[Any]
 
 
-def chains(jaxpr: Any) -> list[Chain | None]:
-    """The chain behind each result of an open or closed jaxpr, where there is one."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+def updates_in(found: Iterable[Chain]) -> frozenset[Any]:
+    return frozenset().union(*(chain.updates for chain in found))
+
+
+def _chains(jaxpr: Any) -> dict[int, Chain]:
+    """By position, the results of a closed jaxpr that have a chain."""
+    jaxpr = jaxpr.jaxpr
     known = {id(each): Chain(position, frozenset()) for position, each in enumerate(jaxpr.invars)}
     for equation in jaxpr.eqns:
-        links: Sequence[Chain | None] = ()
-        if _is_small_update(equation):
-            links = [Chain(0, frozenset(equation.outvars))]
-        elif equation.primitive.name == "jit":
-            links = chains(equation.params["jaxpr"])
-        for result, link in zip(equation.outvars, links, strict=False):
-            if link and (before := known.get(id(equation.invars[link.source]))):
-                known[id(result)] = Chain(before.source, before.updates | link.updates)
-    return [known.get(id(result)) for result in jaxpr.outvars]
+        for position, link in _links(equation).items():
+            if before := known.get(id(equation.invars[link.source])):
+                chain = Chain(before.source, before.updates | link.updates)
+                known[id(equation.outvars[position])] = chain
+    return {i: known[id(result)] for i, result in enumerate(jaxpr.outvars) if id(result) in known}
+
+
+def _links(equation: JaxprEqn) -> dict[int, Chain]:
+    """The same for one equation."""
+    name, params = equation.primitive.name, equation.params
+    if name in ("jit", "nki_apart"):
+        return _chains(params["jaxpr"])
+    if name == "scan":
+        return carried_chains(params["jaxpr"], *scan_counts(equation))
+    if name == "nki_loop":  # Its first result counts the steps.
+        carried = carried_chains(params["body"], 1 + params["num_consts"], params["num_carry"])
+        return {1 + position: chain for position, chain in carried.items()}
+    if name == "nki_cond":  # Its first operand is the index.
+        shared = shared_chains(params["branches"])
+        return {position: Chain(1 + each.source, each.updates) for position, each in shared.items()}
+    return {0: Chain(0, frozenset(equation.outvars))} if _is_small_update(equation) else {}
+
+
+def carried_chains(body: Any, first: int, count: int) -> dict[int, Chain]:
+    """By position, the carries that a step only updates or keeps. They are inputs from `first`."""
+    found = _chains(body).items()
+    return {i: chain for i, chain in found if i < count and chain.source == first + i}
 
 
 def shared_chains(branches: Sequence[Any]) -> dict[int, Chain]:
     """By position, the results that every branch makes by updating the same operand, or keeps."""
-    by_operand = {}
-    for position, each in enumerate(zip(*map(chains, branches), strict=True)):
-        if all(each) and len({chain.source for chain in each}) == 1:
-            chain = Chain(each[0].source, frozenset().union(*(chain.updates for chain in each)))
-            if chain.source in by_operand:  # Both results would see both chains' updates.
-                return {}
-            by_operand[chain.source] = position, chain
-    return dict(by_operand.values())
+    first, *others = map(_chains, branches)
+    shared = {
+        i: Chain(chain.source, updates_in([chain, *(each[i] for each in others)]))
+        for i, chain in first.items()
+        if all(i in each and each[i].source == chain.source for each in others)
+    }
+    # Two results from one operand would each get both chains' updates.
+    return shared if len({chain.source for chain in shared.values()}) == len(shared) else {}
 
 
 def _is_small_update(equation: JaxprEqn) -> bool:

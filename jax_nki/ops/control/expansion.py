@@ -15,7 +15,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax_nki.ir.errors import KernelError
 from jax_nki.modes import Mode
 from jax_nki.ops import rings
-from jax_nki.ops.control.apart import apart_p
 from jax_nki.ops.control.jaxprs import Flat, evaluate, trace, zeros
 from jax_nki.ops.control.on_chip import OnChip, is_dynamic_control_flow
 from jax_nki.ops.control.rewriting import operand_types
@@ -60,8 +59,6 @@ class Expander:
             position = _for_neuron(params["branches_platforms"])
             branch = None if position is None else params["branches"][position]
             return branch and (lambda _, *args: evaluate(branch, *args))
-        if primitive is apart_p:
-            return functools.partial(evaluate, params["jaxpr"])
         if primitive not in KERNEL_FORMS:
             return _on_the_ring(primitive.name, params)
         if self.platform is None and primitive is not tangent_p:

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jax_nki.codegen.rules.control import scan_counts, solver_operands
+from jax_nki.codegen.rules.calls import scan_counts, solver_operands
 from jax_nki.codegen.rules.registry import RULES
-from jax_nki.codegen.rules.updates import Chain, update_if
+from jax_nki.codegen.rules.updates import Chain, update_if, updates_in
 from jax_nki.ops.control.branch import switch
 from jax_nki.ops.control.jaxprs import equations, split
 from jax_nki.ops.control.lax_loops import while_parts
@@ -29,7 +29,7 @@ from jax_nki.ops.sharding import varying_axes
 
 def evaluate_if(active: Any, jaxpr: ClosedJaxpr, args: Values, kept: Iterable[Chain]) -> Values:
     """The results. Unless `active`, those of `kept` are their sources, and the rest are junk."""
-    updates = frozenset().union(*(chain.updates for chain in kept))
+    updates = updates_in(kept)
     axes = varying_axes(jax.typeof(active)) if updates or _has_loop(jaxpr.eqns) else frozenset()
     return _OnlyIf(active, updates, axes=axes).evaluate(jaxpr, *args)
 
@@ -63,9 +63,8 @@ class _OnlyIf(Rewriter):
         name, params = equation.primitive.name, equation.params
         if not self.updates.isdisjoint(equation.outvars):
             return update_if(equation, self.active, *operands)
-        if name == "jit" and self.updates:
-            return self.evaluate(params["jaxpr"], *operands)
-        if not _has_loop([equation]):
+        inside = (variable for each in equations([equation]) for variable in each.outvars)
+        if self.updates.isdisjoint(inside) and not _has_loop([equation]):
             plain = Rewriter(axes=self.axes)
             return plain.apply(equation, operands) if self.axes else bind(equation, operands)
         if name == "nki_loop":
@@ -86,8 +85,6 @@ class _OnlyIf(Rewriter):
             return self.evaluate(params["jaxprs"].solve, *solver_operands(params, operands))
         if name in RULES and (inner := RULES[name].inner):  # A call.
             return self.evaluate(inner(equation)[0], *operands)
-        if name == "nki_apart":
-            return super().apply(equation, operands)
         return bind(equation, operands)
 
     def _loop(self, loop: Loop, operands: Values, is_constant: bool) -> Values:

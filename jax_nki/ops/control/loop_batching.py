@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
-from jax_nki.codegen.rules.updates import chains
+from jax_nki.codegen.rules.updates import carried_chains
 from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.idling import evaluate_if
 from jax_nki.ops.control.jaxprs import (
@@ -92,10 +92,9 @@ def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Valu
     every = [True] * loop.num_carry
     (of_count,), of_consts, _, of_xs = loop.operands(mapped)
     count, consts, carry, xs = _arranged(loop, axis, operands, mapped, every)
-    # The carries that a step only updates. Lanes that read each other's need the whole step.
-    found = [] if axis.name in named_axes([loop.body]) else chains(loop.body)[: loop.num_carry]
-    first = 1 + loop.num_consts
-    kept = {i: chain for i, chain in enumerate(found) if chain and chain.source == first + i}
+    kept = carried_chains(loop.body, 1 + loop.num_consts, loop.num_carry)
+    if axis.name in named_axes([loop.body]):  # Other lanes would see that an update was left out.
+        kept = {}
 
     def advance(k: Any, active: Any, consts: Values, carry: Values, x: Values) -> list[Values]:
         def lane(active: Any, *args: Any) -> Values:

@@ -65,6 +65,12 @@ class Kind(enum.Enum):
     FINAL = enum.auto()  # loop; Carry
 
 
+ELEMENTWISE = frozenset(
+    Kind[name]
+    for name in ["FILL", "IOTA", "COPY", "BITCAST", "BINARY", "SCALAR", "UNARY", "SELECT"]
+)
+LARGE = 64 << 10  # A matrix of more bytes a partition is expected to live in HBM.
+_MOST_REMADE = 8
 _BORN_IN_HBM = (Kind.INPUT, Kind.CONSTANT, Kind.RETURNED, Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS)
 
 
@@ -211,12 +217,42 @@ class Graph:
         for operand in operands:
             if operand.scope.depth > scope.depth:
                 scope = operand.scope
+        if kind in ELEMENTWISE:
+            operands = [self._at_hand(each, scope) for each in operands]
+        return self._shared(kind, operands, params, frame, dtype, bounds, scope)
+
+    def _shared(
+        self,
+        kind: Kind,
+        operands: Sequence[Node],
+        params: tuple[Any, ...],
+        frame: Frame,
+        dtype: DType,
+        bounds: Bounds | None,
+        scope: Scope,
+    ) -> Node:
         key = (kind, *operands, params, frame, id(dtype), scope)
         node = self._known.get(key)
         if node is None:
             node = self._known[key] = self.append(kind, operands, params, frame, dtype, scope)
             node.bounds = bounds or node.bounds
         return node
+
+    def _at_hand(self, x: Node, scope: Scope) -> Node:
+        """`x` made again in `scope`, if it is a large invariant that a row and a column give."""
+        if x.scope is scope or footprint(x.frame, x.dtype) <= LARGE:
+            return x
+        parts = [x]
+        for part in parts:
+            if part.kind not in ELEMENTWISE or len(parts) > _MOST_REMADE:
+                return x
+            parts += [each for each in part.operands if each.frame == x.frame]
+        remade: dict[Node, Node] = {}
+        for part in reversed(parts):
+            operands = [remade.get(each, each) for each in part.operands]
+            details = part.params, part.frame, part.dtype, part.bounds
+            remade[part] = self._shared(part.kind, operands, *details, scope)
+        return remade[x]
 
     def append(
         self,
@@ -235,7 +271,7 @@ class Graph:
 
     @contextlib.contextmanager
     def in_one_pass(self, inputs: Sequence[Node]) -> Iterator[None]:
-        """For nodes too large to store: none is shared, or hoisted further than all can be."""
+        """For nodes too large to keep: none is hoisted beyond `inputs`, or shared with others."""
         floor, known = self.scope.floor, self._known
         assert floor is not None
         self.scope.floor = max((floor, *(x.scope for x in inputs)), key=lambda scope: scope.depth)

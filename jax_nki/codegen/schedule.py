@@ -6,12 +6,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from jax_nki.codegen.graph import Carry, Frame, Graph, Kind, Loop, Node, Scope
+from jax_nki.codegen.graph import ELEMENTWISE, Carry, Frame, Graph, Kind, Loop, Node, Scope
 
-ELEMENTWISE = frozenset(
-    Kind[name]
-    for name in ["FILL", "IOTA", "COPY", "BITCAST", "BINARY", "SCALAR", "UNARY", "SELECT"]
-)
 GATHERING = frozenset({Kind.COLUMNS, Kind.WINDOW})
 REDUCING = frozenset({Kind.REDUCE_COLUMNS, Kind.REDUCE_BLOCKS})
 _FUSIBLE = ELEMENTWISE | GATHERING | REDUCING

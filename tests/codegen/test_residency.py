@@ -63,6 +63,9 @@ BODIES = {
     "stack": lambda x, ids: jnp.stack([lanes(x), -lanes(x)], 1),
     "broadcast": lambda x, ids: heads(x) * heads(x)[:1, :, :1],
     "attention": lambda x, ids: jnp.einsum("bqhd,bkhd->bhqk", heads(x), heads(x[::-1])),
+    "few long rows": lambda x, ids: x[:3, :3] @ x[:240].reshape(3, -1),
+    "one long row": lambda x, ids: x.reshape(2, -1)[ids[0] & 1],
+    "many points": lambda x, ids: x.ravel()[ids[:, None] * 251 + ids[None, :20]],
 }
 
 
@@ -111,3 +114,19 @@ def test_a_scatter_keeps_the_sign_of_zero(shape):
 
     with jax_nki.simulate():
         assert np.signbit(jax_nki.fori_loop(0, 1, step, x)).all()
+
+
+def test_a_large_invariant_that_vectors_give_is_made_again_on_each_trip():
+    rng = np.random.default_rng(0)
+    x, places = whole_numbers(rng, 2048), whole_numbers(rng, 2048, size=99)
+
+    def run(control, x, places, trips):
+        def step(_, x):
+            return (abs(places[:, None] - places[None]) + x[None]).min(1)
+
+        return control.fori_loop(0, trips, step, x)
+
+    on_chip = jax.jit(functools.partial(run, jax_nki))
+    short, long = (jax_nki.profile(on_chip, x, places, trips) for trips in (1, 2))
+    np.testing.assert_array_equal(long.result, run(lax, x, places, 2))
+    assert short.hbm_bytes == long.hbm_bytes

@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jax_nki.codegen.algebra import frames, matrices, values
-from jax_nki.codegen.algebra.frames import LARGE
 from jax_nki.codegen.algebra.values import Value
-from jax_nki.codegen.graph import Dims, Frame, Kind, Node, block_height, footprint
+from jax_nki.codegen.graph import LARGE, Dims, Frame, Kind, Node, block_height, footprint
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32
 
@@ -225,7 +224,7 @@ def in_order(x: Array, order: Axes | None = None, frame: Frame | None = None) ->
         frame = frame or usual_frame(tuple(x.shape[axis] for axis in order))
         return matrices.broadcast(_spread(x.node, frame), frame)
     node = x.node
-    if x.order != order:
+    if x.order != order:  # Straight into `frame` if that divides the axes, and is not awkward.
         (y,), rows, columns = cut([x], order, frame[0]) if frame else ([x], (), ())
         if not frame or y.extent(rows) != frame[0] or (frames.is_tall(frame) and y is not x):
             (y,), rows, columns = settled([x], *usual_split(order))
@@ -254,16 +253,13 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
     if passing == frame and leading + rest == order:
         return matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
     ways = [passing] if leading + rest == order else [passing, passing[::-1]]
-    is_crowded = any(
-        frames.is_wide(w, x.dtype) and footprint(w, x.dtype) > LARGE // 2 for w in ways
-    )
-    if is_crowded and not frames.is_wide(frame, x.dtype):
+    crowded = [way for way in ways if footprint(way, x.dtype) > LARGE // 2]
+    if any(frames.is_wide(way, x.dtype) for way in crowded) and not frames.is_wide(frame, x.dtype):
         found = (way(x, rows, columns) for way in (_turned_twice, _in_pieces, _pivoted))
-        efforts = {
-            n: matrices.effort(n, x.node) for n in (matrices.regroup(f, frame) for f in found if f)
-        }
-        if min(efforts.values(), default=math.inf) < math.inf:
-            return min(efforts, key=efforts.__getitem__)
+        nodes = [matrices.regroup(node, frame) for node in found if node is not None]
+        best = min(nodes, key=lambda node: matrices.effort(node, x.node))
+        if matrices.effort(best, x.node) < math.inf:
+            return best
     is_awkward = keeps_runs or min(passing) < _FEW_PARTITIONS
     if is_awkward and x.node.kind is not Kind.IOTA and footprint(passing, x.dtype) > LARGE:
         return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import math
 
-from jax_nki.codegen.graph import Frame, footprint
+from jax_nki.codegen.graph import LARGE, Frame, footprint
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
 
-# A matrix of more bytes a partition than this is expected to live in HBM.
-LARGE = 64 << 10
-WIDE = 16 << 10  # More than this is worth spreading over idle partitions.
+WIDE = 16 << 10  # More bytes a partition than this are worth spreading over idle partitions.
 _LONG_ROW = 2048
 _SHORT_ROW = 32
 

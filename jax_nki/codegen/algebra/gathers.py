@@ -70,12 +70,13 @@ def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[i
     picks = without(sorted(varying), (kept[axis] for axis in without(x.order, indexed)))
     is_mostly_read = 8 * math.prod(shape[axis] for axis in picks) >= x.extent(indexed)
     fits_partition = x.extent(indexed) * x.dtype.itemsize <= ROW_BYTES
+    is_tall = frames.is_tall((x.node.size // x.extent(indexed), x.extent(indexed)))
+    if stays_on_chip(x) and not varying and (is_tall or not fits_partition):
+        return arrays.relabel(_take_one(x, indexed, positions), shape, dict(kept))
     if fits_partition and (stays_on_chip(x) or (is_mostly_read and x.order[-1] in indexed)):
         return _take_in_partitions(x, shape, positions, kept)
     if not stays_on_chip(x):
         return _take_from_hbm(x, shape, positions, kept, tuple(varying))
-    if not varying:
-        return arrays.relabel(_take_one(x, indexed, positions), shape, dict(kept))
     if len(indexed) > 1:
         return _take_in_stages(x, shape, positions, kept)
     return _take_from_long_axis(x, shape, positions[indexed[0]], kept)
@@ -168,17 +169,16 @@ def _take_in_stages(
     most = max(_STAGE_ELEMENTS, x.node.size, math.prod(shape))
     if left_by(first) > most:
         axis = without(positions[first].order, spanned)[0]
-        step, parts = max(1, shape[axis] * most // left_by(first)), []
-        for start in range(0, shape[axis], step):
+        step = max(1, shape[axis] * most // left_by(first))
+
+        def part(start: int) -> Array:
             count = min(step, shape[axis] - start)
-            some = {
-                each: slicing.slice_axis(
-                    arrays.broadcast(positions[each], shape), axis, start, count
-                )
-                for each in indexed
-            }
-            parts.append(take(x, slicing.resized(shape, axis, count), some, kept))
-        return slicing.concatenate(parts, axis)
+            whole = {each: arrays.broadcast(positions[each], shape) for each in indexed}
+            some = {each: slicing.slice_axis(y, axis, start, count) for each, y in whole.items()}
+            return take(x, slicing.resized(shape, axis, count), some, kept)
+
+        with graph().in_one_pass([x.node]):
+            return slicing.concatenate(list(map(part, range(0, shape[axis], step))), axis)
     others = {axis: len(shape) + i for i, axis in enumerate(without(indexed, [first]))}
     longer = (*shape, *(x.shape[axis] for axis in others))
     y = take(x, longer, {first: arrays.broadcast(positions[first], longer)}, {**kept, **others})

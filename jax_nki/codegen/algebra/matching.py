@@ -59,11 +59,11 @@ def _over_pairs(
     rows = without(dict.fromkeys(axis for x in largest_first for axis in x.order), axes)
     kept: Axes = axes[:1]
     summed: Axes = axes[1:]
-    own: Axes = ()
+    own: Axes = ()  # The parts of `kept` and of `summed` that move into the rows.
     shares: Axes = ()
     copies = PARTITIONS // xs[0].extent(rows)
     if copies > 1 and shape[axes[1]] > _FEW_PLACES:  # Idle partitions take a share of the work.
-        xs, shares, summed = arrays.cut(xs, summed, frames.ample_rows(shape[axes[1]]))
+        xs, shares, summed = arrays.cut(xs, summed, max(copies, shape[axes[1]] // _FEW_PLACES))
     elif not rows:
         own, kept = kept, ()
     elif copies > 1 and frames.parts_for(copies, shape[axes[0]]) <= 2 * copies:
@@ -84,9 +84,7 @@ def _over_pairs(
         node = reductions.reduce_runs(op, pairs, runs)
     if not shares:
         return arrays.of(shape, node, (*rows, axes[0]))
-    parts = arrays.of(
-        slicing.resized(xs[0].shape, axes[1], 1) if summed else shape, node, top + kept
-    )
+    parts = arrays.of(xs[0].shape, node, top + kept)
     total = reductions.reduce(op, parts, shares, keep=True)
     return Array(shape, total.node, total.order)
 

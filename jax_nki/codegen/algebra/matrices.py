@@ -6,8 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jax_nki.codegen.algebra.frames import LARGE
-from jax_nki.codegen.graph import Bounds, Dims, Frame, Kind, Node, footprint, graph, length, merged
+from jax_nki.codegen.graph import (
+    LARGE,
+    Bounds,
+    Dims,
+    Frame,
+    Kind,
+    Node,
+    footprint,
+    graph,
+    length,
+    merged,
+)
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType

@@ -10,7 +10,16 @@ from collections.abc import Callable, Sequence
 from jax_nki.codegen.algebra import arrays, frames, integers, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Axes, elementwise, without
 from jax_nki.codegen.algebra.values import EXACT, Value, select
-from jax_nki.codegen.graph import Bounds, Kind, Node, block_height, graph, range_of
+from jax_nki.codegen.graph import (
+    LARGE,
+    Bounds,
+    Kind,
+    Node,
+    block_height,
+    footprint,
+    graph,
+    range_of,
+)
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
 
@@ -82,13 +91,14 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
         (y,), top, rest = arrays.settled([x], rows, columns)
-        runs = y.extent(top + rest) // y.extent(top) // x.extent(columns)
-        if runs:  # The cut is among `rows`.
-            x = Array(x.shape, reduce_runs(op, arrays.matrix(y, top, rest), runs), rows)
-        elif not rest:
-            x = Array(x.shape, reduce_runs(op, arrays.matrix(x, rows, columns), 1), rows)
+        if not rest:  # No cut would do.
+            y, top, rest = x, rows, columns
+        runs = y.extent(rest) // x.extent(columns)
+        node = reduce_runs(op, arrays.matrix(y, top, rest), runs or 1)
+        if runs:
+            x = Array(x.shape, node, rows)
         else:  # Part of what is reduced lies in the rows, and is left for the next round.
-            x = Array(y.shape, reduce_runs(op, arrays.matrix(y, top, rest), 1), top)
+            x = Array(y.shape, node, top)
             axes += tuple(range(len(shape), len(y.shape)))
     return arrays.of(shape, x.node, x.order)
 
@@ -185,6 +195,16 @@ def running_by_doubling(
     return x
 
 
+def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, most: int) -> Array:
+    """`contract`, for `most` positions of `axis` at a time. Joining two spreads them out."""
+    if len(part) <= most:
+        x, y = (slicing.slice_axis(each, axis, part.start, len(part)) for each in (x, y))
+        return contract(x, y, axes)
+    halves = part[: len(part) // 2], part[len(part) // 2 :]
+    results = [_contract_by_halves(x, y, axes, axis, half, most) for half in halves]
+    return slicing.concatenate(results, axis)
+
+
 def contract(x: Array, y: Array, axes: Axes) -> Array:
     """The sum of `x * y` along `axes`, in float32, with those left at size 1.
 
@@ -201,8 +221,15 @@ def contract(x: Array, y: Array, axes: Axes) -> Array:
         return _reduce_keeping("add", elementwise(lambda a, b: a * b, x, y), axes)
     if x.dtype is not y.dtype:
         x, y = arrays.cast(x, float32), arrays.cast(y, float32)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    few, many = min(x.extent(inner), x.extent(left)), x.extent(batch + right)
+    if right and frames.is_wide((few, many), float32) and footprint((few, many), float32) > LARGE:
+        # The tensor engine wants these few rows, so there must be few columns at a time.
+        axis = max(batch + right, key=x.shape.__getitem__)
+        most = max(1, x.shape[axis] * frames.WIDE // footprint((few, many), float32))
+        with graph().in_one_pass([x.node, y.node]):
+            return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
     operands = arrays.matrix(x, inner, batch + left), arrays.matrix(y, inner, batch + right)
     frame = (x.extent(left), x.extent(batch + right))
     node = graph().add(Kind.MATMUL, operands, (x.extent(batch),), frame, float32)
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return arrays.of(shape, node, left + batch + right)

@@ -23,6 +23,7 @@ from jax_nki.codegen.algebra import (
 from jax_nki.codegen.algebra.arrays import Array, Axes, Shape, elementwise, without
 from jax_nki.codegen.algebra.gathers import both
 from jax_nki.codegen.algebra.values import Value, clamp_index
+from jax_nki.codegen.graph import graph
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
 
@@ -92,17 +93,18 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
         if not is_dense or (scattered and (has_rows or not frames.could_fit(x.size, x.dtype))):
             return row_scatters.scatter(op, x, updates, at.positions, at.kept, valid, is_unique)
     for group in scattered:
-        count, axis = updates.extent(group.picks), group.picks[0]
+        count = updates.extent(group.picks)
         is_binned = op is not None and _is_worth_binning(op, x, updates, at, group)
-        most = _most_binned(count) if is_binned else matching.MOST_KEYS
-        if count > most:
-            size = updates.shape[axis]
-            step = max(1, -(-size // -(-count // most)))
-            step = min(size - 1, most if is_binned and count == size else step)
+        if count <= (most := _most_binned(count) if is_binned else matching.MOST_KEYS):
+            continue
+        axis = group.picks[0]
+        size = updates.shape[axis]
+        step = most if is_binned and count == size else -(-size // -(-count // most))
+        with graph().in_one_pass([x.node, updates.node]):
             for start in range(0, size, step):
                 part = axis, start, min(step, size - start)
                 x = scatter(op, x, slicing.slice_axis(updates, *part), at.part(*part), is_unique)
-            return x
+        return x
     return _Spreading(op, x, updates, at, is_unique).applied(groups)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jax_nki.codegen.algebra import arrays, frames, matrices
 from jax_nki.codegen.algebra.arrays import Array, Shape, without
-from jax_nki.codegen.graph import Node, footprint, graph
+from jax_nki.codegen.graph import LARGE, Node, footprint, graph
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -34,7 +34,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     is_in_hbm = matrices.is_in_hbm(x.node)
     if not is_in_hbm and frames.lacks_rows(passing, x.dtype):
         node = _runs(x, axis, start, count, step)
-    elif is_in_hbm or footprint(passing, x.dtype) > frames.LARGE:
+    elif is_in_hbm or footprint(passing, x.dtype) > LARGE:
         rows, columns = arrays.usual_split(tuple(a for a in x.order if shape[a] > 1))
         node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
     elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.

@@ -131,6 +131,8 @@ def settled(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[Array]
         return list(xs), rows, columns
     kept = present, size // present
     is_sound = not frames.is_tall(kept) and not frames.is_wide(kept, float32)
+    if not (is_sound or grows_tall) and footprint(frame, float32) <= frames.CROWDED:
+        return list(xs), rows, columns
     return cut(xs, rows + columns, present if is_sound else frames.ample_rows(size))
 
 
@@ -192,7 +194,10 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
     run_of = {axis: run for run in becomes for axis in run}
     runs = list(dict.fromkeys(run_of[axis] for axis in x.order))
     order = sum(runs, ())
-    node = in_order(x, order)
+    node = x.node
+    if order != x.order:
+        (y,), rows, columns = settled([x], *usual_split(order))
+        node = _reorder(y, rows, columns)
     return of(shape, node, sum((becomes[run] for run in runs), ()))
 
 
@@ -253,7 +258,7 @@ def _reorder(x: Array, rows: Axes, columns: Axes) -> Node:
     if passing == frame and leading + rest == order:
         return matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
     ways = [passing] if leading + rest == order else [passing, passing[::-1]]
-    crowded = [way for way in ways if footprint(way, x.dtype) > LARGE // 2]
+    crowded = [way for way in ways if footprint(way, x.dtype) > frames.CROWDED]
     if any(frames.is_wide(way, x.dtype) for way in crowded) and not frames.is_wide(frame, x.dtype):
         found = (way(x, rows, columns) for way in (_turned_twice, _in_pieces, _pivoted))
         nodes = [matrices.regroup(node, frame) for node in found if node is not None]

@@ -9,6 +9,7 @@ from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
 
 WIDE = 16 << 10  # More bytes a partition than this are worth spreading over idle partitions.
+CROWDED = 40 << 10  # And more than this even if it takes many instructions: three do not fit.
 _LONG_ROW = 2048
 _SHORT_ROW = 32
 

@@ -23,7 +23,7 @@ from jax_nki.codegen.algebra.arrays import Array, Axes, elementwise, without
 from jax_nki.codegen.algebra.values import Value, clamp_index, select
 from jax_nki.codegen.graph import Node, graph
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ir.dtypes import float16, float32, int32
+from jax_nki.ir.dtypes import float16, float32, int32, uint32
 
 MOST_KEYS = 1024  # That are compared with each other. float16 must hold each one's number.
 _FEW_PLACES = 2048
@@ -89,15 +89,18 @@ def _over_pairs(
     return Array(shape, total.node, total.order)
 
 
-def _over_equal_keys(
-    op: str, function: Callable[..., Value], keys: Array, entries: Array, axis: int
-) -> Array:
-    """For each key, reduces `function(number, key, other key, other entry)` over the others."""
+def _last_alike(keys: Array, axis: int, *, earlier: bool) -> Array:
+    """For each key, the number of the last that equals it, or the last `earlier` one or -1."""
     shape, twin = (*keys.shape, keys.shape[axis]), len(keys.shape)
-    mine = [arrays.iota(shape, axis), arrays.broadcast(keys, shape)]
-    theirs = [arrays.renamed(x, shape, axis, twin) for x in (keys, entries)]
-    result = _over_pairs(op, function, mine, theirs, (axis, twin))
-    return Array(keys.shape, result.node, result.order)
+
+    def candidate(mine: Value, key: Value, number: Value, other: Value) -> Value:
+        is_alike = key.equals(other)
+        return select(is_alike & (number < mine) if earlier else is_alike, number, -1)
+
+    firsts = [arrays.iota(shape, axis), arrays.broadcast(keys, shape)]
+    seconds = [arrays.renamed(x, shape, axis, twin) for x in firsts]
+    last = _over_pairs("maximum", candidate, firsts, seconds, (axis, twin))
+    return arrays.broadcast(last, keys.shape)
 
 
 def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: int) -> Array:
@@ -117,9 +120,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
         )
     wins = elementwise(lambda key: key >= 0, keys)
     if not is_unique:
-        last = _over_equal_keys(
-            "maximum", lambda _, a, b, number: select(a.equals(b), number, -1), keys, numbers, axis
-        )
+        last = _last_alike(keys, axis, earlier=False)
         wins = gathers.both(wins, elementwise(Value.equals, last, numbers))
     # The places are folded into a matrix, and the tensor engine marks a row times a column.
     size = shape[places]
@@ -150,41 +151,48 @@ def _neutral(op: str, x: Array) -> float:
     return -0.0 if op == "add" else reductions.identity(op, x.dtype)
 
 
-def _matching_entry(op: str, entries: Array) -> Callable[[Value, Value, Value], Value]:
-    def entry(wanted: Value, key: Value, value: Value) -> Value:
-        chosen = select(wanted.equals(key), value, _neutral(op, entries))
-        return chosen if chosen.is_float else integers.widened(chosen)
+def _totals(op: str, wanted: Array, keys: Array, updates: Array, axes: tuple[int, int]) -> Array:
+    """For each of `wanted`, the updates that have that key, combined."""
+    dtype = updates.dtype
+    if op not in ("maximum", "minimum") or not dtype.is_integer or dtype.itemsize < 4:
 
-    return entry
+        def entry(place: Value, key: Value, value: Value) -> Value:
+            chosen = select(place.equals(key), value, _neutral(op, updates))
+            return chosen if chosen.is_float else integers.widened(chosen)
 
+        return _over_pairs(op, entry, [wanted], [keys, updates], axes)
+    # The engines would round these extremes, so the high halves decide, and then the low ones.
+    flip, loser = 2**31 * (dtype is int32), 0xFFFF * (op == "minimum")
+    highs = elementwise(lambda value: (value.view(uint32) ^ flip) >> 16, updates)
+    lows = elementwise(lambda value: value.view(uint32) & 0xFFFF, updates)
 
-def can_total_in_pairs(op: str, updates: Array) -> bool:
-    """The engines would round the extremes of 32-bit integers."""
-    is_wide_integer = updates.dtype.is_integer and updates.dtype.itemsize == 4
-    return not is_wide_integer or op not in ("maximum", "minimum")
+    def high(place: Value, key: Value, value: Value) -> Value:
+        return select(place.equals(key), value, loser)
+
+    def low(place: Value, best: Value, key: Value, upper: Value, value: Value) -> Value:
+        return select(place.equals(key) & best.equals(upper), value, loser)
+
+    first = _over_pairs(op, high, [wanted], [keys, highs], axes)
+    second = _over_pairs(op, low, [wanted, first], [keys, highs, lows], axes)
+    return elementwise(lambda a, b: (((a << 16) | b) ^ flip).view(dtype), first, second)
 
 
 def totals_at_places(op: str, keys: Array, updates: Array, axis: int, places: int) -> Array:
     """For each position of the axis `places`, all its updates combined."""
-    wanted = arrays.iota(keys.shape, places)
-    return _over_pairs(op, _matching_entry(op, updates), [wanted], [keys, updates], (places, axis))
+    return _totals(op, arrays.iota(keys.shape, places), keys, updates, (places, axis))
 
 
 def totals_in_pairs(op: str, keys: Array, updates: Array, axis: int) -> Array:
     """Each update combined with all the others that have its key."""
-    entry = _matching_entry(op, updates)
-    return _over_equal_keys(op, lambda _, *rest: entry(*rest), keys, updates, axis)
+    shape, twin = (*keys.shape, keys.shape[axis]), len(keys.shape)
+    others, entries = (arrays.renamed(x, shape, axis, twin) for x in (keys, updates))
+    totals = _totals(op, arrays.broadcast(keys, shape), others, entries, (axis, twin))
+    return arrays.broadcast(totals, keys.shape)
 
 
 def totals_in_rounds(op: str, keys: Array, updates: Array, axis: int) -> Array:
     """Each update combined with the earlier ones that have its key."""
-    earlier = _over_equal_keys(
-        "maximum",
-        lambda mine, a, b, number: select(a.equals(b) & (number < mine), number, -1),
-        keys,
-        arrays.iota(keys.shape, axis),
-        axis,
-    )
+    earlier = _last_alike(keys, axis, earlier=True)
     rows = without(dict.fromkeys((*updates.order, *keys.order)), [axis])
     updates = arrays.of(updates.shape, arrays.matrix(updates, rows, (axis,)), (*rows, axis))
     return chained_totals(op, updates, earlier, axis)

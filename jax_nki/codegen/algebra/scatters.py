@@ -94,7 +94,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
             return row_scatters.scatter(op, x, updates, at.positions, at.kept, valid, is_unique)
     for group in scattered:
         count = updates.extent(group.picks)
-        is_binned = op is not None and _is_worth_binning(op, x, updates, at, group)
+        is_binned = op is not None and _is_worth_binning(x, updates, at, group)
         if count <= (most := _most_binned(count) if is_binned else matching.MOST_KEYS):
             continue
         axis = group.picks[0]
@@ -159,22 +159,22 @@ def _problems(at: Addresses, group: _Group) -> set[int]:
     return {axis for each in members for axis in each.order} - set(group.picks)
 
 
-def _is_worth_pairing(op: str, updates: Array, at: Addresses, group: _Group, places: int) -> bool:
+def _is_worth_pairing(updates: Array, at: Addresses, group: _Group, places: int) -> bool:
     """Whether to try every update on so many places, rather than find the repeats by key."""
     count = updates.extent(group.picks)
     width = updates.size // count // updates.extent(_problems(at, group))
     keys = min(count, matching.MOST_KEYS)
     is_cheaper = width * places <= keys + places + 4 * width * keys.bit_length()
     is_few = updates.size * places <= _FEW_PAIRS
-    return matching.can_total_in_pairs(op, updates) and (is_cheaper or is_few)
+    return is_cheaper or is_few
 
 
-def _is_worth_binning(op: str, x: Array, updates: Array, at: Addresses, group: _Group) -> bool:
+def _is_worth_binning(x: Array, updates: Array, at: Addresses, group: _Group) -> bool:
     """Whether to total the updates of every place, including those that have none."""
     places, count = x.extent(group.targets), updates.extent(group.picks)
     is_narrow = updates.size == count * updates.extent(_problems(at, group))
     is_dense = is_narrow or places <= 2 * count or updates.size * places <= _FEW_PAIRS
-    return places <= _TILE and is_dense and _is_worth_pairing(op, updates, at, group, places)
+    return places <= _TILE and is_dense and _is_worth_pairing(updates, at, group, places)
 
 
 class _Spreading:
@@ -270,11 +270,11 @@ class _Spreading:
         for check in group.checks:
             keys = arrays.where(check, keys, arrays.full((), -1, int32))
         keys, new = listed(self._placed(keys)), listed(self.new)
-        if op is not None and _is_worth_binning(op, self.x, updates, at, group):
+        if op is not None and _is_worth_binning(self.x, updates, at, group):
             self.new = unlisted(matching.totals_at_places(op, keys, new, axis, places))
             return
         if op is not None and not self.is_unique:
-            in_pairs = _is_worth_pairing(op, updates, at, group, count)
+            in_pairs = _is_worth_pairing(updates, at, group, count)
             totals = matching.totals_in_pairs if in_pairs else matching.totals_in_rounds
             new = totals(op, keys, new, axis)
         last = matching.last_at_places(keys, axis, places, self.is_unique, self.x.node.columns)

@@ -23,6 +23,7 @@ from jax_nki.codegen.algebra import (
 from jax_nki.codegen.algebra.arrays import Array, Axes, Shape, elementwise, without
 from jax_nki.codegen.algebra.gathers import both
 from jax_nki.codegen.algebra.values import Value, clamp_index
+from jax_nki.codegen.graph import graph
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
 
@@ -92,17 +93,18 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
         if not is_dense or (scattered and (has_rows or not frames.could_fit(x.size, x.dtype))):
             return row_scatters.scatter(op, x, updates, at.positions, at.kept, valid, is_unique)
     for group in scattered:
-        count, axis = updates.extent(group.picks), group.picks[0]
-        is_binned = op is not None and _is_worth_binning(op, x, updates, at, group)
-        most = _most_binned(count) if is_binned else matching.MOST_KEYS
-        if count > most:
-            size = updates.shape[axis]
-            step = max(1, -(-size // -(-count // most)))
-            step = min(size - 1, most if is_binned and count == size else step)
+        count = updates.extent(group.picks)
+        is_binned = op is not None and _is_worth_binning(x, updates, at, group)
+        if count <= (most := _most_binned(count) if is_binned else matching.MOST_KEYS):
+            continue
+        axis = group.picks[0]
+        size = updates.shape[axis]
+        step = most if is_binned and count == size else -(-size // -(-count // most))
+        with graph().in_one_pass([x.node, updates.node]):
             for start in range(0, size, step):
                 part = axis, start, min(step, size - start)
                 x = scatter(op, x, slicing.slice_axis(updates, *part), at.part(*part), is_unique)
-            return x
+        return x
     return _Spreading(op, x, updates, at, is_unique).applied(groups)
 
 
@@ -157,22 +159,22 @@ def _problems(at: Addresses, group: _Group) -> set[int]:
     return {axis for each in members for axis in each.order} - set(group.picks)
 
 
-def _is_worth_pairing(op: str, updates: Array, at: Addresses, group: _Group, places: int) -> bool:
+def _is_worth_pairing(updates: Array, at: Addresses, group: _Group, places: int) -> bool:
     """Whether to try every update on so many places, rather than find the repeats by key."""
     count = updates.extent(group.picks)
     width = updates.size // count // updates.extent(_problems(at, group))
     keys = min(count, matching.MOST_KEYS)
     is_cheaper = width * places <= keys + places + 4 * width * keys.bit_length()
     is_few = updates.size * places <= _FEW_PAIRS
-    return matching.can_total_in_pairs(op, updates) and (is_cheaper or is_few)
+    return is_cheaper or is_few
 
 
-def _is_worth_binning(op: str, x: Array, updates: Array, at: Addresses, group: _Group) -> bool:
+def _is_worth_binning(x: Array, updates: Array, at: Addresses, group: _Group) -> bool:
     """Whether to total the updates of every place, including those that have none."""
     places, count = x.extent(group.targets), updates.extent(group.picks)
     is_narrow = updates.size == count * updates.extent(_problems(at, group))
     is_dense = is_narrow or places <= 2 * count or updates.size * places <= _FEW_PAIRS
-    return places <= _TILE and is_dense and _is_worth_pairing(op, updates, at, group, places)
+    return places <= _TILE and is_dense and _is_worth_pairing(updates, at, group, places)
 
 
 class _Spreading:
@@ -268,11 +270,11 @@ class _Spreading:
         for check in group.checks:
             keys = arrays.where(check, keys, arrays.full((), -1, int32))
         keys, new = listed(self._placed(keys)), listed(self.new)
-        if op is not None and _is_worth_binning(op, self.x, updates, at, group):
+        if op is not None and _is_worth_binning(self.x, updates, at, group):
             self.new = unlisted(matching.totals_at_places(op, keys, new, axis, places))
             return
         if op is not None and not self.is_unique:
-            in_pairs = _is_worth_pairing(op, updates, at, group, count)
+            in_pairs = _is_worth_pairing(updates, at, group, count)
             totals = matching.totals_in_pairs if in_pairs else matching.totals_in_rounds
             new = totals(op, keys, new, axis)
         last = matching.last_at_places(keys, axis, places, self.is_unique, self.x.node.columns)

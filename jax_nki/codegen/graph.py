@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ir.dtypes import DType
+from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.errors import Location
 
 Frame = tuple[int, int]  # Rows and columns.
@@ -63,6 +63,7 @@ class Kind(enum.Enum):
     RETURNED = enum.auto()  # call; position
     CARRY = enum.auto()  # ; Carry
     FINAL = enum.auto()  # loop; Carry
+    FENCE = enum.auto()  # It has no value.
 
 
 ELEMENTWISE = frozenset(
@@ -278,6 +279,11 @@ class Graph:
         self._known = {}
         yield
         self.scope.floor, self._known = floor, known
+
+    def fence(self) -> None:
+        """Keeps what has been added out of the passes of what follows, so that its inputs die."""
+        for scope in {self.scope, self.scope.floor}:
+            self.append(Kind.FENCE, (), (), (1, 1), int32, scope)
 
     @contextlib.contextmanager
     def inside(self, *, hoists: bool) -> Iterator[Scope]:

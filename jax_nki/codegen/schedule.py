@@ -102,6 +102,8 @@ class Schedule:
                 steps.append(unfinished.pop(step.frame))
 
         for node in scope.nodes:
+            for step in list(unfinished.values()) if node.kind is Kind.FENCE else ():
+                finish(step)
             if node not in self._live:
                 continue
             if node.kind in _BOUND_BY_OTHERS:

@@ -265,7 +265,8 @@ class _Emitter:
         if kernel.target != recorder.target:
             raise KernelError(
                 f"it calls the kernel '{kernel.name}' for {kernel.target}, but is itself for "
-                f"{recorder.target}; leave out that kernel's lnc=, or use jax_nki.target"
+                f"{recorder.target}; leave out that kernel's lnc=, or use jax_nki.target",
+                location=node.location,
             )
         written = kernel.program.written_inputs
         inputs = [self._kernel_input(node, i, i in written) for i in range(len(node.operands))]

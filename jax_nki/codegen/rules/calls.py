@@ -8,6 +8,11 @@ from typing import Any
 
 import jax
 
+PLAIN_CALLS = (
+    "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call eval_jaxpr "
+    "custom_vmap_call call_hi_primitive nki_apart"
+)
+
 
 def spelled_out(equation: Any) -> Any:
     """The jaxpr behind one of JAX's high-level primitives, such as `jnp.nonzero` in JAX 0.12."""

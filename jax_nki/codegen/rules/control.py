@@ -14,8 +14,9 @@ import numpy as np
 from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
 from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
-from jax_nki.codegen.rules.calls import callee, scan_counts, solver_operands
+from jax_nki.codegen.rules.calls import PLAIN_CALLS, callee, scan_counts, solver_operands
 from jax_nki.codegen.rules.registry import DTYPES, Section, dtype_of, rule
+from jax_nki.codegen.rules.staging import Operand
 from jax_nki.codegen.rules.updates import shared_chains, updates_in
 from jax_nki.codegen.rules.walk import Site, Translator
 from jax_nki.ir.dtypes import DType, int32
@@ -24,15 +25,9 @@ from jax_nki.ir.program import ForLoop, WhileLoop
 _STEPS = (0, 2**31 - 1)
 
 
-@rule(
-    "jit closed_call core_call remat2 checkpoint custom_jvp_call custom_vjp_call eval_jaxpr "
-    "custom_vmap_call call_hi_primitive nki_apart",
-    Section.CONTROL,
-    "Inlined.",
-    inner=callee,
-)
-def _call(site: Site, *operands: Array) -> list[Array]:
-    return site.translator.inline(callee(site.equation)[0], operands)
+@rule(PLAIN_CALLS, Section.CONTROL, "Inlined.", inner=callee)
+def _call(site: Site, *operands: Operand) -> list[Operand]:
+    return site.translator.staged(callee(site.equation)[0], operands)
 
 
 @rule(

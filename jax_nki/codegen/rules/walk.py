@@ -13,11 +13,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
 from jax_nki.codegen.algebra import arrays, matrices
-from jax_nki.codegen.algebra.arrays import Array
+from jax_nki.codegen.algebra.arrays import Array, Shape
 from jax_nki.codegen.graph import Graph, Kind, building, graph
 from jax_nki.codegen.rules import narrowing
+from jax_nki.codegen.rules.calls import PLAIN_CALLS
 from jax_nki.codegen.rules.lines import line_near, line_of
 from jax_nki.codegen.rules.registry import DTYPES, NARROWED, RULES, dtype_of
+from jax_nki.codegen.rules.staging import Operand, settled, stage
 from jax_nki.codegen.rules.updates import update_if
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import KernelError, Location
@@ -123,11 +125,15 @@ class Translator:
 
     def inline(self, jaxpr: Any, operands: Sequence[Array]) -> list[Array]:
         """The results of an open or closed jaxpr."""
+        return list(map(settled, self.staged(jaxpr, operands)))
+
+    def staged(self, jaxpr: Any, operands: Sequence[Operand]) -> list[Operand]:
+        """The same, of which some may have been put off."""
         inner = getattr(jaxpr, "jaxpr", jaxpr)
         known = dict(zip(inner.invars, operands, strict=True))
         constants = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
 
-        def read(atom: Any) -> Array:
+        def read(atom: Any) -> Operand:
             if isinstance(atom, Literal):
                 return _constant(atom.val, atom.aval)
             return known[atom] if atom in known else _constant(constants[atom], atom.aval)
@@ -140,28 +146,42 @@ class Translator:
         graph().location = caller
         return [read(atom) for atom in inner.outvars]
 
-    def _apply(self, equation: JaxprEqn, operands: list[Array]) -> list[Array]:
+    def _apply(self, equation: JaxprEqn, given: list[Operand]) -> Sequence[Operand]:
         avals = [variable.aval for variable in equation.outvars]
         if all(map(_is_void, avals)):
             return [_constant(0, aval) for aval in avals]
+        rule = RULES.get(equation.primitive.name)
+        if rule and equation.primitive.name in PLAIN_CALLS.split():
+            return rule.apply(Site(equation, self), *given)
+        is_narrow = not narrowing.has_wide_values(equation)  # Otherwise its bounds are needed now.
+        if is_narrow and (later := stage(equation, given, self._part)):
+            return [later]
+        operands = list(map(settled, given))
         if problem := narrowing.objection(equation, operands):
             raise KernelError(_refusal(equation, problem), location=graph().location)
         if self.active is not None and not self.updates.isdisjoint(equation.outvars):
             types = [jax.ShapeDtypeStruct((), np.bool_), *(each.aval for each in equation.invars)]
             conditional = jax.make_jaxpr(functools.partial(update_if, equation))(*types)
             return self.inline(conditional, [self.active, *operands])
-        rule = RULES.get(equation.primitive.name)
         if rule is None:
             return self.inline(self.expand(equation), operands)
         results = rule.apply(Site(equation, self), *operands)
         return results if equation.primitive.multiple_results else [results]
 
+    def _part(self, equation: JaxprEqn, shape: Shape, operands: Sequence[Array]) -> Array:
+        return RULES[equation.primitive.name].apply(Site(equation, self, shape), *operands)
+
 
 class Site(NamedTuple):
-    """What a rule knows besides its operands."""
+    """What a rule knows besides its operands.
+
+    Attributes:
+      part: The result's shape, if the operands are slices of the equation's.
+    """
 
     equation: JaxprEqn
     translator: Translator
+    part: Shape | None = None
 
     @property
     def params(self) -> Any:
@@ -174,7 +194,7 @@ class Site(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.result.shape
+        return self.result.shape if self.part is None else self.part
 
     @property
     def dtype(self) -> DType:

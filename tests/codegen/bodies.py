@@ -76,8 +76,9 @@ class Body:
         for _ in range(count):
             name = choose(self.rng, operations)
             if (result := getattr(self, name)(self.any())) is not None:
+                # By position, since `lax.cond` may hand an operand back and ours never does.
+                self.unused[len(self.values)] = result
                 self.values.append(result)
-                self.unused[id(result)] = result
         return self
 
     def choose(self, *options):
@@ -86,15 +87,15 @@ class Body:
     def below(self, n):
         return int(self.rng.integers(n))
 
-    def any(self, values=None):
-        values = values or self.values
-        x = choose(self.rng, values[-3:] if self.below(2) else values)
-        self.unused.pop(id(x), None)
-        return x
+    def any(self, positions=None):
+        positions = positions or range(len(self.values))
+        position = choose(self.rng, positions[-3:] if self.below(2) else positions)
+        self.unused.pop(position, None)
+        return self.values[position]
 
     def fitted(self, shape, dtype):
         """Some value, made to have this shape and dtype."""
-        alike = [x for x in self.values if x.shape == shape]
+        alike = [i for i, x in enumerate(self.values) if x.shape == shape]
         if alike and self.below(3):
             return cast(self.any(alike), dtype)
         x, part = self.any(), tuple(n if self.below(3) else 1 for n in shape)

@@ -105,6 +105,20 @@ def test_strides_in_a_large_array_take_few_instructions(update):
     assert report.instructions < 300
 
 
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_backward_stride_costs_a_forward_one_and_a_reversal(step):
+    x = whole_numbers(np.random.default_rng(0), 70000)
+
+    def instructions(update):
+        run = jax.jit(lambda x: jax_nki.fori_loop(0, 1, lambda i, c: update(c), x))
+        report = jax_nki.profile(run, x)
+        np.testing.assert_array_equal(report.result, update(jnp.asarray(x)))
+        return report.instructions
+
+    backward = instructions(lambda c: c.at[::-step].set(2 * c[::step]))
+    assert backward < 1.5 * instructions(lambda c: c.at[::step].set(2 * c[::step][::-1]))
+
+
 @pytest.mark.parametrize("shape", [(40,), (40, 300), (5000,)], ids=str)
 def test_a_scatter_keeps_the_sign_of_zero(shape):
     x, ids = np.full(shape, -0.0, "float32"), np.arange(200, dtype=np.int32) % 30

@@ -82,6 +82,12 @@ def test_nor_in_a_derivative_or_across_devices(outer):
     close([found, sharded], 2 * [np.array([[1, 4], [4, 1]])])
 
 
+def test_nor_in_a_lax_branch_batched_inside_on_chip():
+    lanes = jax.vmap(lambda c: lax.cond(c > 0, doubled_by_lax, lambda c: c, c))
+    with jax_nki.simulate(max_trips=20):
+        close(jax.jit(jax_nki.on_chip(lanes))(STARTS), np.array([0, 12]))
+
+
 def test_nor_a_loop_that_the_lanes_share():
     def run(lane, shared):
         return cond(lane > 5, lambda: doubled(shared), lambda: lane)
@@ -149,16 +155,29 @@ def test_results_that_share_a_source_or_swap_stay_apart(path):
     close(lanes(jax_nki), lanes(lax), 0)
 
 
-def test_lanes_that_read_each_other_see_what_lax_shows_them(path):
-    def update(i, c):
-        c = c.at[i].set(5.0)
-        return c.at[-1].set(lax.psum(c[i], "lanes"))
+@pytest.mark.parametrize("axis", ["inner", "outer"])
+def test_lanes_that_read_each_other_see_what_lax_shows_them(path, axis):
+    def run(control, cache, n):
+        def step(i, c):
+            c = c.at[i].set(5.0)
+            grown = control.while_loop(lambda x: x < 9, lambda x: x + 4, c[9, 0])
+            return c.at[-1].set(lax.psum(c[i] + grown, axis))
 
-    def lanes(loop):
-        one = lambda cache, n: loop(0, n, update, cache)  # noqa: E731
-        return jax.jit(jax.vmap(one, axis_name="lanes"))(CACHES, np.array([0, 3, 0]))
+        cache = control.fori_loop(0, n, step, cache)
+        return control.cond(n > 1, lambda: step(0, cache), lambda: cache)
 
-    close(lanes(fori_loop)[1], lanes(lax.fori_loop)[1], 0)
+    def lanes(control):
+        inner = jax.vmap(functools.partial(run, control), axis_name="inner")
+        trips = np.array([[0, 3, 1], [2, 0, 3]])
+        return jax.jit(jax.vmap(inner, axis_name="outer"))(np.stack([CACHES, -CACHES]), trips)
+
+    close(lanes(jax_nki), lanes(lax), 0)
+
+
+def test_a_custom_vmap_rule_still_says_what_the_lanes_do(path):
+    fun = jax.custom_batching.custom_vmap(doubled)
+    fun.def_vmap(lambda size, mapped, c: (100 * c, True))
+    close(jax.jit(jax.vmap(in_a_counted_loop(fun)))(STARTS), 100 * STARTS)
 
 
 @pytest.mark.parametrize("update", ["row", "each layer", "in a branch"])

@@ -81,6 +81,10 @@ def truncates_a_float64(i, c):
     return jnp.where(jnp.where(i > 1, 2.0**24 + 1, 0.0).astype(jnp.int32) & 1, c, -c)  # here
 
 
+def rounds_twice(i, c):
+    return c + jnp.where(i > 9, 65519.999999, 2.0).astype(jnp.float16).astype(c.dtype)  # here
+
+
 def truncates_to_int64(i, c):
     return jnp.where(c.astype(jnp.int64) > 0, c, -c)  # here
 
@@ -92,6 +96,7 @@ def truncates_to_int64(i, c):
         large_constant,
         computes_in_float64,
         truncates_a_float64,
+        rounds_twice,
         truncates_to_int64,
     ],
 )

@@ -49,14 +49,18 @@ def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
 
 def reverse(x: Array, axes: Sequence[int]) -> Array:
     for axis in set(axes) & set(x.order):
+        if spacing := gathers.progression(x):  # It stays one, which a scatter can invert.
+            last = spacing[0] + spacing[1] * (x.shape[axis] - 1)
+            steps = gathers.weighted_sum(x.shape, [(arrays.iota(x.shape, axis), -spacing[1])])
+            return gathers.add(steps, arrays.full((), last, int32))
         if gathers.is_long(x, axis) and gathers.stays_on_chip(x):
             y = reverse(gathers.fold(x, axis), [axis, axis + 1])
             size, padded = x.shape[axis], y.extent([axis, axis + 1])
             y = arrays.reshape(y, slicing.resized(x.shape, axis, padded))
             x = slicing.slice_axis(y, axis, padded - size, size)
             continue
-        last = arrays.full((), x.shape[axis] - 1, int32)
-        backwards = elementwise(Value.__sub__, last, arrays.iota(x.shape, axis))
+        end = arrays.full((), x.shape[axis] - 1, int32)
+        backwards = elementwise(Value.__sub__, end, arrays.iota(x.shape, axis))
         x = take_along(x, x.shape, {axis: backwards})
     return x
 

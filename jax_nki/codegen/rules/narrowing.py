@@ -20,7 +20,7 @@ from jax_nki.codegen.rules.registry import NARROWED, RULES, Section
 
 _INT32 = np.iinfo(np.int32)
 
-# Each element of the result is an element of an operand, so rounding it beforehand is the same.
+# Each element of the result is an element of an operand, so narrowing it first is the same.
 _MOVING = "select_n copy stop_gradient name pvary pcast dynamic_slice dynamic_update_slice"
 # On integers that fit, these agree with their 64-bit forms.
 _CLOSED = "iota argmax argmin min max clamp sign rem eq ne lt le gt ge and or xor not cummin cummax"
@@ -50,7 +50,16 @@ def has_wide_values(equation: JaxprEqn) -> bool:
     return any(is_wide(variable.aval) for variable in (*equation.invars, *equation.outvars))
 
 
-def fits(integers: Any) -> bool:
+def can_hold(constant: Any) -> bool:
+    """A float is only ever cast, and rounding it to float32 first must not tip that another way."""
+    if constant.dtype == np.int64:
+        return _fits((constant.min(), constant.max()))
+    with np.errstate(over="ignore"):
+        twice, once = constant.astype(np.float32).astype(np.float16), constant.astype(np.float16)
+    return np.array_equal(twice, once, equal_nan=True)
+
+
+def _fits(integers: Any) -> bool:
     return all(_INT32.min <= each <= _INT32.max for each in integers)
 
 
@@ -70,7 +79,7 @@ def objection(equation: JaxprEqn, operands: Sequence[Array]) -> str | None:
         of_floats = all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in types)
         return None if is_cast and of_floats else problem(wide[0])
     reach = _reach(equation, operands)
-    return None if reach is not None and fits(reach) else problem(wide[0])
+    return None if reach is not None and _fits(reach) else problem(wide[0])
 
 
 def _only_moves(equation: JaxprEqn) -> bool:

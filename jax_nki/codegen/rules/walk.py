@@ -210,7 +210,7 @@ def _constant(value: Any, aval: Any) -> Array:
         return arrays.full(aval.shape, 0, dtype_of(aval))
     dtype, data = dtype_of(aval), np.asarray(value).astype(aval.dtype)
     if narrowing.is_wide(aval):
-        if dtype.is_integer and not narrowing.fits((data.min(), data.max())):
+        if not narrowing.can_hold(data):
             problem = f"cannot compile a constant for the chip: {narrowing.problem(aval)}"
             raise KernelError(problem, location=graph().location)
         with np.errstate(over="ignore"):

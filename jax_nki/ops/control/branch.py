@@ -87,7 +87,7 @@ def _abstract_eval(index: Any, *operands: Any, branches: Branches, mode: Mode) -
     return results, effects_of(branches)
 
 
-def _selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
+def selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
     """Runs every branch, and keeps the results of one."""
     results = zip(*(evaluate(branch, *operands) for branch in branches), strict=True)
     return [lax.select_n(index, *cases) for cases in results]
@@ -95,7 +95,7 @@ def _selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
 
 def reference(index: Any, *operands: Any, branches: Branches, mode: Mode) -> list[Any]:
     if lockstep.parting_axes(jax.typeof(index), branches):
-        return _selected(index, *operands, branches=branches)
+        return selected(index, *operands, branches=branches)
     return list(lax.switch(index, as_functions(branches), *operands))
 
 

@@ -12,9 +12,9 @@ from jax.interpreters import batching
 from jax_nki.codegen.rules.updates import shared_chains
 from jax_nki.modes import Mode
 from jax_nki.ops.control.apart import Lanes, bind_apart
-from jax_nki.ops.control.branch import Branches, as_functions, cond_p, switch
-from jax_nki.ops.control.idling import evaluate_if
-from jax_nki.ops.control.jaxprs import batched_outputs, either, lanes_first, named_axes, over_lanes
+from jax_nki.ops.control.branch import Branches, as_functions, cond_p, selected, switch
+from jax_nki.ops.control.idling import evaluate_if, may_idle
+from jax_nki.ops.control.jaxprs import batched_outputs, either, lanes_first, over_lanes
 from jax_nki.ops.sharding import vary, varying_axes
 
 
@@ -24,18 +24,19 @@ def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mod
         if mapped[0]:
             every = [True] * len(branches[0].out_avals)
             lanes = Lanes(cond_p, {"branches": branches, "mode": mode}, axis, mapped, every)
-            selected = lanes.over(functools.partial(_one_of_all, branches, axis))
-            return bind_apart(selected, lanes, operands), [0] * len(every)
+            choose = _one_of_all if may_idle(branches, axis) else selected
+            batched = lanes.over(functools.partial(choose, branches=branches))
+            return bind_apart(batched, lanes, operands), [0] * len(every)
         outputs = functools.reduce(either, (batched_outputs(b, mapped[1:], axis) for b in branches))
         functions = [over_lanes(f, axis, mapped[1:], outputs) for f in as_functions(branches)]
         results = switch(operands[0], functions, operands[1:], mode)
     return results, [0 if each else None for each in outputs]
 
 
-def _one_of_all(branches: Branches, axis: Any, index: Any, *args: Any) -> list[Any]:
+def _one_of_all(index: Any, *args: Any, branches: Branches) -> list[Any]:
     """A lane's results. An array that the branches only update passes through each in turn."""
     operands, cases = list(args), []
-    kept = {} if axis.name in named_axes(branches) else shared_chains(branches)
+    kept = shared_chains(branches)
     for number, branch in enumerate(branches):
         cases.append(evaluate_if(index == number, branch, operands, kept.values()))
         for position, chain in kept.items():

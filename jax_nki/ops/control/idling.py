@@ -16,15 +16,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from jax_nki.backends.world import World
 from jax_nki.codegen.rules.calls import scan_counts, solver_operands
 from jax_nki.codegen.rules.registry import RULES
 from jax_nki.codegen.rules.updates import Chain, update_if, updates_in
 from jax_nki.ops.control.branch import switch
-from jax_nki.ops.control.jaxprs import equations, split
+from jax_nki.ops.control.jaxprs import equations, named_axes, split
 from jax_nki.ops.control.lax_loops import while_parts
 from jax_nki.ops.control.loop import Loop, Values
 from jax_nki.ops.control.rewriting import Rewriter, bind
 from jax_nki.ops.sharding import varying_axes
+
+
+def may_idle(jaxprs: Iterable[ClosedJaxpr], axis: Any) -> bool:
+    """Not if lanes of this or any `vmap` read each other, and so would see what one left out."""
+    named = {each for each in named_axes(jaxprs) if not isinstance(each, int)}
+    return axis.name not in named and named <= set(World.current().manual)
 
 
 def evaluate_if(active: Any, jaxpr: ClosedJaxpr, args: Values, kept: Iterable[Chain]) -> Values:
@@ -64,7 +71,8 @@ class _OnlyIf(Rewriter):
         if not self.updates.isdisjoint(equation.outvars):
             return update_if(equation, self.active, *operands)
         inside = (variable for each in equations([equation]) for variable in each.outvars)
-        if self.updates.isdisjoint(inside) and not _has_loop([equation]):
+        is_plain = self.updates.isdisjoint(inside) and not _has_loop([equation])
+        if is_plain or name == "custom_vmap_call":  # Its own rule says what the lanes do.
             plain = Rewriter(axes=self.axes)
             return plain.apply(equation, operands) if self.axes else bind(equation, operands)
         if name == "nki_loop":

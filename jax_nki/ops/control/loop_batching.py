@@ -12,13 +12,13 @@ from jax.interpreters import batching
 
 from jax_nki.codegen.rules.updates import carried_chains
 from jax_nki.ops.control.apart import Lanes, bind_apart
-from jax_nki.ops.control.idling import evaluate_if
+from jax_nki.ops.control.idling import evaluate_if, may_idle
 from jax_nki.ops.control.jaxprs import (
     Mask,
     batched_outputs,
     closure,
+    evaluate,
     lanes_first,
-    named_axes,
     over_lanes,
     split,
     spread,
@@ -92,14 +92,16 @@ def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Valu
     every = [True] * loop.num_carry
     (of_count,), of_consts, _, of_xs = loop.operands(mapped)
     count, consts, carry, xs = _arranged(loop, axis, operands, mapped, every)
-    kept = carried_chains(loop.body, 1 + loop.num_consts, loop.num_carry)
-    if axis.name in named_axes([loop.body]):  # Other lanes would see that an update was left out.
-        kept = {}
+    idles = may_idle([loop.body], axis)
+    kept = carried_chains(loop.body, 1 + loop.num_consts, loop.num_carry) if idles else {}
 
     def advance(k: Any, active: Any, consts: Values, carry: Values, x: Values) -> list[Values]:
         def lane(active: Any, *args: Any) -> Values:
             _, carry, _ = split(args, loop.num_consts, loop.num_carry)
-            results = evaluate_if(active, loop.body, [k, *args], kept.values())
+            if idles:
+                results = evaluate_if(active, loop.body, [k, *args], kept.values())
+            else:
+                results = evaluate(loop.body, k, *args)
             for position, old in enumerate(carry):
                 if position not in kept:
                     results[position] = lax.select(active, results[position], old)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import batching
 
 from jax_nki.modes import Mode, current_mode
@@ -92,19 +92,20 @@ class OnChip(Rewriter):
     mode: Mode
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        _intercept_batching()
+        _intercept_batching(primitives.while_p)
+        _intercept_batching(primitives.cond_p)
         context: contextlib.AbstractContextManager[Any] = _tracing_for(self)
         return context
 
-    def batch_while(
-        self, axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any
+    def batch(
+        self, name: str, axis: Any, operands: Sequence[Any], dims: Any, params: dict[str, Any]
     ) -> Any:
-        """`vmap` of a `lax` loop, as `vmap` of ours."""
+        """`vmap` of a `lax` loop or branch, as `vmap` of ours."""
         operands, mapped = lanes_first(operands, dims)
         outputs: list[bool] = []
 
         def lane(*args: Any) -> Sequence[Any]:
-            return self._while(args, params)
+            return self._replaced(name, args, params)
 
         def note(*args: Any) -> list[Any]:
             outputs[:] = batched_outputs(trace(lane, types_of(args)), mapped, axis)
@@ -118,13 +119,8 @@ class OnChip(Rewriter):
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         with self.mode.restored():
-            if name == "while":
-                return self._while(operands, params)
             if is_dynamic_control_flow(equation):
-                index, *operands = operands
-                lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
-                functions = [self.function(branch) for branch in params["branches"]]
-                return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
+                return self._replaced(name, operands, params)
             if not self.axes and not any(map(self._changes, equations([equation]))):
                 return bind(equation, operands)
             if self._lacks_max_steps(equation):
@@ -138,22 +134,28 @@ class OnChip(Rewriter):
         is_loop = equation.primitive.name == "nki_loop"
         return is_loop and equation.params["max_steps"] is None and self.max_steps is not None
 
-    def _while(self, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-        return while_loop(*while_parts(self, operands, params), max_steps=self.max_steps)
+    def _replaced(self, name: str, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        if name == "while":
+            return while_loop(*while_parts(self, operands, params), max_steps=self.max_steps)
+        index, *operands = operands
+        lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
+        functions = [self.function(branch) for branch in params["branches"]]
+        return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
 
 
 @functools.cache
-def _intercept_batching() -> None:
-    """Lets `on_chip` take a `lax` loop over before `vmap` does. Elsewhere, JAX's rule applies.
+def _intercept_batching(primitive: Primitive) -> None:
+    """Lets `on_chip` take `lax`'s op over before `vmap` does. Elsewhere, JAX's rule applies.
 
-    Afterwards, nothing says which of a body's operands are the lanes' own and which are shared,
-    so the steps that a lane skips could not be kept out of a shared weight's gradient.
+    Afterwards, nothing says which operands are the lanes' own or which steps a lane skips, so
+    those could not be kept out of a shared weight's gradient, or from looping for ever.
     """
-    rules = batching.fancy_primitive_batchers
-    usual = rules[primitives.while_p]
+    usual = batching.fancy_primitive_batchers[primitive]
 
-    def rule(*args: Any, **params: Any) -> Any:
+    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
         rewriter = _tracing_for.value
-        return (usual if rewriter is None else rewriter.batch_while)(*args, **params)
+        if rewriter is None or params.get("branches_platforms") is not None:
+            return usual(axis, operands, dims, **params)
+        return rewriter.batch(primitive.name, axis, operands, dims, params)
 
-    rules[primitives.while_p] = rule
+    batching.fancy_primitive_batchers[primitive] = rule

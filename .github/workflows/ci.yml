@@ -11,7 +11,7 @@ permissions:
 jobs:
   make:
     runs-on: ${{ matrix.os || 'ubuntu-latest' }}
-    timeout-minutes: 45
+    timeout-minutes: 75
     strategy:
       fail-fast: false
       matrix:

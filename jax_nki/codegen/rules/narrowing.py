@@ -1,4 +1,4 @@
-"""64-bit values, which the chip lacks, are held in 32 bits where that changes no result.
+"""64-bit values, which kernels lack, are held in 32 bits where that changes no result.
 
 Under `jax_enable_x64`, Python's numbers, `iota` and `argmax` are 64-bit even in float32 code.
 """
@@ -65,14 +65,14 @@ def _fits(integers: Any) -> bool:
 
 def problem(aval: Any) -> str:
     narrow = NARROWED[aval.dtype.name].storage.name
-    return f"it works on {aval.str_short()}, and the chip has no such type; cast that to {narrow}"
+    return f"it works on {aval.str_short()}, which a generated kernel lacks; cast that to {narrow}"
 
 
 def objection(equation: JaxprEqn, operands: Sequence[Array]) -> str | None:
-    """Why 32 bits might give this equation another result, if they might."""
+    """Why 32 bits might give an equation with wide values another result, if they might."""
     types: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
     wide = sorted(filter(is_wide, types), key=lambda aval: aval.dtype != np.float64)
-    if not wide or _only_moves(equation):
+    if _only_moves(equation):
         return None
     if wide[0].dtype == np.float64:
         is_cast = equation.primitive.name == "convert_element_type"

@@ -157,7 +157,7 @@ class Translator:
         if is_narrow and (later := stage(equation, given, self._part)):
             return [later]
         operands = list(map(settled, given))
-        if problem := narrowing.objection(equation, operands):
+        if not is_narrow and (problem := narrowing.objection(equation, operands)):
             raise KernelError(_refusal(equation, problem), location=graph().location)
         if self.active is not None and not self.updates.isdisjoint(equation.outvars):
             types = [jax.ShapeDtypeStruct((), np.bool_), *(each.aval for each in equation.invars)]

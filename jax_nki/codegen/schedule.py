@@ -101,9 +101,13 @@ class Schedule:
             if step is not None and step.frame is not None and unfinished.get(step.frame) is step:
                 steps.append(unfinished.pop(step.frame))
 
+        def finish_all() -> None:
+            steps.extend(unfinished.values())
+            unfinished.clear()
+
         for node in scope.nodes:
-            for step in list(unfinished.values()) if node.kind is Kind.FENCE else ():
-                finish(step)
+            if node.kind is Kind.FENCE:
+                finish_all()
             if node not in self._live:
                 continue
             if node.kind in _BOUND_BY_OTHERS:
@@ -120,8 +124,8 @@ class Schedule:
                 if not flows or node.kind in GATHERING:
                     finish(step_of.get(operand))
             # Whatever else reads an operand goes first, so that it may be overwritten.
-            for step in list(unfinished.values()) if node.kind in _WORKING_IN_PLACE else ():
-                finish(step)
+            if node.kind in _WORKING_IN_PLACE:
+                finish_all()
             if frame is None:
                 steps.append(step := Step([]))
             else:
@@ -129,7 +133,7 @@ class Schedule:
             step.nodes.append(node)
             step.reads += (each for each in reads if step_of.get(each) is not step)
             step_of[node] = step
-        steps += unfinished.values()
+        finish_all()
         for step in steps:
             step.reads = _distinct(step.reads)
         reads = [node for step in steps for node in step.reads] + _distinct(results)

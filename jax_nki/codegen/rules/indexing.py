@@ -14,6 +14,7 @@ from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise, without
 from jax_nki.codegen.algebra.scatters import Addresses
 from jax_nki.codegen.algebra.values import Value, clamp_index
 from jax_nki.codegen.rules.registry import Section, rule
+from jax_nki.codegen.rules.updates import window_shape
 from jax_nki.codegen.rules.walk import Site
 from jax_nki.ir.dtypes import int32
 
@@ -124,9 +125,7 @@ def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Arra
     started = list(map(int, numbers.scatter_dims_to_operand_dims))
     if indices.size == len(started) and updates.size > updates.extent(at.kept.values()):
         # One window, as in `x.at[1:-1]`, with more than one position along some axis.
-        dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-        extents = (updates.shape[axis] for axis in numbers.update_window_dims)
-        window = [1 if axis in dropped else next(extents) for axis in range(len(x.shape))]
+        window = window_shape(numbers, len(x.shape), updates.shape)
         starts = [arrays.full((), 0, int32)] * len(window)
         for component, axis in enumerate(started):
             starts[axis] = slicing.pick(arrays.reshape(indices, [indices.size]), 0, component)

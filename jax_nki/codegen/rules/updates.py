@@ -79,6 +79,13 @@ def _is_small_update(equation: JaxprEqn) -> bool:
     return bool(0 < types[2 if name == "scatter" else 1].size <= types[0].size * _LARGEST_SHARE)
 
 
+def window_shape(numbers: Any, rank: int, updates: Sequence[int]) -> tuple[int, ...]:
+    """What a scatter writes at each index, as a shape of its operand's `rank`."""
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    extents = (updates[axis] for axis in numbers.update_window_dims)
+    return tuple(1 if axis in dropped else next(extents) for axis in range(rank))
+
+
 def update_if(equation: JaxprEqn, active: Any, x: Any, *operands: Any) -> list[Any]:
     """One of a chain's updates, which writes the old values back unless the scalar `active`."""
     if equation.primitive.name == "dynamic_update_slice":
@@ -88,9 +95,7 @@ def update_if(equation: JaxprEqn, active: Any, x: Any, *operands: Any) -> list[A
         return [lax.dynamic_update_slice(x, update, starts, allow_negative_indices=False)]
     (indices, update), params = operands, equation.params
     numbers = params["dimension_numbers"]
-    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-    extents = (update.shape[axis] for axis in numbers.update_window_dims)
-    window = tuple(1 if axis in dropped else next(extents) for axis in range(x.ndim))
+    window = window_shape(numbers, x.ndim, update.shape)
     old = lax.gather(x, indices, lax.GatherDimensionNumbers(*numbers), window, mode="clip")
     options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
     return [lax.scatter(x, indices, lax.select(active, update, old), numbers, **options)]

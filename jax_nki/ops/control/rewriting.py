@@ -49,6 +49,10 @@ class Rewriter:
         """The context in which to trace Python code whose jaxpr this will evaluate."""
         return contextlib.nullcontext()
 
+    def _trace(self, function: Flat, types: Sequence[Any]) -> ClosedJaxpr:
+        with self.tracing():
+            return trace(function, types)
+
     def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]:
         inner = getattr(jaxpr, "jaxpr", jaxpr)
         values = dict(zip(inner.constvars, getattr(jaxpr, "consts", ()), strict=True))
@@ -146,8 +150,7 @@ class Rewriter:
                 return [*results, *derivatives]
 
             seed_types = [aval.to_tangent_aval() for aval in picked(moving, types)]
-            with self.tracing():
-                jaxpr = trace(original, types + seed_types)
+            jaxpr = self._trace(original, types + seed_types)
             both = self.evaluate(jaxpr, *primals, *picked(moving, tangents))
             return both[: len(both) // 2], both[len(both) // 2 :]
 
@@ -170,8 +173,7 @@ class Rewriter:
                 backward.types = types_of(residuals)
                 return [*results, *residuals]
 
-            with self.tracing():
-                jaxpr = trace(original, operand_types(equation))
+            jaxpr = self._trace(original, operand_types(equation))
             both = self.evaluate(jaxpr, *(primal.value for primal in primals))
             return both[:count], (backward, both[count:])
 
@@ -185,8 +187,7 @@ class Rewriter:
                 zeros = [jax.interpreters.ad.zeros_like_aval(aval) for aval in result_types]
                 return pullback(merged(given, args[len(residuals) :], zeros))
 
-            with self.tracing():
-                jaxpr = trace(original, backward.types + picked(given, result_types))
+            jaxpr = self._trace(original, backward.types + picked(given, result_types))
             found = self.evaluate(jaxpr, *residuals, *picked(given, cotangents))
             return tuple(merged(backward.moving, found, [None] * len(backward.moving)))
 
@@ -201,8 +202,7 @@ class Rewriter:
                 in_axes = tuple(0 if each else None for each in mapped)
                 return jax.vmap(lambda *xs: bind(equation, xs), in_axes, axis_size=size)(*args)
 
-            with self.tracing():
-                jaxpr = trace(original, types_of(operands))
+            jaxpr = self._trace(original, types_of(operands))
             return self.evaluate(jaxpr, *operands), [True] * len(equation.outvars)
 
         call.def_vmap(rule)

@@ -54,9 +54,12 @@ JAX_NKI_EXPORT int64_t jax_nki_rehearse(Sink sink, const char* encoded, size_t s
   });
 }
 
+// Gives each fault as its owner, a space, and its message.
 JAX_NKI_EXPORT int64_t jax_nki_take_faults(Sink sink) {
   return Guarded(sink, [&] {
-    for (const std::string& fault : journal::TakeFaults()) Give(sink, fault);
+    for (const auto& [owner, message] : journal::TakeFaults()) {
+      Give(sink, Concat(owner, " ", message));
+    }
     return 0;
   });
 }

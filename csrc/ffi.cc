@@ -24,9 +24,14 @@ Bytes BytesOf(const ffi::AnyBuffer& buffer) {
 }
 
 template <class T>
-T Present(ffi::ErrorOr<T> buffer) {
-  Require(buffer.has_value(), "a buffer is missing");
-  return *buffer;
+T Present(ffi::ErrorOr<T> found) {
+  Require(found.has_value(), "a buffer or an attribute is missing");
+  return *found;
+}
+
+// A module that an earlier release exported has none.
+int64_t OwnerOf(const ffi::Dictionary& attributes) {
+  return attributes.contains("owner") ? Present(attributes.get<int64_t>("owner")) : 0;
 }
 
 std::vector<Bytes> KernelBuffers(const Program& program, ffi::RemainingArgs operands,
@@ -60,8 +65,10 @@ ffi::Error Handle(int32_t device, ffi::RunId run, ffi::ThreadPool pool,
                   ffi::AnyBuffer inbox, ffi::RemainingArgs operands,
                   ffi::ResultBufferR1<ffi::S32> status, ffi::Result<ffi::AnyBuffer> outbox,
                   ffi::Result<ffi::AnyBuffer> workspace, ffi::RemainingRets results,
-                  std::string_view encoded, Integers lanes, bool faults_raise) {
+                  ffi::Dictionary attributes) {
   return Guarded([&] {
+    const auto encoded = Present(attributes.get<std::string_view>("program"));
+    const auto lanes = Present(attributes.get<Integers>("lanes"));
     const std::shared_ptr<const Program> program = LoadProgram(encoded);
     Require(order.size_bytes() == sizeof(Order) && status->size_bytes() == sizeof(Status),
             "the order or the status has the wrong size");
@@ -79,7 +86,8 @@ ffi::Error Handle(int32_t device, ffi::RunId run, ffi::ThreadPool pool,
                  {strides, lanes.end()},
                  device,
                  run.run_id,
-                 faults_raise};
+                 Present(attributes.get<bool>("faults_raise")),
+                 OwnerOf(attributes)};
     call.pool = {pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }};
     *reinterpret_cast<Status*>(status->typed_data()) = Execute(*program, call);
   });
@@ -98,9 +106,7 @@ XLA_FFI_DEFINE_HANDLER(kHandler, Handle,
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .RemainingRets()
-                           .Attr<std::string_view>("program")
-                           .Attr<Integers>("lanes")
-                           .Attr<bool>("faults_raise"));
+                           .Attrs());
 
 // Each piece is a number to spell, or the complement of a position among the lines of `texts`.
 std::string Spell(ffi::BufferR1<ffi::S32> pieces, std::string_view texts) {
@@ -119,12 +125,12 @@ std::string Spell(ffi::BufferR1<ffi::S32> pieces, std::string_view texts) {
 
 // Reports a fault that JAX code has found. The other operands pass through, aliased.
 ffi::Error Report(int32_t device, ffi::BufferR0<ffi::PRED> is_fault, ffi::BufferR1<ffi::S32> pieces,
-                  ffi::RemainingArgs, ffi::RemainingRets, std::string_view texts,
-                  bool faults_raise) {
+                  ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
   return Guarded([&] {
     if (!*is_fault.typed_data()) return;
-    if (faults_raise) throw Fault(Spell(pieces, texts));
-    journal::RecordFault(device, Spell(pieces, texts));
+    const std::string message = Spell(pieces, Present(attributes.get<std::string_view>("texts")));
+    if (Present(attributes.get<bool>("faults_raise"))) throw Fault(message);
+    journal::RecordFault(OwnerOf(attributes), device, message);
   });
 }
 
@@ -135,8 +141,7 @@ XLA_FFI_DEFINE_HANDLER(kReporter, Report,
                            .Arg<ffi::BufferR1<ffi::S32>>()
                            .RemainingArgs()
                            .RemainingRets()
-                           .Attr<std::string_view>("texts")
-                           .Attr<bool>("faults_raise"));
+                           .Attrs());
 
 }  // namespace
 

@@ -1,5 +1,6 @@
 #include "journal.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <mutex>
@@ -29,11 +30,11 @@ namespace journal {
 namespace {
 
 // Faults that nobody collects must not fill memory, or the terminal.
-constexpr size_t kMaxFaults = 256;
+constexpr int64_t kMaxFaultsOfOneOwner = 256;
 
 struct Journal {
   std::mutex mutex;
-  std::vector<std::string> faults;
+  std::vector<RecordedFault> faults;
   std::vector<int64_t> segments;
   std::atomic<bool> recording = false;
   std::atomic<int64_t> calls = 0;
@@ -52,14 +53,17 @@ void PrintFault(int64_t device, const std::string& message) {
   std::fprintf(stderr, "jax_nki: %s\n", OnDevice(device, message).c_str());
 }
 
-void RecordFault(int64_t device, const std::string& message) {
+void RecordFault(int64_t owner, int64_t device, const std::string& message) {
   const std::lock_guard lock(shared.mutex);
-  if (shared.faults.size() == kMaxFaults) return;
-  shared.faults.push_back(OnDevice(device, message));
+  const auto is_own = [=](const RecordedFault& fault) { return fault.owner == owner; };
+  if (std::count_if(shared.faults.begin(), shared.faults.end(), is_own) == kMaxFaultsOfOneOwner) {
+    return;
+  }
+  shared.faults.push_back({owner, OnDevice(device, message)});
   PrintFault(device, message);
 }
 
-std::vector<std::string> TakeFaults() {
+std::vector<RecordedFault> TakeFaults() {
   const std::lock_guard lock(shared.mutex);
   return std::exchange(shared.faults, {});
 }

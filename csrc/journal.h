@@ -30,9 +30,14 @@ namespace journal {
 
 void PrintFault(int64_t device, const std::string& message);
 
+struct RecordedFault {
+  int64_t owner;  // Python's number for the thread whose call it was.
+  std::string message;
+};
+
 // Prints the message, and keeps it for TakeFaults.
-void RecordFault(int64_t device, const std::string& message);
-std::vector<std::string> TakeFaults();
+void RecordFault(int64_t owner, int64_t device, const std::string& message);
+std::vector<RecordedFault> TakeFaults();
 
 int64_t NewCall();
 void SetRecording(bool on);

@@ -339,7 +339,8 @@ class Machine {
     if (lanes_ > 1) message += Concat(" (in lane ", state_.lane, " of vmap)");
     if (call_.faults_raise) throw Fault(message);
     // Python raises KeyboardInterrupt, so a later check_faults has nothing to add.
-    (is_interrupted ? journal::PrintFault : journal::RecordFault)(call_.device, message);
+    if (is_interrupted) return journal::PrintFault(call_.device, message);
+    journal::RecordFault(call_.owner, call_.device, message);
   }
 
   void Stop(std::string_view problem) {

@@ -47,6 +47,7 @@ struct Call {
   int64_t run = 0;  // See Interruption::IsDue.
   // Among several devices, one that raised would leave the others waiting for it.
   bool faults_raise = true;
+  int64_t owner = 0;              // Of a fault that is recorded instead.
   int64_t max_jumps = INT64_MAX;  // Backward ones, before the next collective.
   ThreadPool pool = {};
 };

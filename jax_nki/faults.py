@@ -6,12 +6,12 @@ import collections
 import concurrent.futures
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
-from jax_nki.backends import cpu
+from jax_nki.backends.cpu import owners
 from jax_nki.ir.errors import KernelError
 
 
@@ -19,13 +19,18 @@ class KernelFault(KernelError, RuntimeError):
     """A kernel went wrong while it ran."""
 
 
-_recorded: collections.deque[str] = collections.deque()
+_open_blocks: collections.Counter[int] = collections.Counter()  # Of `raising_faults`, by thread.
 
 
-def record_fault(message: str) -> None:
-    """Prints and keeps a fault that was found outside the executor."""
-    print(message, file=sys.stderr)
-    _recorded.append(message)
+def fault_recorder(message: str) -> Callable[[], None]:
+    """A callback that prints and keeps a fault of this thread's, found outside the executor."""
+    owner = owners.current_owner()
+
+    def record() -> None:
+        print(message, file=sys.stderr)
+        owners.record_fault(owner, message)
+
+    return record
 
 
 def check_faults() -> None:
@@ -35,29 +40,44 @@ def check_faults() -> None:
     devices would wait for it in their next collective until XLA ended the process. It fills its
     outputs with NaN, prints its message, and leaves the fault for this function.
 
+    Inside `simulate` or `profile` it raises only this thread's faults. Outside, it also raises
+    those of other threads that are outside, since they share their compiled functions.
+
     Raises:
       RuntimeError: With each fault's kernel, file, line and values. It is also a `KernelError`.
     """
     wait_for_devices()
-    faults = cpu.take_faults()
-    while _recorded:
-        faults.append(_recorded.popleft())
-    if faults:
+    this_thread = owners.thread_number()
+
+    def is_due(owner: owners.Owner) -> bool:
+        if owner.thread == this_thread or _open_blocks[owner.thread]:
+            return owner.thread == this_thread
+        # A block's own calls are exclusive. One that outlives its block was compiled ahead of
+        # time, and any thread may have made it.
+        return owner.is_exclusive or not _open_blocks[this_thread]
+
+    if faults := owners.take_faults(is_due):
         raise KernelFault("\n".join(dict.fromkeys(faults)))
 
 
 @contextlib.contextmanager
 def raising_faults() -> Iterator[None]:
-    """Ends with `check_faults`. A block that raises takes its faults along, as a note."""
+    """Ends by raising this thread's faults. A block that raises takes them along, as a note."""
+    this_thread = owners.thread_number()
+    _open_blocks[this_thread] += 1
     try:
-        yield
+        with owners.exclusive_calls():
+            yield
     except Exception as error:
         try:
             check_faults()
         except KernelFault as fault:
             error.add_note(f"A kernel had faulted: {fault}")
         raise
-    check_faults()
+    else:
+        check_faults()
+    finally:
+        _open_blocks[this_thread] -= 1
 
 
 def wait_for_devices() -> None:

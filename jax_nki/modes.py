@@ -99,8 +99,8 @@ def simulate(
     """On CPU, runs every op's NKI kernel on the executor, instead of its JAX reference.
 
     `JAX_NKI_SIMULATE=1` does the same for a whole process. Leaving the block waits for pending
-    work and raises any run-time fault, as `check_faults` does. The options also hold for a
-    `profile` inside the block.
+    work and raises this thread's run-time faults, as `check_faults` does. The options also hold
+    for a `profile` inside the block.
 
     Args:
       ring_seed: Shuffles the order of every ring, differently for each channel, as the Neuron

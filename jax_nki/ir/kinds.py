@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import numpy as np
@@ -149,10 +149,24 @@ class Boolean(Kind):
         return bool(_number(value, "True or False"))
 
 
+class HostCallback(str):
+    """A prefix for `device_print`, with which the CPU back end prints nothing itself.
+
+    It passes the tensor's bytes to `receive`, a JAX function, instead.
+    """
+
+    receive: Callable[[Any], None]
+
+    def __new__(cls, prefix: str, receive: Callable[[Any], None]) -> HostCallback:
+        callback = super().__new__(cls, prefix)
+        callback.receive = receive
+        return callback
+
+
 class Text(Kind):
     def normalize(self, value: Any) -> str:
         if isinstance(value, str):
-            return str(value)
+            return value if isinstance(value, HostCallback) else str(value)
         raise Mismatch("a string")
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nki.backends.cpu import library, trials
+from jax_nki.backends.cpu import library, owners, trials
 from jax_nki.backends.cpu.encoding import Encoding, encode
 from jax_nki.backends.cpu.exchanges import count_ranks, own_rank
 from jax_nki.backends.cpu.probes import Checks
@@ -161,7 +161,8 @@ class _Runner:
         pause = self._call(start, np.zeros(0, np.uint8), self._operands)
         schedule = self.encoding.schedule
         if schedule is None:
-            return self._serve_by_agreement(pause)
+            is_alone = all(each.receive for each in self.encoding.exchanges)
+            return self._serve_host(pause) if is_alone else self._serve_by_agreement(pause)
         return self._serve_in_order(pause, schedule) if schedule else pause
 
     def _serve_in_order(self, pause: _Pause, schedule: list[int]) -> _Pause:
@@ -179,6 +180,14 @@ class _Runner:
             lambda state: (state[0] + 1, serve(*state)),
             (jnp.int32(0), pause),
         )[1]
+
+    def _serve_host(self, pause: _Pause) -> _Pause:
+        """A kernel that stops only to call the host has no other rank to wait for."""
+        return lax.while_loop(
+            lambda pause: pause.status[0] >= 0,
+            lambda pause: self._resume(pause, _order(_Command.RECEIVE), pause.status[0]),
+            pause,
+        )
 
     def _serve_by_agreement(self, pause: _Pause) -> _Pause:
         """Each round, the ranks tell one another what they wait for, and all choose alike."""
@@ -205,6 +214,9 @@ class _Runner:
 
     def _resume(self, pause: _Pause, order: ArrayLike, exchange: ArrayLike) -> _Pause:
         exchanges = self.encoding.exchanges
+        for number, each in enumerate(exchanges):
+            if each.receive is not None:
+                order = _after_calling_host(each.receive, number, pause, jnp.asarray(order))
         size = max(each.inbox_offsets[-1] for each in exchanges)
         moves = [
             functools.partial(
@@ -241,8 +253,25 @@ class _Runner:
             program=self.encoding.data,
             lanes=np.array([len(lanes.shape), *lanes.shape, *strides], np.int64),
             faults_raise=self._faults_raise,
+            **owners.owner_attribute(),
         )
         return _Pause(status, outbox, workspace, written)
+
+
+def _after_calling_host(
+    receive: Callable[[jax.Array], None], exchange: int, pause: _Pause, order: jax.Array
+) -> jax.Array:
+    """Calls the host if that is what this rank has stopped for, and is not just to wait.
+
+    The order comes out of the branch, so that the executor cannot run ahead of the call.
+    """
+
+    def call() -> jax.Array:
+        receive(pause.outbox)
+        return order.at[0].set(_Command.RECEIVE)
+
+    is_due = (pause.status[0] == exchange) & (order[0] == _Command.RECEIVE)
+    return lax.cond(is_due, call, lambda: order)
 
 
 def _agree(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -30,9 +30,15 @@ class Leg(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """The transfers of one collective. Their payloads lie side by side in an outbox or an inbox."""
+    """The transfers of one collective. Their payloads lie side by side in an outbox or an inbox.
+
+    Attributes:
+      receive: If set, this is a call of the host instead, and no other rank takes part. The
+        function is given the outbox, which then comes back as the inbox.
+    """
 
     legs: tuple[Leg, ...]
+    receive: Callable[[jax.Array], None] | None = None
 
     @property
     def outbox_offsets(self) -> list[int]:
@@ -52,14 +58,18 @@ class Exchange(NamedTuple):
         for leg, at, start, end in zip(
             self.legs, self.outbox_offsets, self.inbox_offsets, ends, strict=False
         ):
-            arrival = _deliver(outbox[at : at + leg.sent], leg.route, world, ring_seed)
+            arrival = outbox[at : at + leg.sent]
+            if self.receive is None:
+                arrival = _deliver(arrival, leg.route, world, ring_seed)
+            else:  # It is typed like the inboxes that other ranks fill.
+                arrival += (0 * own_rank(world)).astype(np.uint8)
             parts.append(lax.pad(arrival, np.uint8(0), [(0, end - start - leg.received, 0)]))
         return jnp.concatenate(parts)
 
     def parties(self, world: World) -> list[int]:
         """A label for each rank, shared by the ranks that must arrive together."""
         labels = np.arange(count_ranks(world))
-        for groups in {leg.route.groups for leg in self.legs}:
+        for groups in {leg.route.groups for leg in self.legs if self.receive is None}:
             for group in world.manual_groups(groups):
                 joined = labels[list(group)]
                 labels[np.isin(labels, joined)] = joined.min()

@@ -17,6 +17,7 @@ from jax_nki.backends.cpu.wire import Op, Table
 from jax_nki.ir import dtypes, liveness
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import Location
+from jax_nki.ir.kinds import HostCallback
 from jax_nki.ir.program import (
     Block,
     ForLoop,
@@ -25,7 +26,7 @@ from jax_nki.ir.program import (
     NoReorder,
     WhileLoop,
 )
-from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.transfers import Pattern, Route, Transfer
 from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 
 
@@ -198,6 +199,12 @@ class Core:
         if spec.transfers is not None:
             self.collectives.append(self._collective(spec.transfers(arguments)))
             return Op("collective", call.location, self.collectives[-1])
+        if isinstance(callback := arguments.get("print_prefix"), HostCallback):
+            # The executor stops for the host as it does for another rank.
+            payload = arguments["tensor"]
+            echo = Transfer(Route(Pattern.PAIRS, ((0, 0),)), (payload,), payload)
+            self.collectives.append(self._collective([echo], callback.receive) | {"sent_bytes": 0})
+            return Op("collective", call.location, self.collectives[-1])
         if spec.module == "collectives":
             query = RankQuery(
                 arguments.get("replica_group"),
@@ -208,8 +215,11 @@ class Core:
             return Op("rank_query", call.location, {"query": number}, call.result)
         return Op(spec.name, call.location, arguments, call.result)
 
-    def _collective(self, transfers: list[Transfer]) -> dict[str, Any]:
-        exchange = Exchange(tuple(Leg(each.route, each.payload_bytes) for each in transfers))
+    def _collective(
+        self, transfers: list[Transfer], receive: Callable[[Any], None] | None = None
+    ) -> dict[str, Any]:
+        legs = tuple(Leg(each.route, each.payload_bytes) for each in transfers)
+        exchange = Exchange(legs, receive)
         views = [view for each in transfers for view in (*each.sources, each.dst)]
         sharing = 0
         if all(view.space is SHARED_HBM for view in views):

@@ -1,6 +1,6 @@
-"""What the executor reports about the calls that it has run: faults, and what was executed.
+"""What the executor reports about the calls that it has run: which instructions they executed.
 
-JAX runs kernels asynchronously, so wait for their results before reading either.
+JAX runs kernels asynchronously, so wait for their results before reading it.
 """
 
 from __future__ import annotations
@@ -48,11 +48,6 @@ class Run:
             for instruction, count in zip(code, changes.cumsum()[:-1].tolist(), strict=True):
                 if instruction is not None and count:
                     yield core, instruction, count
-
-
-def take_faults() -> list[str]:
-    """Returns and clears the faults that kernels on a mesh have recorded."""
-    return [fault.decode(errors="replace") for fault in library.take_faults()]
 
 
 _lock = threading.Lock()

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nki.backends.cpu import library
+from jax_nki.backends.cpu import library, owners
 from jax_nki.backends.cpu.probes import allocations
 from jax_nki.backends.cpu.wire import Table
 from jax_nki.ir.program import Program
@@ -92,7 +92,12 @@ def checked(
         [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
         input_output_aliases={2 + i: i for i in range(len(outputs))},
     )
-    return list(report(found, pieces, *outputs, texts=message.texts(), faults_raise=faults_raise))
+    attributes = {
+        "texts": message.texts(),
+        "faults_raise": faults_raise,
+        **owners.owner_attribute(),
+    }
+    return list(report(found, pieces, *outputs, **attributes))
 
 
 class _Message:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from jax_nki.backends.world import World
-from jax_nki.faults import record_fault
+from jax_nki.faults import fault_recorder
 from jax_nki.ops.control.jaxprs import axes_of, equations, is_inexact
 from jax_nki.ops.sharding import tracked_axes, vary, varying_axes
 
@@ -96,5 +96,5 @@ def while_loop(
         f"a jax_nki loop has a collective along the mesh axes {list(within)}, but the devices "
         "there disagree on its trip count, which would hang a chip; make it the same on all of them"
     )
-    lax.cond(torn, lambda: jax.debug.callback(lambda: record_fault(message)), lambda: None)
+    lax.cond(torn, lambda: jax.debug.callback(fault_recorder(message)), lambda: None)
     return jax.tree.map(lambda x: jnp.where(torn, jnp.nan, x) if is_inexact(x) else x, state)

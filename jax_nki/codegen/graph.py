@@ -37,7 +37,7 @@ class Kind(enum.Enum):
     BITCAST = enum.auto()  # x
     BINARY = enum.auto()  # x, y; operator, whether in exact integers
     SCALAR = enum.auto()  # x; one or two of (operator, constant, reversed, sign)
-    UNARY = enum.auto()  # x; an activation, or "reciprocal"
+    UNARY = enum.auto()  # x; an activation, "reciprocal", or "flush" for subnormals to zero
     SELECT = enum.auto()  # predicate, on true, on false
     # Made tile by tile, from any part of their operands.
     COLUMNS = enum.auto()  # *parts, side by side; for each, (offset, dims) over its columns
@@ -58,6 +58,7 @@ class Kind(enum.Enum):
     CONSTANT = enum.auto()  # ; bytes
     RANK_ENTRY = enum.auto()  # a table in HBM with an entry for each rank
     CALL = enum.auto()  # *inputs in HBM; kernel
+    HOST_CALLBACK = enum.auto()  # *values; callback, their offsets in its payload, its bytes
     LOOP = enum.auto()  # ; Loop
     # Given their values by a CALL or a LOOP.
     RETURNED = enum.auto()  # call; position
@@ -71,6 +72,7 @@ ELEMENTWISE = frozenset(
     for name in ["FILL", "IOTA", "COPY", "BITCAST", "BINARY", "SCALAR", "UNARY", "SELECT"]
 )
 LARGE = 64 << 10  # A matrix of more bytes a partition is expected to live in HBM.
+SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
 _MOST_REMADE = 8
 _BORN_IN_HBM = (Kind.INPUT, Kind.CONSTANT, Kind.RETURNED, Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS)
 
@@ -190,6 +192,7 @@ class Graph:
     Attributes:
       scope: Where the equation being translated stands.
       location: Its line in the user's source.
+      effects: The nodes that must run though no output needs them.
       joins: For the node of a concatenation, the array, the axis, and the arrays joined.
     """
 
@@ -198,6 +201,7 @@ class Graph:
         self.top.floor = self.top
         self.location: Location | None = None
         self.outputs: list[Node] = []
+        self.effects: list[Node] = []
         self.joins: dict[Node, tuple[Any, Any, Sequence[Any]]] = {}
         self._known: dict[tuple[Any, ...], Node] = {}
 

@@ -6,13 +6,25 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from jax_nki.codegen.graph import ELEMENTWISE, Carry, Frame, Graph, Kind, Loop, Node, Scope
+from jax_nki.codegen.graph import (
+    ELEMENTWISE,
+    Carry,
+    Frame,
+    Graph,
+    Kind,
+    Loop,
+    Node,
+    Scope,
+    footprint,
+)
 
 GATHERING = frozenset({Kind.COLUMNS, Kind.WINDOW})
 REDUCING = frozenset({Kind.REDUCE_COLUMNS, Kind.REDUCE_BLOCKS})
 _FUSIBLE = ELEMENTWISE | GATHERING | REDUCING
 _BOUND_BY_OTHERS = (Kind.RETURNED, Kind.CARRY, Kind.FINAL)
 _WORKING_IN_PLACE = (Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS, Kind.CALL, Kind.LOOP)
+_HANDED_ON = (Kind.CARRY, Kind.FINAL, Kind.SPLICE)
+_SMALL = 2 << 10  # Bytes a partition. Moving so few costs less than working on them in HBM.
 _READING_HBM = (Kind.WINDOW, Kind.GATHER_ROWS, Kind.SCATTER_ROWS, Kind.UPDATE_WINDOW)
 
 
@@ -58,6 +70,17 @@ def _dependencies(node: Node) -> Iterable[Node | None]:
     return operands_read(node)
 
 
+def _handed_on_from(node: Node) -> Node | None:
+    """The node whose memory this one can take over as it is, across a loop's edge or a reshape."""
+    if node.kind is Kind.SPLICE and len(node.operands) == 1:
+        source = node.operands[0]
+        return source if source.size == node.size and source.kind in _HANDED_ON else None
+    if node.kind is Kind.CARRY:
+        initial = node.params[0].initial
+        return initial if initial is not None and initial.kind in _HANDED_ON else None
+    return None
+
+
 class Schedule:
     """The steps of a graph.
 
@@ -67,7 +90,7 @@ class Schedule:
       captured: The nodes that a loop within their scope reads.
       in_hbm: The nodes that must be whole tensors in HBM.
       written_by_kernels: The nodes that an inlined kernel writes to.
-      calls: The calls of kernels, each with whether it is in a loop.
+      calls: The nodes that call kernels.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -79,13 +102,14 @@ class Schedule:
         self.written_by_kernels: set[Node] = set()
         self.calls: list[Node] = []
         self._live: set[Node] = set()
-        pending = list(graph.outputs)
+        pending = [*graph.outputs, *graph.effects]
         while pending:
             node = pending.pop()
             if node not in self._live:
                 self._live.add(node)
                 pending += _distinct(_dependencies(node))
         self._plan(graph.top, graph.outputs)
+        self._keep_carries_in_hbm()
 
     def carries(self, loop: Loop) -> list[Carry]:
         """Those that anything needs."""
@@ -146,6 +170,19 @@ class Schedule:
         captured = self._plan(loop.body, [carry.following for carry in carries])
         self.captured.update(captured)
         return _distinct([loop.count, *(carry.initial for carry in carries), *captured])
+
+    def _keep_carries_in_hbm(self) -> None:
+        """A large array that one loop needs in HBM stays there in the loops that hand it on.
+
+        Otherwise the whole of it would move in and out on each trip of an enclosing loop.
+        """
+        links = [
+            (node, source)
+            for node in self._live
+            if (source := _handed_on_from(node)) and footprint(node.frame, node.dtype) > _SMALL
+        ]
+        while found := [b for a, b in links if a in self.in_hbm and b not in self.in_hbm]:
+            self.in_hbm.update(found)
 
     def _note_placement(self, node: Node) -> None:
         if node.kind in _READING_HBM:

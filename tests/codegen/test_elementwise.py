@@ -117,14 +117,15 @@ def test_erfc_keeps_its_tail():
 def test_sine_and_cosine_of_any_angle():
     rng = np.random.default_rng(0)
     large = rng.uniform(1, 2, 2000) * 2.0 ** rng.integers(-5, 127, 2000)
-    x = np.concatenate([floats("float32"), large, np.arange(-20, 20) * np.pi / 2]).astype("f")
+    # The last of these are the floats that come nearest to a multiple of pi / 2.
+    zeros = [*np.arange(-2000, 2000) * np.pi / 2, 252.89821, 16367173 * 2.0**72, 10741887 * 2.0**11]
+    x = np.concatenate([floats("float32"), large, zeros]).astype("f")
     sine, cosine, tangent = as_kernel(lambda x: [lax.sin(x), lax.cos(x), lax.tan(x)], x)(x)
     with np.errstate(invalid="ignore"):
         exact = x.astype(np.float64)
-        np.testing.assert_allclose(sine, np.sin(exact), rtol=5e-7, atol=1e-8)
-        np.testing.assert_allclose(cosine, np.cos(exact), rtol=5e-7, atol=1e-8)
-        steady = np.abs(np.cos(exact)) > 0.01
-        np.testing.assert_allclose(tangent[steady], np.tan(exact[steady]), rtol=2e-6, atol=1e-8)
+        np.testing.assert_allclose(sine, np.sin(exact), rtol=5e-7)
+        np.testing.assert_allclose(cosine, np.cos(exact), rtol=5e-7)
+        np.testing.assert_allclose(tangent, np.tan(exact), rtol=1e-6)
     np.testing.assert_array_equal(sine[np.abs(x) < 1e-10], x[np.abs(x) < 1e-10])
 
 

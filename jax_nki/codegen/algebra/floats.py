@@ -1,31 +1,38 @@
 """Functions of float32 values, over the whole range, from the few that the engines have.
 
 The scalar engine's log, roots, sine and arctangent are valid only on part of the line, so their
-arguments are brought into it whatever they are, NaN included. Subnormals count as zero, as in XLA.
+arguments are brought into it whatever they are, NaN included.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import ml_dtypes
 
 from jax_nki.codegen.algebra.values import (
     Value,
     bits_of,
     constant,
+    extremum,
     in_float32,
     maximum,
     minimum,
     select,
     unary,
 )
-from jax_nki.ir.dtypes import DType, float32, int32, uint32
+from jax_nki.codegen.graph import SMALLEST_NORMAL
+from jax_nki.ir.dtypes import DType, float32, int32, uint16, uint32
 
 INF, NAN = math.inf, math.nan
-_TINY = 2.0**-126
 _SIGN, _MANTISSA, _ONE = 0x80000000, 0x007FFFFF, 0x3F800000
 # The binary expansion of 1 / (2 pi), 32 bits at a time, from the 32 before the point.
-_TURNS_PER_RADIAN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
+_TURNS_PER_RADIAN = (
+    *(0x00000000, 0x28BE60DB, 0x9391054A, 0x7F09D5F4),
+    *(0x7D4D3770, 0x36D8A566, 0x4F10E410, 0x7F9458EA),
+)
 # A Chebyshev fit of log(erfc(x) / t) + x**2 in t = 1 / (1 + x / 2), highest power first.
 _ERFC = (
     0.17087277,
@@ -74,7 +81,19 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def sign(x: Value) -> Value:
-    return select(magnitude(x) > 0.0, _flipped(x.like(1.0), x), x)
+    size = magnitude(x)
+    return select(size.equals(size), _flipped((size >= SMALLEST_NORMAL).to(float32), x), x)
+
+
+def signed_extremum(op: str, x: Value, y: Value) -> Value:
+    """The "maximum" or "minimum", with -0 below 0, whichever of two zeros the engine prefers."""
+    one, constants = extremum(op, x, y), [each.constant for each in (x, y)]
+    if any(constants):
+        return one
+    if op == "maximum" and any(c == 0 and math.copysign(1, c) > 0 for c in constants):
+        return one + 0.0
+    a, b = bits_of(one), bits_of(extremum(op, y, x))
+    return (a & b if op == "maximum" else a | b).view(float32)
 
 
 def divide(x: Value, y: Value) -> Value:
@@ -133,10 +152,25 @@ def truncate_to(x: Value, dtype: DType) -> Value:
     return select(x.equals(x), _flipped(_truncated_magnitude(magnitude(x)), x), 0.0).to(dtype)
 
 
+def with_fewer_bits(x: Value, exponent_bits: int, mantissa_bits: int) -> Value:
+    """`lax.reduce_precision`, on a float of any dtype. The narrower format has no subnormals."""
+    own = ml_dtypes.finfo(x.dtype.storage)
+    carrier = uint32 if own.bits == 32 else uint16
+    bits, top = x.view(carrier).to(uint32), 1 << (own.bits - 1)
+    if (dropped := own.nmant - mantissa_bits) > 0:  # To nearest, and ties to even.
+        bits = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) & -(1 << dropped)
+    if exponent_bits < own.nexp:
+        exponent, signs = (bits & (top - 1)) >> own.nmant, bits & top
+        bias, reach = 2 ** (own.nexp - 1) - 1, 2 ** (exponent_bits - 1) - 1
+        bits = select(exponent > bias + reach, signs | (top - (1 << own.nmant)), bits)
+        bits = select(exponent <= bias - reach, signs, bits)
+    return select(x.equals(x), bits.to(carrier).view(x.dtype), x)
+
+
 def _on_positives(x: Value, result: Value, at_zero: Value | float, at_inf: float) -> Value:
     """`result` for positive normal `x`, the given limits at its ends, and otherwise NaN."""
     result = select(x.equals(INF), at_inf, select(x > 0.0, result, NAN))
-    return select(magnitude(x) < _TINY, at_zero, result)
+    return select(magnitude(x) < SMALLEST_NORMAL, at_zero, result)
 
 
 def _logarithm(x: Value, of_two: float, of_e: float) -> Value:
@@ -204,32 +238,53 @@ def erfc(x: Value) -> Value:
     return select(x < 0.0, 2.0 - tail, tail)
 
 
-def _turns(size: Value) -> Value:
-    """The fraction of a turn in an angle of at least 1/2, in units of 2**-32 (Payne and Hanek).
+class _Turns(NamedTuple):
+    """The fraction of a turn in an angle, as two overlapping runs of 32 of its bits.
 
-    The angle is an integer times a power of two, so only the 64 bits of 1 / (2 pi) from that
+    Attributes:
+      coarse: In units of 2**-32, and within 3 of the truth.
+      fine: In units of 2**-60. Near a zero of the sine or the cosine, these are what is left.
+    """
+
+    coarse: Value
+    fine: Value
+
+
+def _turns(size: Value) -> _Turns:
+    """The fraction of a turn in an angle of at least 1/2, by Payne and Hanek's method.
+
+    The angle is an integer times a power of two, so only the 92 bits of 1 / (2 pi) from that
     power on matter: earlier ones make whole turns.
     """
     bits = bits_of(size)
     integer = (bits & _MANTISSA) | (_MANTISSA + 1)
     place = maximum(bits >> 23, 118) - 118
     word, shift = place >> 5, place & 31
-    words = [bits.like(each) for each in _TURNS_PER_RADIAN[:3]]
-    for i in range(1, len(_TURNS_PER_RADIAN) - 2):
+    words = [bits.like(each) for each in _TURNS_PER_RADIAN[:4]]
+    for i in range(1, len(_TURNS_PER_RADIAN) - 3):
         words = [select(word >= i, _TURNS_PER_RADIAN[i + j], old) for j, old in enumerate(words)]
-    high, low = ((words[j] << shift) | (words[j + 1] >> 1 >> (shift ^ 31)) for j in (0, 1))
-    return integer * high + (integer.to(float32) * low.to(float32) * 2.0**-32).to(uint32)
+    a, b, c = ((words[j] << shift) | (words[j + 1] >> 1 >> (shift ^ 31)) for j in range(3))
+
+    def fraction(high: Value, low: Value) -> Value:
+        return integer * high + (integer.to(float32) * low.to(float32) * 2.0**-32).to(uint32)
+
+    return _Turns(fraction(a, b), fraction((a << 28) | (b >> 4), (b << 28) | (c >> 4)))
 
 
-def _sine_of_turns(turns: Value) -> Value:
-    from_half_turn = (turns << 1).view(int32).to(float32) * (math.pi * 2.0**-32)
-    return _flipped(unary("sin", from_half_turn), turns + 2**30)
+def _sine_of_turns(turns: _Turns, quarters: int) -> Value:
+    """The sine, after so many more quarter turns."""
+    fine = turns.fine.view(int32)
+    # What is above `fine`, in units of 2**-28. Rounding off the overlap removes the coarse error.
+    whole = (turns.coarse + (quarters * 2**30 + 16) - ((turns.fine ^ _SIGN) >> 28)) >> 4
+    from_half_turn = (whole << 5).view(int32).to(float32) + fine.to(float32) * 2.0**-27
+    return _flipped(unary("sin", from_half_turn * (math.pi * 2.0**-32)), (whole << 4) + 2**30)
 
 
 def sin(x: Value) -> Value:
     size = magnitude(x)
     is_near = size < 1.0
-    sine = select(is_near, unary("sin", select(is_near, size, 0.0)), _sine_of_turns(_turns(size)))
+    near = unary("sin", select(is_near, size, 0.0))
+    sine = select(is_near, near, _sine_of_turns(_turns(size), 0))
     return select(size < INF, _flipped(sine, x), NAN)
 
 
@@ -237,7 +292,7 @@ def cos(x: Value) -> Value:
     size = magnitude(x)
     is_near = size < 1.0
     near = unary("sin", select(is_near, size, 0.0) + math.pi / 2)
-    return select(size < INF, select(is_near, near, _sine_of_turns(_turns(size) + 2**30)), NAN)
+    return select(size < INF, select(is_near, near, _sine_of_turns(_turns(size), 1)), NAN)
 
 
 def tan(x: Value) -> Value:
@@ -331,4 +386,4 @@ def remainder(x: Value, y: Value) -> Value:
     rest = select(rest < 0, rest + modulus, rest)
     result = rest.to(float32) * 2.0**-23 * (b & 0x7F800000).view(float32)
     result = select(size < divisor, size, result)
-    return select((size < INF) & (divisor >= _TINY), _flipped(result, x), NAN)
+    return select((size < INF) & (divisor >= SMALLEST_NORMAL), _flipped(result, x), NAN)

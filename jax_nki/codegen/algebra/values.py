@@ -179,6 +179,9 @@ def _fits(bounds: Bounds, dtype: DType) -> bool:
 
 
 def _computes_in_float32(node: Node) -> bool:
+    """Whether one instruction computes the node, and so can round it into any float type."""
+    if node.kind is Kind.UNARY and node.params == ("flush",):
+        return False
     return node.kind in (Kind.BINARY, Kind.SCALAR, Kind.UNARY)
 
 

@@ -10,7 +10,7 @@ from jax_nki.codegen.emit import transfers
 from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch
 from jax_nki.codegen.emit.tiles import Patch, Tile, boxes, tiles_of
 from jax_nki.codegen.emit.transfers import ONE_ELEMENT, Window, copy_patch
-from jax_nki.codegen.graph import Kind, Node, block_height, footprint, length
+from jax_nki.codegen.graph import SMALLEST_NORMAL, Kind, Node, block_height, footprint, length
 from jax_nki.codegen.schedule import GATHERING, REDUCING, Step, is_immediate, operands_read
 from jax_nki.ir.dtypes import float32, uint8
 from jax_nki.lang.nki import isa as nisa
@@ -162,11 +162,25 @@ class _TileWork:
                 nisa.tensor_scalar(dst=dst.view, data=self._operand(operands[0]).view, **stages)
             case Kind.UNARY if params[0] == "reciprocal":
                 nisa.reciprocal(dst=dst.view, data=self._operand(operands[0]).view)
+            case Kind.UNARY if params[0] == "flush":
+                self._flush(dst, self._operand(operands[0]))
             case Kind.UNARY:
                 data = self._operand(operands[0]).view
                 nisa.activation(dst=dst.view, op=getattr(nl, params[0]), data=data)
             case Kind.SELECT:
                 self._select(dst, *operands)
+
+    def _flush(self, dst: Patch, x: Patch) -> None:
+        """`(abs(x) >= SMALLEST_NORMAL) * x`, which keeps NaN and the sign of a zero."""
+        nisa.activation(dst=dst.view, op=nl.abs, data=x.view)
+        nisa.scalar_tensor_tensor(
+            dst=dst.view,
+            data=dst.view,
+            op0=nl.greater_equal,
+            operand0=SMALLEST_NORMAL,
+            op1=nl.multiply,
+            operand1=x.view,
+        )
 
     def _iota(self, dst: Patch, row_step: int, column_step: int) -> None:
         tile, block_step = self.tile, block_height(self.frame[0]) * row_step

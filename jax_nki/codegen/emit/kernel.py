@@ -116,6 +116,7 @@ class _Emitter:
     # Who holds which memory.
 
     def _bind(self, node: Node, buffer: Buffer) -> Buffer:
+        assert not (buffer.on_chip and node in self.schedule.in_hbm), f"{node} belongs in HBM"
         buffer = self.buffers[node] = buffer._replace(frame=node.frame, dtype=node.dtype)
         buffer.storage.users += 1
         return buffer
@@ -211,6 +212,8 @@ class _Emitter:
             self._bind(node, Buffer(Storage(tensor), node.frame, node.dtype))
         elif node.kind is Kind.SPLICE:
             self._splice(node, operands)
+        elif node.kind is Kind.HOST_CALLBACK:
+            self._call_host(operands, *node.params)
         elif node.kind is Kind.SCATTER_ROWS:
             matrix_steps.scatter_rows(self._updated(node), *operands[1:], memory=self.memory)
         elif node.kind is Kind.UPDATE_WINDOW:
@@ -222,6 +225,16 @@ class _Emitter:
             _MATRIX_STEPS[node.kind](
                 self._result(node), *operands, *node.params, memory=self.memory
             )
+
+    def _call_host(
+        self, values: Sequence[Buffer], callback: str, offsets: Sequence[int], nbytes: int
+    ) -> None:
+        """Both cores write the same payload, and the executor makes one call for the two."""
+        payload = Storage(nl.ndarray((1, nbytes), nl.uint8, nl.shared_hbm))
+        for value, offset in zip(values, offsets, strict=True):
+            place = Buffer(payload, value.frame, value.dtype, offset // value.dtype.itemsize)
+            transfers.copy_matrix(place, value)
+        nl.device_print(callback, payload.tensor)
 
     def _splice(self, node: Node, parts: Sequence[Buffer]) -> None:
         if len(parts) == 1 and not parts[0].on_chip:
@@ -332,10 +345,17 @@ class _Emitter:
         for carry, home in homes.items():
             home.storage.loops -= 1
             if carry in finals:
-                self._bind(finals[carry], home)
+                self._bind(finals[carry], self._where_needed(finals[carry], home))
             # A carry that took over its initial value's memory still has that node as a user.
             home.storage.users += self._lent.pop(carry, 0)
             self.memory.free(home.storage)
+
+    def _where_needed(self, final: Node, home: Buffer) -> Buffer:
+        """A loop keeps its carry in SBUF even if what follows the loop reads it from HBM."""
+        if not (home.on_chip and final in self.schedule.in_hbm):
+            return home
+        self._copy(copy := self._allocate(final), home)
+        return copy
 
     def _register(self, flag: Buffer) -> Any:
         register = nisa.register_alloc()

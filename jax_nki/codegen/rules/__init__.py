@@ -1,6 +1,6 @@
 """For each JAX primitive that compiles, the rule that adds it to the graph."""
 
-from jax_nki.codegen.rules import control, elementwise, indexing, reductions, shapes
+from jax_nki.codegen.rules import control, debugging, elementwise, indexing, reductions, shapes
 from jax_nki.codegen.rules.registry import RULES
 from jax_nki.codegen.rules.walk import Expand, translate, unsupported
 
@@ -8,6 +8,7 @@ __all__ = [
     "RULES",
     "Expand",
     "control",
+    "debugging",
     "elementwise",
     "indexing",
     "reductions",

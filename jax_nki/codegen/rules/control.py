@@ -6,18 +6,19 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, values
+from jax_nki.codegen.algebra import arrays, indexing, matrices, slicing, subnormals, values
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise
 from jax_nki.codegen.graph import Bounds, Carry, Kind, Loop, Node, graph
+from jax_nki.codegen.rules import limits
 from jax_nki.codegen.rules.calls import PLAIN_CALLS, callee, scan_counts, solver_operands
 from jax_nki.codegen.rules.registry import DTYPES, Section, dtype_of, rule
 from jax_nki.codegen.rules.staging import Operand
-from jax_nki.codegen.rules.updates import shared_chains, updates_in
+from jax_nki.codegen.rules.updates import Chain, carried_chains, shared_chains, updates_in
 from jax_nki.codegen.rules.walk import Site, Translator
 from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.program import ForLoop, WhileLoop
@@ -41,12 +42,30 @@ def _linear_solve(site: Site, *operands: Array) -> list[Array]:
     return site.translator.inline(solve, solver_operands(site.params, operands))
 
 
-@rule("scan", Section.CONTROL, "Unrolled, as is `lax.fori_loop` with static bounds.", inner=callee)
+@rule(
+    "scan",
+    Section.CONTROL,
+    "Also `lax.fori_loop` with static bounds. It is unrolled up to 10,000 equations, and beyond "
+    "that is a nested on-chip loop, of at most 2²⁴ steps.",
+    inner=callee,
+)
 def _scan(site: Site, *operands: Array) -> list[Array]:
     body, length = site.params["jaxpr"], site.params["length"]
     results: list[Any] = [variable.aval for variable in site.equation.outvars]
     fixed, carried = scan_counts(site.equation)
     consts, carry = operands[:fixed], list(operands[fixed : fixed + carried])
+    if not limits.is_unrolled(site.equation):
+        return _on_chip_loop(
+            site.translator,
+            lambda within, _, *state: within.inline(body, [*consts, *state]),
+            None,
+            arrays.full((), length, int32),
+            carry,
+            operands[fixed + carried :],
+            results,
+            reverse=site.params["reverse"],
+            chains=carried_chains(body, fixed, carried),
+        )[1:]
     order = slice(None, None, -1 if site.params["reverse"] else 1)
     rows = []
     for step in range(length)[order]:
@@ -110,6 +129,7 @@ class _LoopBuilder:
 
     def build(self, step: Callable[..., Sequence[Array]], *, hoists: bool) -> list[Array]:
         """`step` maps the state to the next. With no count, its last piece says to go on."""
+        effects = len(graph().effects)
         with graph().inside(hoists=hoists) as scope:
             states = [self._state(*each) for each in self._declared]
             for state, value in zip(states, step(*(each.value for each in states)), strict=True):
@@ -117,6 +137,8 @@ class _LoopBuilder:
         carries = [state.carry for state in states if state.carry is not None]
         loop = Loop(scope, carries, self._count, None if self._count else carries[-1])
         node = graph().append(Kind.LOOP, (), (loop,), (1, 1), int32)
+        if len(graph().effects) > effects:
+            graph().effects.append(node)
         return [state.final(node) for state in states]
 
     @staticmethod
@@ -150,15 +172,48 @@ def _loop_parts(equation: Any) -> list[Any]:
     inner=_loop_parts,
 )
 def _loop(site: Site, count: Array, *operands: Array) -> list[Array]:
-    body, cond, reverse = (site.params[name] for name in ("body", "cond", "reverse"))
+    body, cond = site.params["body"], site.params["cond"]
     fixed, carried = site.params["num_consts"], site.params["num_carry"]
-    consts, initial = operands[:fixed], operands[fixed : fixed + carried]
-    xs, translator = operands[fixed + carried :], site.translator
-    types = [variable.aval for variable in site.equation.outvars[1:]]
+    consts = operands[:fixed]
+    return _on_chip_loop(
+        site.translator,
+        lambda within, k, *state: within.inline(body, [k, *consts, *state]),
+        cond and (lambda within, *carry: within.inline(cond, [*consts, *carry])),
+        count,
+        operands[fixed : fixed + carried],
+        operands[fixed + carried :],
+        [variable.aval for variable in site.equation.outvars[1:]],
+        reverse=site.params["reverse"],
+        chains=carried_chains(body, 1 + fixed, carried),
+    )
+
+
+def _on_chip_loop(
+    translator: Translator,
+    body: Callable[..., list[Array]],
+    cond: Callable[..., list[Array]] | None,
+    count: Array,
+    initial: Sequence[Array],
+    xs: Sequence[Array],
+    types: Sequence[Any],
+    *,
+    reverse: bool,
+    chains: Mapping[int, Chain],
+) -> list[Array]:
+    """The number of steps, the last carry and the stacks, of which the last two have `types`.
+
+    `body` takes a translator, the step's number, the carry and a row of each of `xs`. `cond`
+    takes a translator and the carry. `chains` says which carries a step only updates or keeps.
+    """
+    carried = len(initial)
+    computed: list[int] = []
+    # A carry that never changes is read where it lies, and so is not copied.
+    kept = {i: initial[i] for i, chain in chains.items() if not chain.updates}
     inner = Translator(translator.expand)  # If the loop has no trips, nothing in it runs.
 
     def goes_on(carry: Sequence[Array], within: Translator) -> Array:
-        (truth,) = within.inline(cond, [*consts, *carry])
+        assert cond is not None
+        (truth,) = cond(within, *carry)
         return arrays.cast(_only_if_active(within, truth), int32)
 
     def step(k: Array, *state: Array) -> list[Array]:
@@ -171,8 +226,9 @@ def _loop(site: Site, count: Array, *operands: Array) -> list[Array]:
             for x in xs
         ]
         rows = [arrays.reshape(row, row.shape[1:]) for row in rows]
-        outputs = inner.inline(body, [k, *consts, *state[:carried], *rows])
+        outputs = body(inner, k, *(kept.get(i, state[i]) for i in range(carried)), *rows)
         following = outputs[:carried]
+        computed.extend(i for i, x in enumerate(following) if subnormals.is_worth_flushing(x))
         for stack, y in zip(state[carried:], outputs[carried:], strict=False):
             row, starts = arrays.reshape(y, (1, *y.shape)), _row_starts(k, stack.shape)
             stack = (
@@ -190,7 +246,12 @@ def _loop(site: Site, count: Array, *operands: Array) -> list[Array]:
     if cond is not None:
         builder.declare((), int32, goes_on(initial, translator), (0, 1))
     steps, *results = builder.build(step, hoists=True)
-    return [count if cond is None else steps, *results[: len(types)]]
+    steps = count if cond is None else steps
+    if not graph().scope.depth:  # The user sees these. With no steps, they are the initial bits.
+        has_run = elementwise(lambda value: value > 0, steps)
+        for i in computed:
+            results[i] = elementwise(subnormals.flushed_where, has_run, results[i])
+    return [steps, *(kept.get(i, results[i]) for i in range(len(types)))]
 
 
 def _stepped(k: Array, by: int) -> Array:
@@ -230,7 +291,7 @@ def _cond(site: Site, index: Array, *given: Array) -> list[Array]:
     for number, branch in enumerate(branches):
         taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
         if not graph().scope.depth:
-            run = functools.partial(translator.inline, branch, operands)
+            run = functools.partial(_outermost_branch, translator, branch, operands)
             results = _once_if(taken, run, types, results)
             continue
         within = Translator(translator.expand, _only_if_active(translator, taken), updates)
@@ -238,9 +299,15 @@ def _cond(site: Site, index: Array, *given: Array) -> list[Array]:
             if position in kept:
                 operands[kept[position].source] = new
             elif number and new.size:
-                new = arrays.broadcast(arrays.where(taken, new, results[position]), new.shape)
+                cases = subnormals.ready_to_mix([new, results[position]])
+                new = arrays.broadcast(arrays.where(taken, *cases), new.shape)
             results[position] = new
     return results
+
+
+def _outermost_branch(translator: Translator, branch: Any, operands: list[Array]) -> list[Array]:
+    results = translator.inline(branch, operands)
+    return [subnormals.flushed_array(x) if subnormals.is_worth_flushing(x) else x for x in results]
 
 
 @rule("nki_kernel", Section.CONTROL, "A `jax_nki.kernel`, or one of `jax_nki`'s operations.")

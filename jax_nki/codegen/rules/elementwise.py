@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jax_nki.codegen.algebra import floats, integers, values
+from jax_nki.codegen.algebra import floats, integers, subnormals, values
 from jax_nki.codegen.algebra.arrays import Array, broadcast, elementwise
-from jax_nki.codegen.algebra.values import Value, maximum, minimum, select
-from jax_nki.codegen.rules.registry import DTYPES, Section, rule
+from jax_nki.codegen.algebra.values import Value, select
+from jax_nki.codegen.rules.registry import Section, rule
 from jax_nki.codegen.rules.walk import Site
 from jax_nki.ir.dtypes import DType, float32, uint8
 
 Function = Callable[..., Value]
+
+_PROMISED_ACCURACY = 1e-3  # About the worst that has been reported of the scalar engine's log.
 
 
 def _widened(x: Value) -> Value:
@@ -40,6 +42,19 @@ def _is_bool(site: Site) -> bool:
     return aval.dtype == np.bool_
 
 
+def _demands_accuracy(equation: Any) -> str | None:
+    """There is one form of each function, so only a tolerance can be out of reach."""
+    accuracy = equation.params.get("accuracy")
+    if not isinstance(accuracy, lax.Tolerance):
+        return None
+    if max(accuracy.rtol, accuracy.ulps * 2.0**-24) >= _PROMISED_ACCURACY:
+        return None
+    return (
+        f"its accuracy is atol={accuracy.atol}, rtol={accuracy.rtol} and ulps={accuracy.ulps}, "
+        f"but only rtol={_PROMISED_ACCURACY} is sure on the chip; ask for that, or leave it out"
+    )
+
+
 def _register(
     names: str,
     section: Section,
@@ -48,14 +63,14 @@ def _register(
     on_bools: Function | None = None,
     note: str = "",
 ) -> None:
-    @rule(names, section, note)
+    @rule(names, section, note, objection=_demands_accuracy)
     def apply(site: Site, *operands: Array) -> Array:
         if on_bools and _is_bool(site):
             return elementwise(on_bools, *operands)
         function = on_integers if operands[0].dtype.is_integer else on_floats
         assert function is not None  # JAX's own type rules see to it.
         if site.dtype is not operands[0].dtype and site.result.dtype != np.bool_:
-            operands = tuple(_convert(site, x) if x.dtype.is_integer else x for x in operands)
+            operands = tuple(convert(x, site.dtype) for x in operands)  # For `mul`'s `out_dtype`.
             function = (on_integers if site.dtype.is_integer else on_floats) or function
         return _map(site, function, *operands)
 
@@ -64,25 +79,42 @@ def _square(x: Value) -> Value:
     return x * x
 
 
+def _multiply(x: Value, y: Value) -> Value:
+    return subnormals.product(x, y) if x.is_float else x * y
+
+
+def _divide(x: Value, y: Value) -> Value:
+    shrinks = y.constant is not None and abs(y.constant) >= 1
+    return floats.divide(x if shrinks else subnormals.flushed(x), subnormals.flushed(y))
+
+
+def _of_flushed(function: Function) -> Function:
+    return lambda *operands: function(*map(subnormals.flushed, operands))
+
+
 def _polynomial(x: Value, *coefficients: Value) -> Value:
-    return functools.reduce(lambda total, lower: total * x + lower, coefficients[::-1])
+    return functools.reduce(lambda total, lower: _multiply(total, x) + lower, coefficients[::-1])
+
+
+def _extremum(op: str, x: Value, y: Value) -> Value:
+    return (floats.signed_extremum if x.is_float else values.extremum)(op, x, y)
 
 
 def _clamp(low: Value, x: Value, high: Value) -> Value:
-    return minimum(maximum(x, low), high)
+    return _extremum("minimum", _extremum("maximum", x, low), high)
 
 
 for _names, _function, _on_bools in (
     ("add add_any", operator.add, operator.or_),
     ("sub", operator.sub, None),
-    ("mul", operator.mul, operator.and_),
+    ("mul", _multiply, operator.and_),
     ("neg", operator.neg, None),
     ("square", _square, None),
     ("one_minus_square", lambda x: (x + 1) * (x.like(1) - x), None),
-    ("fmuladd", lambda a, b, c: a * b + c, None),
+    ("fmuladd", lambda a, b, c: _multiply(a, b) + c, None),
     ("polynomial", _polynomial, None),
-    ("max", maximum, operator.or_),
-    ("min", minimum, operator.and_),
+    ("max", functools.partial(_extremum, "maximum"), operator.or_),
+    ("min", functools.partial(_extremum, "minimum"), operator.and_),
     ("clamp", _clamp, None),
 ):
     _register(_names, Section.ARITHMETIC, _function, _function, _on_bools)
@@ -92,7 +124,7 @@ _register("sign", Section.ARITHMETIC, floats.sign, integers.sign)
 _register(
     "div",
     Section.ARITHMETIC,
-    floats.divide,
+    _divide,
     integers.divide,
     note="Exact for floats if the quotient is one, and otherwise within a unit in the last place.",
 )
@@ -113,9 +145,7 @@ for _name in [
     "log1p",
     "sqrt",
     "rsqrt",
-    "cbrt",
     "erfc",
-    "atan2",
     "atan",
     "asin",
     "acos",
@@ -124,13 +154,13 @@ for _name in [
     "asinh",
     "acosh",
     "atanh",
-    "floor",
-    "ceil",
     "is_finite",
 ]:
     _register(_name, Section.FUNCTIONS, getattr(floats, _name))
+for _name in ("cbrt", "atan2", "floor", "ceil"):  # These jump at zero, or are steep there.
+    _register(_name, Section.FUNCTIONS, _of_flushed(getattr(floats, _name)))
 for _name in ("sin", "cos", "tan"):
-    _note = "Right for any angle, at about 60 instructions a tile."
+    _note = "Right for any angle, at about 100 instructions a tile."
     _register(_name, Section.FUNCTIONS, getattr(floats, _name), note=_note)
 for _name, _activation in {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf"}.items():
     _register(_name, Section.FUNCTIONS, functools.partial(values.unary, _activation))
@@ -138,7 +168,7 @@ for _name, _activation in {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf"}.
 
 @rule("pow", Section.FUNCTIONS)
 def _pow(site: Site, x: Array, y: Array) -> Array:
-    return _map(site, lambda base, exponent: floats.power(base, exponent.to(float32)), x, y)
+    return _map(site, _of_flushed(lambda a, b: floats.power(a, b.to(float32))), x, y)
 
 
 @rule("round", Section.FUNCTIONS)
@@ -155,13 +185,14 @@ def _integer_pow(site: Site, x: Array) -> Array:
         result = base.like(1)
         for digit in f"{abs(exponent):b}":
             result = result * result * base if digit == "1" else result * result
-        return floats.reciprocal(result) if exponent < 0 else result
+        return floats.reciprocal(subnormals.flushed(result)) if exponent < 0 else result
 
     return _map(site, power, x)
 
 
 def _comparison(op: str, _: Site, x: Array, y: Array) -> Array:
-    return elementwise(functools.partial(values.compare, op), x, y)
+    compare = values.compare if x.dtype.is_integer else subnormals.compare
+    return elementwise(functools.partial(compare, op), x, y)
 
 
 for _name, _op in {
@@ -176,7 +207,8 @@ for _name, _op in {
 
 
 def _total_comparison(op: str, site: Site, *operands: Array) -> Array:
-    return _comparison(op, site, *(elementwise(values.order_key, x) for x in operands))
+    keys = (elementwise(values.order_key, subnormals.flushed_if_computed(x)) for x in operands)
+    return _comparison(op, site, *keys)
 
 
 for _name, _op in {"eq_to": "equal", "lt_to": "less", "le_to": "less_equal"}.items():
@@ -219,7 +251,7 @@ def _select_n(site: Site, which: Array, *cases: Array) -> Array:
             result = select(index if _is_bool(site) else index >= number, case, result)
         return result
 
-    return broadcast(elementwise(choose, which, *cases), site.shape)
+    return broadcast(elementwise(choose, which, *subnormals.ready_to_mix(cases)), site.shape)
 
 
 def convert(x: Array, dtype: DType) -> Array:
@@ -240,7 +272,7 @@ def convert(x: Array, dtype: DType) -> Array:
 )
 def _convert(site: Site, x: Array) -> Array:
     if site.result.dtype == np.bool_ and not (x.dtype is uint8 and x.node.bounds[1] <= 1):
-        return elementwise(lambda value: value.differs(0), x)
+        return elementwise(lambda value: subnormals.flushed(value).differs(0), x)
     return convert(x, site.dtype)
 
 
@@ -255,28 +287,13 @@ def _changes_width(equation: Any) -> str | None:
     "bitcast_convert_type", Section.CASTS, "Between types of one width.", objection=_changes_width
 )
 def _bitcast(site: Site, x: Array) -> Array:
-    return elementwise(lambda value: value.view(site.dtype), x)
+    return elementwise(lambda value: value.view(site.dtype), subnormals.flushed_if_computed(x))
 
 
-def _narrows_format(equation: Any) -> str | None:
-    bits = equation.params["exponent_bits"], equation.params["mantissa_bits"]
-    if bits in _FORMATS:
-        return None
-    return f"no dtype has {bits[0]} exponent and {bits[1]} mantissa bits; cast to one instead"
-
-
-_FORMATS = {(8, 23): "float32", (8, 7): "bfloat16", (5, 10): "float16"}
-
-
-@rule(
-    "reduce_precision",
-    Section.CASTS,
-    "To the precision of float32, bfloat16 or float16.",
-    objection=_narrows_format,
-)
+@rule("reduce_precision", Section.CASTS)
 def _reduce_precision(site: Site, x: Array) -> Array:
-    through = DTYPES[_FORMATS[site.params["exponent_bits"], site.params["mantissa_bits"]]]
-    return elementwise(lambda value: value.to(through).to(x.dtype), x)
+    bits = site.params["exponent_bits"], site.params["mantissa_bits"]
+    return elementwise(lambda value: floats.with_fewer_bits(value, *bits), x)
 
 
 @rule(

@@ -8,8 +8,17 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
-from jax_nki.codegen.algebra import arrays, gathers, indexing, integers, scatters, slicing
+from jax_nki.codegen.algebra import (
+    arrays,
+    gathers,
+    indexing,
+    integers,
+    scatters,
+    slicing,
+    subnormals,
+)
 from jax_nki.codegen.algebra.arrays import Array, Shape, elementwise, without
 from jax_nki.codegen.algebra.scatters import Addresses
 from jax_nki.codegen.algebra.values import Value, clamp_index
@@ -97,14 +106,27 @@ def _gather(site: Site, x: Array, indices: Array) -> Array:
 
 def _applies_function(equation: Any) -> str | None:
     jaxpr = equation.params["update_jaxpr"]
-    if equation.primitive.name == "scatter" and jaxpr is not None and jaxpr.eqns:
+    if (
+        equation.primitive.name == "scatter"
+        and jaxpr is not None
+        and (jaxpr.eqns or jaxpr.constvars)
+    ):
         return "it applies a function; write x.at[i].set(f(x[i])) in place of x.at[i].apply(f)"
     return None
 
 
 def _scatter(op: str | None, site: Site, x: Array, indices: Array, updates: Array) -> Array:
+    if op is None and (function := site.params["update_jaxpr"]) is not None:
+        # From `x.at[i].apply`. With no equations, it gives a constant or one of its arguments.
+        (result,), (old, _) = function.outvars, function.invars
+        if result is old:
+            return x
+        if isinstance(result, Literal):
+            updates = arrays.full(updates.shape, np.asarray(result.val).item(), x.dtype)
     if not updates.size:
         return x
+    if op == "multiply":
+        updates = subnormals.flushed_array(updates)
     numbers = site.params["dimension_numbers"]
     at = _addresses(
         x.shape,

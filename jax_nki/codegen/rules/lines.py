@@ -9,6 +9,7 @@ import traceback
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jax_nki.ir.errors import Location
@@ -20,7 +21,20 @@ _LIBRARIES += (functools.__file__, contextlib.__file__)
 
 def line_of(equation: JaxprEqn) -> Location | None:
     """Within a function of JAX's own there is none, and the caller's serves."""
-    frames = equation.source_info.traceback
+    return _user_line(equation.source_info.traceback)
+
+
+def current_line() -> Location:
+    """The line of the equation that JAX is transforming or lowering, or else of the caller."""
+    return _user_line(source_info_util.current().traceback) or _calling_line()
+
+
+def line_near(jaxpr: Any) -> Location:
+    """The first line within a jaxpr, or else the call that is having it compiled."""
+    return _first_line(jaxpr) or _calling_line()
+
+
+def _user_line(frames: Any) -> Location | None:
     if frames is None:
         return None
     for code, instruction in zip(*frames.raw_frames(), strict=True):
@@ -29,12 +43,10 @@ def line_of(equation: JaxprEqn) -> Location | None:
     return None
 
 
-def line_near(jaxpr: Any) -> Location | None:
-    """The first line within a jaxpr, or else the call that is having it compiled."""
+def _calling_line() -> Location:
     frames = traceback.walk_stack(None)
-    calls = (Location(frame.f_code.co_filename, line) for frame, line in frames)
-    outside = (call for call in calls if not call.file.startswith(_LIBRARIES))
-    return _first_line(jaxpr) or next(outside, None)
+    calls = [Location(frame.f_code.co_filename, line) for frame, line in frames]
+    return next((call for call in calls if not call.file.startswith(_LIBRARIES)), calls[-1])
 
 
 def _first_line(jaxpr: Any) -> Location | None:

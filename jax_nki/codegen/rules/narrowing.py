@@ -89,6 +89,8 @@ def _only_moves(equation: JaxprEqn) -> bool:
     rule = RULES.get(name)
     if rule is None or rule.inner is not None:  # The equations inside it are checked.
         return True
+    if not equation.outvars:  # It at most shows its operands to the host.
+        return True
     return name in _MOVING.split() or (rule.section is Section.SHAPES and name != "iota")
 
 

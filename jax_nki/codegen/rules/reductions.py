@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
+from typing import Any
 
 import numpy as np
+from jax import lax
 
-from jax_nki.codegen.algebra import arrays, floats, indexing, reductions
+from jax_nki.codegen.algebra import arrays, floats, indexing, reductions, subnormals
 from jax_nki.codegen.algebra.arrays import Array, elementwise, without
 from jax_nki.codegen.algebra.integers import widened
 from jax_nki.codegen.rules.elementwise import convert
-from jax_nki.codegen.rules.registry import Section, rule
+from jax_nki.codegen.rules.registry import DTYPES, Section, rule
 from jax_nki.codegen.rules.walk import Site
-from jax_nki.ir.dtypes import float32
+from jax_nki.ir.dtypes import DType, float32
 
 _ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
 _NOTE = "Floats accumulate in float32; integers are exact, and wrap."
@@ -24,13 +26,14 @@ def _reduce(op: str, site: Site, x: Array) -> Array:
         op = _ON_BOOLS.get(op, op)
         if not x.size:
             return arrays.full(site.shape, op == "minimum", x.dtype)
+    x = subnormals.flushed_array(x) if op == "multiply" else x
     return reductions.reduce(op, x, list(map(int, site.params["axes"])))
 
 
 def _running(op: str, site: Site, x: Array) -> Array:
     axis = site.params["axis"]
     flipped = [axis] if site.params["reverse"] else []
-    x = indexing.reverse(x, flipped)
+    x = indexing.reverse(subnormals.flushed_array(x) if op == "multiply" else x, flipped)
     if op == "logaddexp":
         wide = reductions.running_by_doubling(floats.logaddexp, -np.inf, convert(x, float32), axis)
         return indexing.reverse(convert(wide, x.dtype), flipped)
@@ -39,7 +42,9 @@ def _running(op: str, site: Site, x: Array) -> Array:
 
 def _position(op: str, site: Site, x: Array) -> Array:
     (axis,) = site.params["axes"]
-    return convert(reductions.position_of_extreme(op, x, axis), site.dtype)
+    return convert(
+        reductions.position_of_extreme(op, subnormals.flushed_array(x), axis), site.dtype
+    )
 
 
 for _name, _op in {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}.items():
@@ -55,14 +60,47 @@ for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
 
 @rule("top_k", Section.REDUCTIONS, "Takes `k` passes over the array. The first of equals leads.")
 def _top_k(site: Site, x: Array) -> list[Array]:
-    return list(indexing.largest(x, site.shape[site.params["axis"]], site.params["axis"]))
+    axis = site.params["axis"]
+    return list(indexing.largest(subnormals.flushed_if_computed(x), site.shape[axis], axis))
+
+
+def _algorithm_types(equation: Any) -> list[np.dtype]:
+    """The dtypes to which JAX casts the two operands and their sum, as `precision` may say."""
+    algorithm = equation.params["precision"]
+    x, y, result = (each.aval.dtype for each in (*equation.invars, *equation.outvars))
+    if isinstance(algorithm, lax.DotAlgorithm):
+        named = algorithm.lhs_precision_type, algorithm.rhs_precision_type
+        return [np.dtype(each) for each in (*named, algorithm.accumulation_type)]
+    if not isinstance(algorithm, lax.DotAlgorithmPreset):
+        return [x, y, result] if x == y else [result] * 3
+
+    def nearest(dtype: np.dtype, allowed: Any) -> np.dtype:
+        return dtype if allowed is None or dtype in allowed else np.dtype(allowed[0])
+
+    x, y = nearest(x, algorithm.supported_lhs_types), nearest(y, algorithm.supported_rhs_types)
+    return [x, y, nearest(result, algorithm.supported_output_types(x, y))]
+
+
+def _lacks_algorithm(equation: Any) -> str | None:
+    algorithm = equation.params["precision"]
+    if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return None
+    if all(dtype.name in DTYPES for dtype in _algorithm_types(equation)):
+        return None
+    return f"precision={algorithm} computes in a dtype that a generated kernel lacks; leave it out"
+
+
+def _rounded(x: Array, dtype: DType) -> Array:
+    """`x` in a narrower float type. A wider one would change no value."""
+    return x if dtype is float32 or dtype.is_integer else convert(x, dtype)
 
 
 @rule(
     "dot_general",
     Section.REDUCTIONS,
-    "Floats accumulate in float32, whatever `precision` says. Integers are exact, but do not use "
-    "the tensor engine.",
+    "Floats accumulate in float32; a `precision` that names an algorithm also casts as that says. "
+    "Integers are exact, but do not use the tensor engine.",
+    objection=_lacks_algorithm,
 )
 def _dot_general(site: Site, x: Array, y: Array) -> Array:
     if not x.size:
@@ -82,10 +120,12 @@ def _dot_general(site: Site, x: Array, y: Array) -> Array:
     x, y = placed(x, 0), placed(y, 1)
     if site.result.dtype == np.bool_:
         return reductions.reduce("maximum", elementwise(operator.and_, x, y), inner)
-    if site.dtype.is_integer:
+    of_x, of_y, of_sum = (DTYPES.get(t.name, site.dtype) for t in _algorithm_types(site.equation))
+    if site.dtype.is_integer and of_x.is_integer:
         x, y = (elementwise(widened, convert(each, site.dtype)) for each in (x, y))
         total = reductions.reduce("add", elementwise(operator.mul, x, y), inner)
     else:
         x, y = (convert(each, float32) if each.dtype.is_integer else each for each in (x, y))
-        total = arrays.reshape(reductions.contract(x, y, inner), site.shape)
+        total = reductions.contract(_rounded(x, of_x), _rounded(y, of_y), inner)
+        total = _rounded(arrays.reshape(total, site.shape), of_sum)
     return convert(total, site.dtype)

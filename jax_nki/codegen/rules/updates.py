@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.rules.calls import scan_counts
+from jax_nki.codegen.rules.parameters import unknown_parameter
 
 # Any larger a part of its array, and reading the old values costs about as much as selecting.
 _LARGEST_SHARE = 1 / 8
@@ -75,8 +77,12 @@ def _is_small_update(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     if name != "dynamic_update_slice" and (name != "scatter" or equation.params["update_jaxpr"]):
         return False
+    if unknown_parameter(name, equation.params):  # `update_if` would lose it.
+        return False
     types: list[Any] = [variable.aval for variable in equation.invars]
-    return bool(0 < types[2 if name == "scatter" else 1].size <= types[0].size * _LARGEST_SHARE)
+    part, whole = types[2 if name == "scatter" else 1].size, types[0].size
+    is_symbolic = any(map(jax.export.is_symbolic_dim, (part, whole)))
+    return not is_symbolic and 0 < part <= whole * _LARGEST_SHARE
 
 
 def window_shape(numbers: Any, rank: int, updates: Sequence[int]) -> tuple[int, ...]:

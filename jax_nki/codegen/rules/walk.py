@@ -15,9 +15,10 @@ from jax.interpreters import partial_eval
 from jax_nki.codegen.algebra import arrays, matrices
 from jax_nki.codegen.algebra.arrays import Array, Shape
 from jax_nki.codegen.graph import Graph, Kind, building, graph
-from jax_nki.codegen.rules import narrowing
+from jax_nki.codegen.rules import limits, narrowing
 from jax_nki.codegen.rules.calls import PLAIN_CALLS
 from jax_nki.codegen.rules.lines import line_near, line_of
+from jax_nki.codegen.rules.parameters import KNOWN_PARAMETERS, unknown_parameter
 from jax_nki.codegen.rules.registry import DTYPES, NARROWED, RULES, dtype_of
 from jax_nki.codegen.rules.staging import Operand, settled, stage
 from jax_nki.codegen.rules.updates import update_if
@@ -33,9 +34,11 @@ _REMEDIES = {
     ),
     "ppermute all_to_all": "use jax_nki's ring operations, such as jax_nki.ring_permute",
     "random_bits random_split random_fold_in random_seed random_wrap threefry2x32": _DRAW_FIRST,
-    "debug_callback debug_print pure_callback io_callback": (
-        "the chip cannot call the host, so return the values instead"
+    "debug_callback debug_print": (
+        "jax.debug.print and jax.debug.callback work under simulate(), but the chip cannot call "
+        "the host, so remove them for Neuron"
     ),
+    "pure_callback io_callback": "the chip cannot call the host, so return the values instead",
 }
 _GENERAL_REMEDY = (
     "compute it outside the loop or branch, write it with the operations in "
@@ -75,7 +78,12 @@ def _problems(
         locate = functools.partial(_located, equation, caller)
         rule, name = RULES.get(equation.primitive.name), equation.primitive.name
         inner: Sequence[Any] = ()
-        if rule is None:
+        unknown = None
+        if (rule or name in KNOWN_PARAMETERS) and not name.startswith("nki_"):
+            unknown = unknown_parameter(name, equation.params)
+        if unknown:
+            problem: str | None = unknown
+        elif rule is None:
             expansion = expand(equation)
             inner = () if expansion is None else [expansion]
             remedies = (remedy for names, remedy in _REMEDIES.items() if name in names.split())
@@ -83,6 +91,7 @@ def _problems(
         else:
             inner = rule.inner(equation) if rule.inner else ()
             problem = rule.objection(equation) if rule.objection else None
+            problem = problem or limits.size_problem(equation)
         found = [each for part in inner for each in _problems(part, expand, locate)]
         if not any(each for each, _ in found) and (problem := problem or _dtype_problem(equation)):
             found = [(_refusal(equation, problem), locate())]
@@ -148,13 +157,13 @@ class Translator:
 
     def _apply(self, equation: JaxprEqn, given: list[Operand]) -> Sequence[Operand]:
         avals = [variable.aval for variable in equation.outvars]
-        if all(map(_is_void, avals)):
+        if all(map(_is_void, avals)) and not equation.effects:
             return [_constant(0, aval) for aval in avals]
         rule = RULES.get(equation.primitive.name)
         if rule and equation.primitive.name in PLAIN_CALLS.split():
             return rule.apply(Site(equation, self), *given)
         is_narrow = not narrowing.has_wide_values(equation)  # Otherwise its bounds are needed now.
-        if is_narrow and (later := stage(equation, given, self._part)):
+        if is_narrow and avals and (later := stage(equation, given, self._part)):
             return [later]
         operands = list(map(settled, given))
         if not is_narrow and (problem := narrowing.objection(equation, operands)):

@@ -36,6 +36,7 @@ class Specialization:
         is not plain NKI or because AWS's cache, which ignores globals, could be stale.
       leaves_rows_undefined: Whether its outputs are by design partly unwritten, which exempts it
         from `simulate`'s `check_uninitialized`.
+      effects: JAX's effects of the host callbacks in a generated kernel.
       running: Makes the context in which the function or its reference runs.
     """
 
@@ -50,6 +51,7 @@ class Specialization:
     out_shape: Any = None
     is_generated: bool = False
     leaves_rows_undefined: bool = False
+    effects: frozenset[Any] = frozenset()
     running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __repr__(self) -> str:

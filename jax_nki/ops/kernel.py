@@ -40,16 +40,17 @@ def call(kernel: Specialization, operands: Sequence[Any], mode: Mode) -> Any:
     return jax.tree.unflatten(kernel.output_tree, results)
 
 
-@kernel_p.def_abstract_eval
+@kernel_p.def_effectful_abstract_eval
 def _abstract_eval(
     *operands: Any, kernel: Specialization, lanes: Lanes, varying: frozenset[Hashable], mode: Mode
-) -> list[Any]:
+) -> tuple[list[Any], frozenset[Any]]:
     sharding.refuse_sharded(f"kernel '{kernel.name}'", operands)
     varying |= sharding.varying_axes(*operands)
-    return [
+    results = [
         sharding.result_type(lanes.shape + shape, dtype.storage, operands, varying)
         for shape, dtype in kernel.output_types
     ]
+    return results, kernel.effects
 
 
 def _batch(

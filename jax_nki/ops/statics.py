@@ -26,7 +26,7 @@ _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _MOST_ITEMS = 4096  # A longer container is data, which would be slow to compare at each call.
 
 
-class _Identity:
+class Identity:
     """Compares an object by identity, and keeps it alive so that its identity is not reused."""
 
     def __init__(self, value: object) -> None:
@@ -36,7 +36,7 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value
 
 
 def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
@@ -63,11 +63,11 @@ def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
     if isinstance(value, Mapping):
         return kind, tuple(map(key, value.items())), key(getattr(value, "__dict__", None))
     if isinstance(value, type | types.FunctionType | types.ModuleType) or kind is object:
-        return _Identity(value)
+        return Identity(value)
     try:  # Whatever can be pickled says there what its state is.
         _, *state = value.__reduce_ex__(2)
     except (TypeError, ValueError):
-        return _Identity(value)
+        return Identity(value)
     return kind, key([list(each) if isinstance(each, Iterator) else each for each in state])
 
 

@@ -109,3 +109,5 @@ def test_a_ref_is_refused():
     ref = jax.new_ref(jnp.zeros(3))
     with pytest.raises(TypeError, match=r"cannot use a jax\.Ref"):
         jax_nki.fori_loop(0, 3, lambda i, c: c + ref[i], 0.0)
+    with pytest.raises(TypeError, match=r"cannot use a jax\.Ref"):
+        jax_nki.fori_loop(0, 3, lambda i, c: jax.new_ref(c)[...], 0.0)

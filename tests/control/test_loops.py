@@ -100,6 +100,18 @@ def test_an_unused_residual_of_zero_puts_no_nan_in_a_gradient():
     close(jax.jit(jax.value_and_grad(settle))(1.5), (1.5, 1.0))
 
 
+def test_an_unused_carry_puts_no_nan_in_a_gradient_through_inner_control_flow():
+    def run(x, n):
+        def step(i, state):
+            x, residual = state[0], jnp.sqrt(state[0] - state[0])
+            x, residual = cond(i > 0, lambda: (2 * x, residual), lambda: (3 * x, -residual))
+            return fori_loop(0, i, lambda _, s: (2 * s[0], -s[1]), (x, residual), max_steps=2)
+
+        return fori_loop(0, n, step, (x, x), max_steps=2)[0]
+
+    close(jax.jit(jax.grad(run))(1.0, 2), 12)
+
+
 def test_pytrees_closures_and_shared_weights_under_vmap():
     def model(loop, w, h, n):
         def body(i, state):

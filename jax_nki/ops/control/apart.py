@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching
 
@@ -34,10 +35,10 @@ from jax_nki.ops.control.jaxprs import (
     types_of,
 )
 from jax_nki.ops.control.known import KNOWN_PARTS, Part, define_partial_eval
+from jax_nki.ops.control.primitive import ControlPrimitive
 from jax_nki.ops.lowering import register_lowering
 
-apart_p = Primitive("nki_apart")
-apart_p.multiple_results = True
+apart_p = ControlPrimitive("nki_apart")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,9 +73,24 @@ def bind_apart(batched: Flat, lanes: Lanes, operands: Sequence[Any]) -> list[Any
     return list(apart_p.bind(*operands, jaxpr=jaxpr, lanes=lanes, mode=lanes.params["mode"]))
 
 
-@apart_p.def_impl
 def _run(*operands: Any, jaxpr: ClosedJaxpr, **_: Any) -> list[Any]:
     return evaluate(jaxpr, *operands)
+
+
+def _lane_by_lane(*operands: Any, jaxpr: ClosedJaxpr, lanes: Lanes, **_: Any) -> list[Any]:
+    """The op with no idle lanes, in whose junk a debugging tool would find errors."""
+    if lanes.axis.name in named_axes([jaxpr]) or not any(lanes.inputs):
+        return evaluate(jaxpr, *operands)
+
+    def lane(own: Sequence[Any]) -> Sequence[Any]:
+        return lanes.one(*merged(lanes.inputs, own, operands))
+
+    return _common(lax.map(lane, picked(lanes.inputs, operands)), lanes.outputs)
+
+
+def _common(values: Sequence[Any], differs: Mask) -> list[Any]:
+    """`values`, less the leading axis of those that are the same in every lane."""
+    return [x if has else x[0] for x, has in zip(values, differs, strict=True)]
 
 
 @apart_p.def_effectful_abstract_eval
@@ -96,13 +112,10 @@ def _jvp(
         kept[:] = (type(each) is not ad.Zero for each in found)
         return results, picked(kept, found)
 
-    def common(values: Sequence[Any], differs: Mask) -> list[Any]:
-        return [x if has else x[0] for x, has in zip(values, differs, strict=True)]
-
     inputs = [*lanes.inputs, *picked(moving, lanes.inputs)]
     with mode.restored():
         results, found = over_lanes(lane, lanes.axis, inputs)(*primals, *picked(moving, tangents))
-    results, found = common(results, lanes.outputs), common(found, picked(kept, lanes.outputs))
+    results, found = _common(results, lanes.outputs), _common(found, picked(kept, lanes.outputs))
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types_of(results)]
     return results, merged(kept, found, zeros)
 
@@ -125,11 +138,11 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
     with params["mode"].restored():
         lanes = Lanes(apart_p, params, axis, mapped, batched_outputs(jaxpr, mapped, axis))
         batched = lanes.over(functools.partial(evaluate, jaxpr))
-        results = bind_apart(batched, lanes, operands) if axis.size else batched(*operands)
+        results = bind_apart(batched, lanes, operands) if axis.size != 0 else batched(*operands)
     return results, [0 if each else None for each in lanes.outputs]
 
 
-def _known_part(unknown: Mask, *, jaxpr: ClosedJaxpr, lanes: Lanes, mode: Mode) -> Part:
+def _known_part(unknown: Mask, *, jaxpr: ClosedJaxpr, lanes: Lanes, mode: Mode, **_: Any) -> Part:
     parts: list[Part] = []
 
     def note(*_: Any) -> list[Any]:  # Under `vmap`, since the op may name its axis.
@@ -146,6 +159,7 @@ def _known_part(unknown: Mask, *, jaxpr: ClosedJaxpr, lanes: Lanes, mode: Mode) 
     return inputs, outputs, {"jaxpr": jaxpr, "lanes": known, "mode": mode}
 
 
+apart_p.as_lax = _lane_by_lane
 ad.primitive_jvps[apart_p] = _jvp
 ad.primitive_transposes[apart_p] = _transpose
 batching.fancy_primitive_batchers[apart_p] = _batch

@@ -15,13 +15,20 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_nki.modes import current_mode
 from jax_nki.ops.control import lockstep
+from jax_nki.ops.control.bounds import (
+    MOST_STEPS,
+    as_bound,
+    described,
+    is_scalar,
+    trip_count,
+    wrapped,
+)
 from jax_nki.ops.control.branch import captured_by, cond_p, unify
-from jax_nki.ops.control.jaxprs import evaluate, types_of
+from jax_nki.ops.control.jaxprs import evaluate, runs_in_python, types_of
 from jax_nki.ops.control.loop import Values, bind_staged, stage
 from jax_nki.ops.sharding import vary, varying_axes
 
 T = TypeVar("T")
-_MOST_STEPS = 2**31 - 1
 
 
 def fori_loop(
@@ -55,31 +62,38 @@ def fori_loop(
     Returns:
       The last carry.
     """
-    if not isinstance(step, numbers.Integral) or not 0 < int(step) <= _MOST_STEPS:
+    if not isinstance(step, numbers.Integral) or not 0 < int(step) <= MOST_STEPS:
         raise ValueError(
             f"fori_loop: step is {step!r}, but the chip's loop holds it as a constant; "
             "pass a positive Python int"
         )
     step = int(step)
-    check_max_steps("fori_loop", max_steps)
+    max_steps = as_max_steps("fori_loop", max_steps)
     _check_callable("fori_loop", body_fun=body_fun)
-    first, count = _trip_count(lower, upper, step)
+    lower, upper = as_bound("lower", lower), as_bound("upper", upper)
+    first, count = trip_count(lower, upper, step)
+    stride = wrapped(step, first.dtype)
+    if runs_in_python(count):
+        value: T = jax.tree.map(jnp.asarray, init_val)
+        for k in range(int(count)):
+            value = body_fun(first + wrapped(k * step, first.dtype), value)
+        return value
     is_traced = isinstance(count, jax.core.Tracer)
     if not is_traced:
-        max_steps = int(count) if max_steps is None else min(int(count), max_steps)
+        max_steps = int(count) if max_steps is None else jax.core.min_dim(int(count), max_steps)
     first = vary(first, varying_axes(jax.typeof(count)))
     body, _, carry, tree = _settle("fori_loop", body_fun, None, init_val, [first], count)
     lockstep.refuse_divergence("fori_loop", "the trip count", jax.typeof(count), [body])
 
     # The chip takes no 64-bit operand, but it does compile a 64-bit index whose range it can see.
     is_spelled = first.dtype.itemsize == 8 and not isinstance(lower, jax.core.Tracer)
-    spelled = (int(lower), _MOST_STEPS if is_traced else int(count)) if is_spelled else None
+    spelled = (int(lower), MOST_STEPS if is_traced else int(count)) if is_spelled else None
 
     def advance(k: Any, consts: Values, carry: Values, _: Values) -> Any:
         start = lax.full_like(first, spelled[0]) if spelled else consts[-1]
         k = jnp.minimum(k, np.int32(max(spelled[1] - 1, 0))) if spelled else k
         offset = lax.full_like(start, k)  # It has the bounds' dtype, and is weak if they are.
-        i = start + (offset if step == 1 else offset * step)
+        i = start + (offset if step == 1 else offset * stride)
         return evaluate(body, i, *carry, consts=consts[: len(body.consts)]), []
 
     consts = [*body.consts, *(() if spelled else [first])]
@@ -123,8 +137,22 @@ def while_loop(
     Returns:
       The first carry for which `cond_fun` is false.
     """
-    check_max_steps("while_loop", max_steps)
+    max_steps = as_max_steps("while_loop", max_steps)
     _check_callable("while_loop", cond_fun=cond_fun, body_fun=body_fun)
+    value = init_val
+    if runs_in_python():
+        value = jax.tree.map(jnp.asarray, value)
+        while runs_in_python(proceeds := cond_fun(value)):
+            if not proceeds:
+                return value
+            value = jax.tree.map(jnp.asarray, body_fun(value))
+    return staged_while_loop(cond_fun, body_fun, value, max_steps)
+
+
+def staged_while_loop(
+    cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_val: T, max_steps: int | None
+) -> T:
+    """`while_loop` as a primitive, even under `jax.disable_jit`."""
     unused = np.int32(0)
     body, test, carry, tree = _settle("while_loop", body_fun, cond_fun, init_val, [], unused)
     assert test is not None
@@ -168,8 +196,11 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
       operands: Pytrees of arrays.
     """
     _check_callable("cond", true_fun=true_fun, false_fun=false_fun)
-    if not _is_scalar(pred):
-        raise TypeError(f"cond: pred is {_described(pred)}; pass a boolean or numeric scalar")
+    pred = jnp.asarray(pred) if jax.export.is_symbolic_dim(pred) else pred
+    if not is_scalar(pred):
+        raise TypeError(f"cond: pred is {described(pred)}; pass a boolean or numeric scalar")
+    if runs_in_python(pred):
+        return (true_fun if pred else false_fun)(*operands)
     traced = [jax.make_jaxpr(each, return_shape=True)(*operands) for each in (false_fun, true_fun)]
     (if_false, false_shape), (if_true, true_shape) = traced
     _check_alike("cond", "true_fun returns", true_shape, "false_fun returns", false_shape)
@@ -185,57 +216,21 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
     return result
 
 
-def check_max_steps(call: str, max_steps: Any) -> None:
-    if max_steps is not None and not (
-        isinstance(max_steps, numbers.Integral) and int(max_steps) >= 0
-    ):
+def as_max_steps(call: str, max_steps: Any) -> Any:
+    if max_steps is None or jax.export.is_symbolic_dim(max_steps):
+        return max_steps
+    if not isinstance(max_steps, numbers.Integral) or int(max_steps) < 0:
         raise ValueError(
             f"{call}: max_steps is {max_steps!r}, but it sizes an array; "
             "pass a Python int that is not negative"
         )
+    return int(max_steps)
 
 
 def _check_callable(call: str, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{call}: {name} is {function!r}; pass a function")
-
-
-def _is_scalar(value: Any) -> bool:
-    numeric = isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number)
-    return numeric and jnp.ndim(value) == 0
-
-
-def _described(value: Any) -> str:
-    return jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(value)
-
-
-def _trip_count(lower: Any, upper: Any, step: int) -> tuple[Any, Any]:
-    """The first index, in the type that the body will see, and the number of trips."""
-    for name, bound in (("lower", lower), ("upper", upper)):
-        if not _is_scalar(bound) or not jnp.issubdtype(jax.typeof(bound).dtype, jnp.integer):
-            raise TypeError(f"fori_loop: {name} is {_described(bound)}; pass an integer scalar")
-    strong = {aval.dtype for aval in types_of([lower, upper]) if not aval.weak_type}
-    if len(strong) > 1:
-        raise TypeError(
-            f"fori_loop: lower is {_described(lower)} and upper is {_described(upper)}; "
-            "give them one dtype"
-        )
-    # As in `lax`, the index is weakly typed if `lower` is, or if both bounds are constant.
-    is_cast = strong - {jax.typeof(lower).dtype}
-    first = lax.convert_element_type(lower, *strong) if is_cast else jnp.asarray(lower)
-    if not any(isinstance(bound, jax.core.Tracer) for bound in (lower, upper)):
-        span = range(int(lower), int(upper), step)
-        is_an_int = max(span.start, span.stop) <= _MOST_STEPS and span.start >= -_MOST_STEPS - 1
-        first = jnp.asarray(span.start) if is_an_int else first
-        return first, np.int32(min(len(span), _MOST_STEPS))
-    stop = lax.convert_element_type(upper, first.dtype)
-    # The distance between two signed bounds always fits the unsigned type.
-    unsigned = np.uint64 if first.dtype.itemsize == 8 else np.uint32
-    distance = stop.astype(unsigned) - first.astype(unsigned)
-    trips = distance if step == 1 else (distance - 1) // unsigned(step) + 1
-    trips = jnp.minimum(trips, _MOST_STEPS).astype(jnp.int32)
-    return first, jnp.where(stop > first, trips, np.int32(0))
 
 
 def _settle(

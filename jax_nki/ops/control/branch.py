@@ -19,10 +19,9 @@ from jax_nki.ops.control.jaxprs import (
     effects_of,
     either,
     evaluate,
+    jvp_of,
     merged,
-    perturbed_outputs,
     picked,
-    restricted,
     split,
     trace,
     types_of,
@@ -35,11 +34,12 @@ from jax_nki.ops.control.known import (
     negated,
     unknown_outputs,
 )
-from jax_nki.ops.control.tangent import define_jvp
-from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.control.primitive import ControlPrimitive
+from jax_nki.ops.control.replay import replay_jvp, replay_vjp, tangent_effects, with_rules_applied
+from jax_nki.ops.control.tangent import Dependence, define_jvp
 from jax_nki.ops.sharding import vary, varying_axes
 
-cond_p = new_primitive("nki_cond", multiple_results=True)
+cond_p = ControlPrimitive("nki_cond")
 
 Branches = tuple[ClosedJaxpr, ...]
 
@@ -80,7 +80,7 @@ def as_functions(branches: Branches) -> list[Flat]:
 
 
 @cond_p.def_effectful_abstract_eval
-def _abstract_eval(index: Any, *operands: Any, branches: Branches, mode: Mode) -> Any:
+def _abstract_eval(index: Any, *operands: Any, branches: Branches, **_: Any) -> Any:
     sharding.refuse_sharded("jax_nki.cond", (index, *operands))
     # As in `lax`, the first branch says which results are weakly typed.
     results = [with_varying(aval, varying_axes(index)) for aval in branches[0].out_avals]
@@ -93,50 +93,59 @@ def selected(index: Any, *operands: Any, branches: Branches) -> list[Any]:
     return [lax.select_n(index, *cases) for cases in results]
 
 
-def reference(index: Any, *operands: Any, branches: Branches, mode: Mode) -> list[Any]:
-    if lockstep.parting_axes(jax.typeof(index), branches):
-        return selected(index, *operands, branches=branches)
+def _as_lax(index: Any, *operands: Any, branches: Branches, **_: Any) -> list[Any]:
     return list(lax.switch(index, as_functions(branches), *operands))
 
 
-def _perturbed(moving: Mask, *, branches: Branches, mode: Mode) -> tuple[Mask, Mask]:
-    with mode.restored():
-        return moving, functools.reduce(
-            either, (perturbed_outputs(b, moving[1:]) for b in branches)
-        )
+def reference(index: Any, *operands: Any, branches: Branches, **_: Any) -> list[Any]:
+    may_part = lockstep.parting_axes(jax.typeof(index), branches)
+    return (selected if may_part else _as_lax)(index, *operands, branches=branches)
 
 
-def _forward(
-    primals: Any, seeds: Any, inputs: Mask, outputs: Mask, *, branches: Branches, mode: Mode
-) -> list[Any]:
+def _dependence(moving: Mask, *, branches: Branches, **_: Any) -> Dependence:
+    jvps = [jvp_of(branch, moving[1:]) for branch in branches]
+    return Dependence(
+        moving,
+        functools.reduce(either, (jvp.outputs for jvp in jvps)),
+        lambda used: [False, *functools.reduce(either, (jvp.reaching(used) for jvp in jvps))],
+        frozenset().union(*(tangent_effects(branch, moving[1:]) for branch in branches)),
+    )
+
+
+def _primal(primals: Any, inputs: Mask, *, branches: Branches, mode: Mode, **_: Any) -> list[Any]:
+    ruled = tuple(with_rules_applied(branch, inputs[1:]) for branch in branches)
+    if ruled == branches:
+        return list(cond_p.bind(*primals, branches=branches, mode=mode))
+    return switch(primals[0], as_functions(ruled), primals[1:], mode)
+
+
+def _forward(primals: Any, seeds: Any, inputs: Mask, outputs: Mask, **params: Any) -> list[Any]:
     index, *operands = primals
 
-    def derivative(function: Flat, *args: Any) -> Any:
+    def derivative(branch: ClosedJaxpr, *args: Any) -> Any:
         point, seeds = split(args, len(operands))
-        moving = restricted(function, point, inputs[1:], outputs)
-        return jax.jvp(moving, picked(inputs[1:], point), seeds)[1]
+        return replay_jvp(branch, point, inputs[1:], outputs, seeds)[1]
 
-    functions = [functools.partial(derivative, each) for each in as_functions(branches)]
-    return switch(index, functions, operands + seeds, mode)
+    functions = [functools.partial(derivative, each) for each in params["branches"]]
+    return switch(index, functions, operands + seeds, params["mode"])
 
 
 def _transposed(
-    primals: Any, cotangents: Any, inputs: Mask, outputs: Mask, *, branches: Branches, mode: Mode
+    primals: Any, cotangents: Any, inputs: Mask, outputs: Mask, **params: Any
 ) -> list[Any]:
     index, *operands = primals
     given = [cotangent is not None for cotangent in cotangents]
     live = merged(outputs, given, outputs)
 
-    def pull_back(function: Flat, *args: Any) -> Any:
+    def pull_back(branch: ClosedJaxpr, *args: Any) -> Any:
         point, seeds = split(args, len(operands))
-        moving = restricted(function, point, inputs[1:], live)
-        return jax.vjp(moving, *picked(inputs[1:], point))[1](seeds)
+        return replay_vjp(branch, point, inputs[1:], live, seeds)
 
-    functions = [functools.partial(pull_back, each) for each in as_functions(branches)]
-    return switch(index, functions, operands + picked(given, cotangents), mode)
+    functions = [functools.partial(pull_back, each) for each in params["branches"]]
+    return switch(index, functions, operands + picked(given, cotangents), params["mode"])
 
 
-def _known_part(unknown: Mask, *, branches: Branches, mode: Mode) -> Part:
+def _known_part(unknown: Mask, *, branches: Branches, mode: Mode, **_: Any) -> Part:
     outputs = negated(functools.reduce(either, (unknown_outputs(b, unknown[1:]) for b in branches)))
     if not any(outputs):
         return None
@@ -144,5 +153,6 @@ def _known_part(unknown: Mask, *, branches: Branches, mode: Mode) -> Part:
     return negated(unknown), outputs, {"branches": known, "mode": mode}
 
 
+cond_p.as_lax = _as_lax
 define_partial_eval(cond_p, _known_part)
-define_jvp(cond_p, _perturbed, _forward, _transposed)
+define_jvp(cond_p, _dependence, _primal, _forward, _transposed)

@@ -18,7 +18,7 @@ from jax_nki.ops.control.jaxprs import batched_outputs, either, lanes_first, ove
 from jax_nki.ops.sharding import vary, varying_axes
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mode) -> Any:
+def _batch(axis: Any, operands: Any, dims: Any, *, branches: Branches, mode: Mode, **_: Any) -> Any:
     operands, mapped = lanes_first(operands, dims)
     with mode.restored():
         if mapped[0]:

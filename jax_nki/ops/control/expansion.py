@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jax_nki.codegen.rules.debugging import host_callback_p
 from jax_nki.ir.errors import KernelError
 from jax_nki.modes import Mode
 from jax_nki.ops import rings
@@ -59,6 +60,9 @@ class Expander:
             position = _for_neuron(params["branches_platforms"])
             branch = None if position is None else params["branches"][position]
             return branch and (lambda _, *args: evaluate(branch, *args))
+        if primitive.name in ("debug_print", "debug_callback") and self.platform == "cpu":
+            call, effects = functools.partial(primitive.bind, **params), frozenset(equation.effects)
+            return functools.partial(host_callback_p.bind, call=call, effects=effects)
         if primitive not in KERNEL_FORMS:
             return _on_the_ring(primitive.name, params)
         if self.platform is None and primitive is not tangent_p:

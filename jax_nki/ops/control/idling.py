@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki.backends.world import World
 from jax_nki.codegen.rules.calls import scan_counts, solver_operands
+from jax_nki.codegen.rules.parameters import unknown_parameter
 from jax_nki.codegen.rules.registry import RULES
 from jax_nki.codegen.rules.updates import Chain, update_if, updates_in
 from jax_nki.ops.control.branch import switch
@@ -72,7 +73,9 @@ class _OnlyIf(Rewriter):
             return update_if(equation, self.active, *operands)
         inside = (variable for each in equations([equation]) for variable in each.outvars)
         is_plain = self.updates.isdisjoint(inside) and not _has_loop([equation])
-        if is_plain or name == "custom_vmap_call":  # Its own rule says what the lanes do.
+        # A `custom_vmap` rule says what the lanes do, and rebuilding would lose a new parameter.
+        is_new = not name.startswith("nki_") and unknown_parameter(name, params)
+        if is_plain or is_new or name == "custom_vmap_call":
             plain = Rewriter(axes=self.axes)
             return plain.apply(equation, operands) if self.axes else bind(equation, operands)
         if name == "nki_loop":

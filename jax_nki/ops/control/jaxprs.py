@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,35 @@ from jax_nki.ops.sharding import axis_names, result_type, vary, varying_axes
 T = TypeVar("T")
 Flat = Callable[..., Sequence[Any]]
 Mask = Sequence[bool]
+
+CALLS_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "call_hi_primitive")
+_ON_REFS = ("ReadEffect", "WriteEffect", "AccumEffect", "InternalMutableArrayEffect")
+
+
+def cached_on_jaxpr(function: Callable[..., T]) -> Callable[..., T]:
+    """Caches a function of a jaxpr and hashable arguments, for as long as that jaxpr lives."""
+    caches: weakref.WeakKeyDictionary[Any, dict[Any, T]] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(jaxpr: Any, *args: Hashable) -> T:
+        cache = caches.setdefault(jaxpr, {})
+        if args not in cache:
+            cache[args] = function(jaxpr, *args)
+        return cache[args]
+
+    return cached
+
+
+def checks_floats() -> bool:
+    """Whether JAX raises on a NaN or an infinity in any result, even one that nothing reads."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
+def runs_in_python(*values: Any) -> bool:
+    """Whether `jax.disable_jit` is in force, and Python can see all these values."""
+    tracers = (each for each in values if isinstance(each, jax.core.Tracer))
+    is_disabled = getattr(jax.config, "jax_disable_jit")  # noqa: B009 (mypy cannot see the options)
+    return is_disabled and all(each.to_concrete_value() is not None for each in tracers)
 
 
 def types_of(values: Iterable[Any]) -> list[Any]:
@@ -55,12 +86,18 @@ def named_axes(jaxprs: Iterable[Any]) -> set[Hashable]:
 def effects_of(jaxprs: Iterable[ClosedJaxpr]) -> frozenset[Any]:
     """Their effects, less those that only mark the use of a named axis, which `vmap` may bind."""
     effects = [effect for jaxpr in jaxprs for effect in jaxpr.effects]
-    if any(type(each).__name__ in ("ReadEffect", "WriteEffect", "AccumEffect") for each in effects):
+    if any(type(each).__name__ in _ON_REFS for each in effects):
         raise TypeError(
             "a jax_nki loop or branch cannot use a jax.Ref; pass its value in as an array, and "
             "return the new one"
         )
     return frozenset(each for each in effects if type(each).__name__ != "NamedAxisEffect")
+
+
+def observable(effects: Iterable[Any]) -> frozenset[Any]:
+    """The effects that a user would notice if they happened twice."""
+    unseen = ("NamedAxisEffect", *_ON_REFS)
+    return frozenset(each for each in effects if type(each).__name__ not in unseen)
 
 
 def split(values: Sequence[T], *counts: int) -> list[list[T]]:
@@ -111,29 +148,54 @@ def is_inexact(aval: Any) -> bool:
     return bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
-def used_inputs(jaxpr: ClosedJaxpr, outputs: Mask) -> list[bool]:
-    return list(partial_eval.dce_jaxpr(jaxpr.jaxpr, list(outputs))[1])
+class Jvp(NamedTuple):
+    """A jaxpr's forward derivative, when the masked `inputs` have tangents.
+
+    Attributes:
+      jaxpr: From all the inputs and then those tangents, all the outputs and then their tangents.
+      outputs: Those with a tangent that is not a symbolic zero. `jaxpr` gives only theirs.
+    """
+
+    jaxpr: ClosedJaxpr
+    inputs: Mask
+    outputs: Mask
+
+    def reaching(self, wanted: Mask) -> list[bool]:
+        """The inputs on whose tangents those of the `wanted` outputs depend."""
+        results = [False] * len(wanted) + picked(self.outputs, wanted)
+        _, used = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, results)
+        return merged(self.inputs, used[len(self.inputs) :], self.inputs)
+
+
+def jvp_of(jaxpr: ClosedJaxpr, inputs: Mask) -> Jvp:
+    return _jvp_of(jaxpr, tuple(inputs))
+
+
+@cached_on_jaxpr
+def _jvp_of(jaxpr: ClosedJaxpr, inputs: Mask) -> Jvp:
+    types, outputs = list(jaxpr.in_avals), [False] * len(jaxpr.out_avals)
+    identity = jax.custom_jvp(lambda *results: results)
+
+    def note(results: Any, tangents: Any) -> Any:
+        pairs = zip(tangents, jaxpr.out_avals, strict=True)
+        outputs[:] = (type(each) is not SymbolicZero and is_inexact(aval) for each, aval in pairs)
+        return results, tangents
+
+    identity.defjvp(note, symbolic_zeros=True)
+
+    def differentiate(*args: Any) -> list[Any]:
+        point, seeds = split(args, len(types))
+        step = lambda *xs: identity(*evaluate(jaxpr, *merged(inputs, xs, point)))  # noqa: E731
+        results, tangents = jax.jvp(step, picked(inputs, point), seeds)
+        return [*results, *picked(outputs, tangents)]
+
+    seed_types = [aval.to_tangent_aval() for aval in picked(inputs, types)]
+    return Jvp(trace(differentiate, types + seed_types), inputs, outputs)
 
 
 def perturbed_outputs(jaxpr: ClosedJaxpr, inputs: Mask) -> list[bool]:
     """Which outputs have a tangent that is not a symbolic zero, when `inputs` do."""
-    found = [False] * len(jaxpr.out_avals)
-    probe = jax.custom_jvp(lambda *outputs: ())
-
-    def note(_: Any, tangents: Any) -> Any:
-        found[:] = (type(tangent) is not SymbolicZero for tangent in tangents)
-        return (), ()
-
-    probe.defjvp(note, symbolic_zeros=True)
-
-    def differentiate(*args: Any) -> list[Any]:
-        moving = picked(inputs, args)
-        jax.jvp(lambda *xs: probe(*evaluate(jaxpr, *merged(inputs, xs, args))), moving, moving)
-        return []
-
-    if any(inputs):
-        trace(differentiate, jaxpr.in_avals)
-    return [each and is_inexact(aval) for each, aval in zip(found, jaxpr.out_avals, strict=True)]
+    return list(jvp_of(jaxpr, inputs).outputs)
 
 
 def batched_outputs(jaxpr: ClosedJaxpr, inputs: Mask, axis: Any) -> list[bool]:

@@ -1,6 +1,6 @@
 """Partial evaluation: the part of a loop or a branch that needs only some of its operands.
 
-Our own derivatives never need it. A user's `custom_jvp` rule does, if one loop or branch there
+Our own derivatives never split a loop. A user's `custom_jvp` rule does, if one loop or branch there
 computes both values and tangents: reverse mode must have the values before it has the tangents.
 """
 
@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 from jax.interpreters import partial_eval
 
 from jax_nki.ops.control.jaxprs import Mask, evaluate, merged, picked, trace
+from jax_nki.ops.control.primitive import part_of_equation
 
 # From a mask of the unknown operands and the parameters: masks of the operands and of the results
 # that the known part has, and its parameters. None if nothing is known.
@@ -27,8 +28,8 @@ def negated(mask: Mask) -> list[bool]:
     return [not each for each in mask]
 
 
-def _known_results(jaxpr: ClosedJaxpr, unknown: Mask, known: Any) -> list[Any]:
-    """The results, with None for those that depend on an unknown input."""
+def partially_evaluated(jaxpr: ClosedJaxpr, unknown: Mask, known: Any) -> tuple[list[Any], Any]:
+    """The results, with None for those that depend on an unknown input, and the effects left."""
     blanks = [partial_eval.PartialVal.unknown(aval) for aval in jaxpr.in_avals]
     inputs = merged(negated(unknown), map(partial_eval.PartialVal.known, known), blanks)
 
@@ -37,15 +38,15 @@ def _known_results(jaxpr: ClosedJaxpr, unknown: Mask, known: Any) -> list[Any]:
 
     info = jax.api_util.debug_info("partial evaluation", run, jaxpr.in_avals, {})
     wrapped = linear_util.wrap_init(run, debug_info=info)
-    _, results, _ = partial_eval.trace_to_jaxpr_nounits(wrapped, inputs)
-    return [result.get_known() for result in results]
+    rest, results, _ = partial_eval.trace_to_jaxpr_nounits(wrapped, inputs)
+    return [result.get_known() for result in results], rest.effects
 
 
 def unknown_outputs(jaxpr: ClosedJaxpr, unknown: Mask) -> list[bool]:
     found: list[bool] = []
 
     def note(*known: Any) -> list[Any]:
-        found.extend(result is None for result in _known_results(jaxpr, unknown, known))
+        found.extend(result is None for result in partially_evaluated(jaxpr, unknown, known)[0])
         return []
 
     trace(note, picked(negated(unknown), jaxpr.in_avals))
@@ -55,7 +56,7 @@ def unknown_outputs(jaxpr: ClosedJaxpr, unknown: Mask) -> list[bool]:
 def known_jaxpr(jaxpr: ClosedJaxpr, unknown: Mask, outputs: Mask) -> ClosedJaxpr:
     """From the known inputs to the masked outputs."""
     return trace(
-        lambda *known: picked(outputs, _known_results(jaxpr, unknown, known)),
+        lambda *known: picked(outputs, partially_evaluated(jaxpr, unknown, known)[0]),
         picked(negated(unknown), jaxpr.in_avals),
     )
 
@@ -91,9 +92,7 @@ def define_partial_eval(primitive: Primitive, known_part: Callable[..., Part]) -
         if part is None:
             return None, equation, every, every, saved
         inputs, outputs, params = part
-        first = equation.replace(
-            invars=picked(inputs, operands), outvars=picked(outputs, results), params=params
-        )
+        first = part_of_equation(equation, inputs, outputs, params)
         return first, equation, negated(outputs), every, saved
 
     KNOWN_PARTS[primitive] = known_part

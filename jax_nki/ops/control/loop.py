@@ -9,6 +9,7 @@ Step `k` reads and writes row `min(k, length - 1)` of `xs` and `ys`; other rows 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import xla
 
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
@@ -31,10 +31,10 @@ from jax_nki.ops.control.jaxprs import (
     with_varying,
     zeros,
 )
-from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.control.primitive import ControlPrimitive
 from jax_nki.ops.sharding import vary, varying_axes
 
-loop_p = new_primitive("nki_loop", multiple_results=True)
+loop_p = ControlPrimitive("nki_loop")
 
 Values = list[Any]
 Body = Callable[[Any, Values, Values, Values], tuple[Sequence[Any], Sequence[Any]]]
@@ -127,6 +127,7 @@ class Loop(NamedTuple):
     reverse: bool
     max_steps: int | None
     mode: Mode
+    call_jaxpr: Any = None  # See `ControlPrimitive`.
 
     def operands(self, values: Sequence[Any]) -> list[Values]:
         """`[count], consts, carry, xs`, of the operands or of anything laid out like them."""
@@ -165,19 +166,6 @@ class Loop(NamedTuple):
         )
 
 
-@loop_p.def_impl
-def _run_eagerly(*operands: Any, **params: Any) -> Any:
-    # It changes no value, and would otherwise mean a compilation for each constant trip count.
-    loop = Loop(**params)._replace(max_steps=None)
-    if not jax.debug_nans.value or len(loop.body.out_avals) == loop.num_carry:
-        return xla.apply_primitive(loop_p, *operands, **loop._asdict())
-    with jax.debug_nans(False):  # Rows that no step wrote may be NaN, and are nobody's fault.
-        results = xla.apply_primitive(loop_p, *operands, **loop._asdict())
-    (steps,), carry, stacks = split(results, 1, loop.num_carry)
-    is_written = [lax.broadcasted_iota(np.int32, stack.shape, 0) < steps for stack in stacks]
-    return [steps, *carry, *map(lax.select, is_written, stacks, map(jnp.zeros_like, stacks))]
-
-
 @loop_p.def_effectful_abstract_eval
 def _abstract_eval(*operands: Any, **params: Any) -> Any:
     loop = Loop(**params)
@@ -194,7 +182,15 @@ def _abstract_eval(*operands: Any, **params: Any) -> Any:
 
 
 def reference(*operands: Any, **params: Any) -> Values:
-    """The loop, as a `lax.while_loop`."""
+    """The loop, as a `lax.while_loop` that leaves no device of a mesh waiting."""
+    loop = Loop(**params)
+    jaxprs = [loop.body, *([loop.cond] if loop.cond else [])]
+    (steps, *_), _ = _abstract_eval(*types_of(operands), **params)
+    in_lockstep = functools.partial(lockstep.while_loop, jaxprs=jaxprs, decider=steps)
+    return _as_while_loop(in_lockstep, *operands, **params)
+
+
+def _as_while_loop(while_loop: Callable[..., Any], *operands: Any, **params: Any) -> Values:
     loop = Loop(**params)
     (count,), consts, carry, xs = loop.operands(operands)
     result_types, _ = _abstract_eval(*types_of(operands), **params)
@@ -214,6 +210,8 @@ def reference(*operands: Any, **params: Any) -> Values:
         return trips + 1, carry, [lax.dynamic_update_index_in_dim(s, r, row, 0) for s, r in pairs]
 
     start = (vary(jnp.int32(0), varying_axes(jax.typeof(count))), carry, stacks)
-    jaxprs = [loop.body, *([loop.cond] if loop.cond else [])]
-    steps, carry, stacks = lockstep.while_loop(proceeds, advance, start, jaxprs, result_types[0])
+    steps, carry, stacks = while_loop(proceeds, advance, start)
     return [steps, *carry, *stacks]
+
+
+loop_p.as_lax = functools.partial(_as_while_loop, lax.while_loop)

@@ -16,6 +16,7 @@ from jax_nki.ops.control.idling import evaluate_if, may_idle
 from jax_nki.ops.control.jaxprs import (
     Mask,
     batched_outputs,
+    checks_floats,
     closure,
     evaluate,
     lanes_first,
@@ -105,6 +106,9 @@ def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Valu
             for position, old in enumerate(carry):
                 if position not in kept:
                     results[position] = lax.select(active, results[position], old)
+            for position in range(loop.num_carry, len(results)) if checks_floats() else ():
+                row = results[position]  # An idle lane's is junk, and may be NaN.
+                results[position] = lax.select(active, row, jnp.zeros_like(row))
             return results
 
         lanes = over_lanes(lane, axis, [True, *of_consts, *every, *of_xs])

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, partial_eval
 
+from jax_nki.codegen.rules.lines import current_line
+from jax_nki.ops.control.bounds import MOST_STEPS
 from jax_nki.ops.control.jaxprs import (
+    Jvp,
     Mask,
     closure,
-    evaluate,
+    jvp_of,
     merged,
     perturbed_outputs,
     picked,
-    restricted,
     split,
     trace,
-    used_inputs,
+    types_of,
 )
 from jax_nki.ops.control.known import (
     Part,
@@ -30,7 +32,15 @@ from jax_nki.ops.control.known import (
     unknown_outputs,
 )
 from jax_nki.ops.control.loop import Loop, Values, loop_p
-from jax_nki.ops.control.tangent import define_jvp
+from jax_nki.ops.control.replay import (
+    replay_jvp,
+    replay_primal,
+    replay_vjp,
+    tangent_effects,
+    with_rules_applied,
+    without_effects,
+)
+from jax_nki.ops.control.tangent import Dependence, define_jvp
 
 
 def _settled(loop: Loop, marked: Mask, reach: Callable[[Any, Mask], Mask]) -> tuple[Mask, Mask]:
@@ -46,25 +56,31 @@ def _settled(loop: Loop, marked: Mask, reach: Callable[[Any, Mask], Mask]) -> tu
     return [False, *of_consts, *of_carry, *of_xs], of_carry + of_results[len(given) :]
 
 
-def _perturbed(moving: Mask, **params: Any) -> tuple[Mask, Mask]:
+def _dependence(moving: Mask, **params: Any) -> Dependence:
     loop = Loop(**params)
-    with loop.mode.restored():
-        inputs, outputs = _settled(loop, moving, perturbed_outputs)
-    return inputs, [False, *outputs]
+    inputs, outputs = _settled(loop, moving, perturbed_outputs)
+    jvp = jvp_of(loop.body, inputs)
+    effects = tangent_effects(loop.body, inputs)
+    return Dependence(inputs, [False, *outputs], lambda used: _live(loop, jvp, used)[0], effects)
 
 
-def _step(loop: Loop, args: Values, inputs: Mask, outputs: Mask) -> Any:
-    """The body, as a function from its masked inputs to its masked outputs; then all outputs."""
+def _primal(primals: Values, inputs: Mask, **params: Any) -> Values:
+    loop = Loop(**params)
+    body = with_rules_applied(loop.body, inputs)
+    if body is loop.body:
+        return list(loop_p.bind(*primals, **params))
+    (count,), consts, carry, xs = loop.operands(primals)
+    steps, carry, ys = loop.run(loop._replace(body=body).step, loop.test, count, consts, carry, xs)
+    return steps + carry + ys
 
-    def step(*chosen: Any) -> tuple[Values, Values]:
-        results = evaluate(loop.body, *merged(inputs, chosen, args))
-        return picked(outputs[1:], results), results
 
-    return step
+def _with_quiet_test(**params: Any) -> Loop:
+    loop = Loop(**params)
+    return loop._replace(cond=loop.cond and without_effects(loop.cond))
 
 
 def _forward(primals: Values, seeds: Values, inputs: Mask, outputs: Mask, **params: Any) -> Values:
-    loop = Loop(**params)
+    loop = _with_quiet_test(**params)
     (count,), consts, carry, xs = loop.operands(primals)
     _, of_consts, of_carry, _ = loop.operands(inputs)
     d_consts, d_carry, d_xs = split(seeds, sum(of_consts), sum(of_carry))
@@ -73,10 +89,8 @@ def _forward(primals: Values, seeds: Values, inputs: Mask, outputs: Mask, **para
         (a, da), (b, db), (c, dc) = map(
             split, (all_consts, all_carry, all_x), (len(consts), len(carry), len(xs))
         )
-        args = [k, *a, *b, *c]
-        _, tangents, results = jax.jvp(
-            _step(loop, args, inputs, outputs), picked(inputs, args), da + db + dc, has_aux=True
-        )
+        point, seeds = [k, *a, *b, *c], da + db + dc
+        results, tangents = replay_jvp(loop.body, point, inputs, outputs[1:], seeds)
         return results[: len(carry)] + tangents[: len(db)], tangents[len(db) :]
 
     def cond(all_consts: Values, all_carry: Values) -> Any:
@@ -86,24 +100,15 @@ def _forward(primals: Values, seeds: Values, inputs: Mask, outputs: Mask, **para
     return all_carry[len(carry) :] + d_ys
 
 
-def _live(loop: Loop, inputs: Mask, outputs: Mask, given: Mask) -> tuple[Mask, Mask]:
-    """Narrows the masks to what the cotangents `given` can reach.
+def _live(loop: Loop, jvp: Jvp, given: Mask) -> tuple[Mask, Mask]:
+    """The operands and the results that the cotangents `given` can reach, over any trips.
 
     A zero must stay symbolic: a residual that ends at `sqrt(0)` would turn it into NaN.
     """
-    types = loop.body.in_avals
-
-    def linearized(*args: Any) -> Any:
-        point, seeds = split(args, len(types))
-        step = restricted(lambda *xs: evaluate(loop.body, *xs), point, inputs, outputs[1:])
-        return jax.jvp(step, picked(inputs, point), seeds)[1]
-
-    jaxpr = trace(linearized, types + [aval.to_tangent_aval() for aval in picked(inputs, types)])
     _, of_carry, of_ys = split(given, 1, loop.num_carry)
 
     def reached(of_carry: Mask) -> list[Values]:
-        used = used_inputs(jaxpr, picked(outputs, [False, *of_carry, *of_ys]))[len(types) :]
-        return loop.operands(merged(inputs, used, inputs))
+        return loop.operands(jvp.reaching([*of_carry, *of_ys]))
 
     of_carry = closure(of_carry, lambda each: reached(each)[2])
     _, of_consts, _, of_xs = reached(of_carry)
@@ -117,7 +122,7 @@ def _zeros(primal: Any) -> Any:
 def _transposed(
     primals: Values, cotangents: Values, inputs: Mask, outputs: Mask, **params: Any
 ) -> Values:
-    loop = Loop(**params)
+    loop = _with_quiet_test(**params)
     if loop.max_steps is None:
         raise ValueError(
             "reverse-mode differentiation of a loop whose trip count is decided at run time needs "
@@ -125,7 +130,9 @@ def _transposed(
         )
     (count,), consts, carry, xs = loop.operands(primals)
     seeds = merged(outputs, cotangents, [None] * len(outputs))
-    live, live_outputs = _live(loop, inputs, outputs, [seed is not None for seed in seeds])
+    live, live_outputs = _live(
+        loop, jvp_of(loop.body, inputs), [seed is not None for seed in seeds]
+    )
     _, of_consts, of_carry, _ = loop.operands(live)
     _, final_seeds, row_seeds = split(seeds, 1, len(carry))
     d_carry = [
@@ -137,15 +144,17 @@ def _transposed(
 
     def pull_back(*args: Any) -> Values:
         point, seeds = split(args, len(live))
-        step = _step(loop, point, live, live_outputs)
-        return list(jax.vjp(step, *picked(live, point), has_aux=True)[1](seeds))
+        # Every perturbed input is differentiated, since that decides which custom rules apply.
+        found = replay_vjp(loop.body, point, inputs, live_outputs[1:], seeds)
+        return picked(picked(inputs, live), found)
 
     seed_types = [aval.to_tangent_aval() for aval in picked(live_outputs[1:], loop.body.out_avals)]
     one_step, used = _pruned(trace(pull_back, loop.body.in_avals + seed_types))
     saved = loop.operands(used[: len(live)])[2]
 
+    _check_room(loop, picked(saved, carry))
     # One spare row takes the writes of any steps beyond `max_steps`.
-    loop = loop._replace(length=loop.max_steps + 1)
+    loop = loop._replace(body=replay_primal(loop.body, inputs), length=loop.max_steps + 1)
     (steps,), _, states = loop.run(
         lambda k, consts, carry, x: (loop.step(k, consts, carry, x)[0], picked(saved, carry)),
         loop.test,
@@ -173,6 +182,26 @@ def _transposed(
     return picked(inputs, merged(live, found, [None] * len(live)))
 
 
+def _check_room(loop: Loop, saved: Values) -> None:
+    """Refuses a `max_steps` whose states the chip could not number or hold."""
+    assert loop.max_steps is not None
+    chip, steps = loop.mode.target.chip, loop.max_steps
+    nbytes = steps * sum(aval.size * aval.dtype.itemsize for aval in types_of(saved))
+    if not jax.export.is_symbolic_dim(steps) and steps >= MOST_STEPS:
+        problem = f"reverse mode can save at most {MOST_STEPS - 1:,} states"
+    elif not jax.export.is_symbolic_dim(nbytes) and nbytes > chip.hbm_bytes:
+        problem = (
+            f"that many states take {nbytes / 2**30:,.1f} GiB, and a whole {chip.name} chip has "
+            f"{chip.hbm_bytes >> 30} GiB of HBM"
+        )
+    else:
+        return
+    raise ValueError(
+        f"the loop at {current_line()}: max_steps is {steps}, but {problem}; pass the most steps "
+        "that it will really take, or nest two shorter loops"
+    )
+
+
 def _pruned(jaxpr: Any) -> tuple[Any, list[bool]]:
     """A jaxpr as a function of only the inputs that it uses, and which those are."""
     pruned, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
@@ -195,4 +224,4 @@ def _known_part(unknown: Mask, **params: Any) -> Part:
 
 
 define_partial_eval(loop_p, _known_part)
-define_jvp(loop_p, _perturbed, _forward, _transposed)
+define_jvp(loop_p, _dependence, _primal, _forward, _transposed)

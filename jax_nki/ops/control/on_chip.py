@@ -14,25 +14,32 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import batching
 
+from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.rules.parameters import unknown_parameter
+from jax_nki.ir.errors import KernelError
 from jax_nki.modes import Mode, current_mode
-from jax_nki.ops.control import lockstep
-from jax_nki.ops.control.api import check_max_steps, while_loop
+from jax_nki.ops.control import fingerprints, lockstep
+from jax_nki.ops.control.api import as_max_steps, staged_while_loop
 from jax_nki.ops.control.branch import switch
+from jax_nki.ops.control.eager import run_compiled
 from jax_nki.ops.control.jaxprs import (
+    CALLS_WITH_RULES,
     batched_outputs,
+    cached_on_jaxpr,
     equations,
     lanes_first,
     merged,
     over_lanes,
     picked,
+    runs_in_python,
     trace,
     types_of,
 )
 from jax_nki.ops.control.lax_loops import while_parts
+from jax_nki.ops.control.primitive import ControlPrimitive
 from jax_nki.ops.control.rewriting import Rewriter, bind
 
-_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "call_hi_primitive")
-_REWRITTEN = frozenset({"while", "cond", *_WITH_RULES})
+_REWRITTEN = frozenset({"while", "cond", *CALLS_WITH_RULES})
 
 # The `OnChip` that will rewrite what is being traced. A user context is part of jit's cache key.
 _tracing_for = jax.make_user_context(None)
@@ -59,7 +66,7 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
     """
     if not callable(fun):
         raise TypeError(f"on_chip: fun is {fun!r}; pass a function")
-    check_max_steps("on_chip", max_steps)
+    max_steps = as_max_steps("on_chip", max_steps)
 
     @functools.wraps(fun)
     def rewritten(*args: Any, **kwargs: Any) -> Any:
@@ -73,11 +80,21 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
         arrays = picked(is_array, leaves)
         rewriter = OnChip(max_steps, current_mode())
         with rewriter.tracing():
+            if runs_in_python(*arrays):
+                return fun(*args, **kwargs)  # Its loops run in Python, as ours would.
             jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
         results = rewriter.evaluate(jaxpr, *arrays)
         return jax.tree.unflatten(jax.tree.structure(shape), results)
 
     return rewritten
+
+
+def _call_on_chip(
+    function: Callable[..., Any], operands: Sequence[Any], params: dict[str, Any]
+) -> Sequence[Any]:
+    rewriter = _Checkified(params.get("max_steps"), params["mode"])
+    with rewriter.mode.restored():
+        return rewriter.evaluate(trace(function, types_of(operands)), *operands)
 
 
 def is_dynamic_control_flow(equation: JaxprEqn) -> bool:
@@ -117,6 +134,10 @@ class OnChip(Rewriter):
         return results, [0 if each else None for each in outputs]
 
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        is_eager = operands and not any(isinstance(each, jax.core.Tracer) for each in operands)
+        if equation.primitive.name == "scan" and is_eager:  # JAX would compile each new trace.
+            key = self, fingerprints.of_equation(equation)
+            return run_compiled(key, lambda *args: self.apply(equation, list(args)), operands)
         name, params = equation.primitive.name, equation.params
         with self.mode.restored():
             if is_dynamic_control_flow(equation):
@@ -127,6 +148,10 @@ class OnChip(Rewriter):
                 equation = equation.replace(params=params | {"max_steps": self.max_steps})
             return super().apply(equation, operands)
 
+    def rewritten(self, jaxpr: Any) -> Any:
+        # JAX's caches then find a jitted function's compilation, as they would without `on_chip`.
+        return _rewritten_once(jaxpr, self)
+
     def _changes(self, equation: JaxprEqn) -> bool:
         return equation.primitive.name in _REWRITTEN or self._lacks_max_steps(equation)
 
@@ -135,12 +160,25 @@ class OnChip(Rewriter):
         return is_loop and equation.params["max_steps"] is None and self.max_steps is not None
 
     def _replaced(self, name: str, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+        if problem := unknown_parameter(name, params):
+            raise KernelError(f"cannot turn {name} into jax_nki's: {problem}", name, current_line())
         if name == "while":
-            return while_loop(*while_parts(self, operands, params), max_steps=self.max_steps)
+            return staged_while_loop(*while_parts(self, operands, params), self.max_steps)
         index, *operands = operands
         lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
         functions = [self.function(branch) for branch in params["branches"]]
         return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
+
+
+class _Checkified(OnChip):
+    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        # `checkify` leaves one in each loop, where it has done its job, and would break `vmap`.
+        return [] if equation.primitive.name == "dce_sink" else super().apply(equation, operands)
+
+
+@cached_on_jaxpr
+def _rewritten_once(jaxpr: Any, rewriter: OnChip) -> Any:
+    return Rewriter.rewritten(rewriter, jaxpr)
 
 
 @functools.cache
@@ -159,3 +197,6 @@ def _intercept_batching(primitive: Primitive) -> None:
         return rewriter.batch(primitive.name, axis, operands, dims, params)
 
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+ControlPrimitive.call_on_chip = staticmethod(_call_on_chip)

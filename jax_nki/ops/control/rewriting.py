@@ -110,11 +110,15 @@ class Rewriter:
     def params(self, params: dict[str, Any]) -> dict[str, Any]:
         return {name: self._param(value) for name, value in params.items()}
 
+    def rewritten(self, jaxpr: Any) -> Any:
+        """An open or closed jaxpr, rewritten as one of the same kind."""
+        types = [with_varying(v.aval, self.axes) for v in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        closed = trace(self.function(jaxpr), types)
+        return closed if isinstance(jaxpr, ClosedJaxpr) else closed.jaxpr
+
     def _param(self, value: Any) -> Any:
         if isinstance(value, ClosedJaxpr | Jaxpr):
-            types = [with_varying(v.aval, self.axes) for v in getattr(value, "jaxpr", value).invars]
-            rewritten = trace(self.function(value), types)
-            return rewritten if isinstance(value, ClosedJaxpr) else rewritten.jaxpr
+            return self.rewritten(value)
         if isinstance(value, tuple) and any(isinstance(each, ClosedJaxpr) for each in value):
             items = map(self._param, value)
             return tuple(items) if type(value) is tuple else type(value)(*items)
@@ -188,11 +192,17 @@ class Rewriter:
                 return pullback(merged(given, args[len(residuals) :], zeros))
 
             jaxpr = self._trace(original, backward.types + picked(given, result_types))
-            found = self.evaluate(jaxpr, *residuals, *picked(given, cotangents))
+            found = self.evaluate_backward(jaxpr, residuals, picked(given, cotangents))
             return tuple(merged(backward.moving, found, [None] * len(backward.moving)))
 
         call.defvjp(forward, pull_back, symbolic_zeros=True)
         return call
+
+    def evaluate_backward(
+        self, jaxpr: ClosedJaxpr, residuals: list[Any], cotangents: list[Any]
+    ) -> list[Any]:
+        """Evaluates the backward rule of a `custom_vjp`."""
+        return self.evaluate(jaxpr, *residuals, *cotangents)
 
     def _custom_vmap(self, equation: JaxprEqn) -> Flat:
         call = jax.custom_batching.custom_vmap(self.function(equation.params["call"]))

@@ -23,5 +23,5 @@ if command -v micromamba >/dev/null; then
   fi
 fi
 echo "JAX 0.11 and later need Python 3.12 or later. None was found on PATH or in pyenv, and" \
-  "micromamba could not supply one. Install it, or name it: make test-jax PYTHON=..." >&2
+  "micromamba could not supply one. Install it, or name it: make test JAX=newest PYTHON=..." >&2
 exit 1

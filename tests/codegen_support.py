@@ -44,6 +44,8 @@ def _keeping_nan():
 def exactly(fun, *args):
     """XLA's results, with no excess precision kept between 16-bit operations."""
     options = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):  # See `--quick-xla` in conftest.py.
+        options["xla_cpu_use_fusion_emitters"] = True
     return jax.jit(fun, compiler_options=options | _keeping_nan())(*args)
 
 

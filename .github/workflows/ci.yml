@@ -17,10 +17,11 @@ jobs:
       matrix:
         include:
           - { python: "3.11", targets: lint demo test }
-          - { python: "3.12", targets: test-install notebooks }
-          - { python: "3.11", targets: test-jax JAX=0.10.0 }
-          - { python: "3.12", targets: test-jax JAX=0.11.2 }
-          - { python: "3.12", targets: test-jax JAX=newest }
+          - { python: "3.12", targets: test-install notebooks JAX=newest }
+          - { python: "3.11", targets: test JAX=0.10.0 }
+          - { python: "3.12", targets: test JAX=0.11.2 }
+          - { python: "3.12", targets: test JAX=newest }
+          - { python: "3.11", targets: sanitize }
           - { python: "3.12", targets: demo, os: ubuntu-24.04-arm }
     steps:
       - uses: actions/checkout@v4

@@ -172,7 +172,8 @@ REVERSE_ONLY = [
 ]
 ON_SPECIAL_FLOATS = [
     lambda x, y, s: jnp.where(s.odd > 0, x, y),
-    lambda x, y, s: jnp.where(x * 2.0**-126 == s.odd, y, x),
+    # Without `abs`, XLA may multiply this factor by an earlier one, and so underflow early.
+    lambda x, y, s: jnp.where(jnp.abs(x) * 2.0**-126 == s.odd, y, x),
     lambda x, y, s: x + jnp.sign(s.odd) * 0.5,
     lambda x, y, s: x + bounded(1 / jnp.minimum(s.odd, -s.odd[::-1])),
     lambda x, y, s: x + bounded(s.odd * 1e38),

@@ -62,6 +62,7 @@ def test_what_jumps_at_zero_agrees_with_lax(dtype):
         "argmax": lambda x, y: jnp.argmax(jnp.stack([x, y]), 0),
         "argmin": lambda x, y: jnp.argmin(jnp.stack([x, y]), 0),
         "underflow": lambda x, y: x * y > 0,
+        "dot": lambda x, y: jnp.stack([x[0], 0 * jnp.ones_like(x[0])], 1) @ y.T[:2] > 0,
         "prod": lambda x, y: jnp.stack([x, y]).prod(0),
         "top_k of products": lambda x, y: lax.top_k(jnp.abs(x[:4, :9]) * 2.0**-60 * 2.0**-8, 3)[1],
         "bits of a product": lambda x, y: (x * 0.25).view(f"uint{8 * x.itemsize}")[:, :-1],

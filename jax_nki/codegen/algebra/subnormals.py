@@ -14,6 +14,7 @@ from jax_nki.codegen.algebra import frames, values
 from jax_nki.codegen.algebra.arrays import Array, elementwise
 from jax_nki.codegen.algebra.values import Value
 from jax_nki.codegen.graph import SMALLEST_NORMAL, Kind, Node
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32
 
 _MOVES = (Kind.COPY, Kind.SPLICE, Kind.TRANSPOSE, Kind.COLUMNS)
@@ -21,6 +22,7 @@ _CHOICES = ("maximum", "minimum", "abs")
 _SUMS = ("add", "subtract")
 _MAY_UNDERFLOW = (*_SUMS, "multiply", "power", "exp", "sigmoid", "reciprocal")
 _WITHIN_ONE = ("tanh", "sigmoid", "erf")
+_ONE_TILE = PARTITIONS * 2048
 _LOOK_BACK = 6  # Nodes. Knowing less only costs instructions.
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 _MIRRORED |= {b: a for a, b in _MIRRORED.items()}
@@ -58,6 +60,11 @@ def _is_computed(x: Array) -> bool:
 def is_worth_flushing(result: Array) -> bool:
     """For a kernel's result. One too large for SBUF is not worth another pass over HBM."""
     return frames.could_fit(result.size, result.dtype) and result.size > 0 and _is_computed(result)
+
+
+def flushed_if_small(x: Array) -> Array:
+    """For a factor of a matmul. A pass over a large one would cost as much as the matmul."""
+    return flushed_array(x) if x.node.size <= _ONE_TILE else x
 
 
 def flushed_if_computed(x: Array) -> Array:

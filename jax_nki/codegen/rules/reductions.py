@@ -117,7 +117,7 @@ def _dot_general(site: Site, x: Array, y: Array) -> Array:
         axes |= {axis: next(free) for axis in without(range(len(operand.shape)), shared)}
         return arrays.relabel(operand, shape, axes)
 
-    x, y = placed(x, 0), placed(y, 1)
+    x, y = placed(subnormals.flushed_if_small(x), 0), placed(subnormals.flushed_if_small(y), 1)
     if site.result.dtype == np.bool_:
         return reductions.reduce("maximum", elementwise(operator.and_, x, y), inner)
     of_x, of_y, of_sum = (DTYPES.get(t.name, site.dtype) for t in _algorithm_types(site.equation))

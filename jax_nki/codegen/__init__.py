@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_nki.codegen.emit.kernel import emit_kernel
-from jax_nki.codegen.rules import Expand, translate, unsupported
-from jax_nki.codegen.schedule import Schedule
+from jax_nki.codegen.lower.rules import Expand, translate, unsupported
+from jax_nki.codegen.plan.fusion import Schedule
 
 __all__ = ["kernel_body", "unsupported"]
 

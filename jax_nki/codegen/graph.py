@@ -19,12 +19,12 @@ from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, int32
 from jax_nki.ir.errors import Location
 
-Frame = tuple[int, int]  # Rows and columns.
-Dims = tuple[tuple[int, int], ...]  # A strided walk: (count, stride), outermost first.
+Shape2D = tuple[int, int]  # Rows and columns.
+AccessPattern = tuple[tuple[int, int], ...]  # A strided walk: (count, stride), outermost first.
 Bounds = tuple[int, int]  # The lowest and highest value of an integer, both included.
 
 
-class Kind(enum.Enum):
+class Opcode(enum.Enum):
     """What a node computes. Comments give its operands, then its parameters.
 
     Elementwise nodes broadcast an operand that has one column, or only one block of the rows.
@@ -40,13 +40,13 @@ class Kind(enum.Enum):
     UNARY = enum.auto()  # x; an activation, "reciprocal", or "flush" for subnormals to zero
     SELECT = enum.auto()  # predicate, on true, on false
     # Made tile by tile, from any part of their operands.
-    COLUMNS = enum.auto()  # *parts, side by side; for each, (offset, dims) over its columns
+    STRIDED_COPY = enum.auto()  # *parts, side by side; for each, (offset, dims) over its columns
     WINDOW = enum.auto()  # x in HBM, [run-time offset]; offset, row dims, column dims
     # Accumulated tile by tile.
     REDUCE_COLUMNS = enum.auto()  # x; operator, whether in exact integers. Each result has a run.
     REDUCE_BLOCKS = enum.auto()  # x; the same. One block of rows is left.
     # Each a step of its own.
-    SPLICE = enum.auto()  # *parts, end to end in row-major order; for each, (start, length)
+    CONCAT_FLAT = enum.auto()  # *parts, end to end in row-major order; for each, (start, length)
     TRANSPOSE = enum.auto()  # x
     MATMUL = enum.auto()  # [k, batch * m], [k, batch * n]; batch
     SCAN = enum.auto()  # x; operator, identity
@@ -61,20 +61,26 @@ class Kind(enum.Enum):
     HOST_CALLBACK = enum.auto()  # *values; callback, their offsets in its payload, its bytes
     LOOP = enum.auto()  # ; Loop
     # Given their values by a CALL or a LOOP.
-    RETURNED = enum.auto()  # call; position
+    CALL_RESULT = enum.auto()  # call; position
     CARRY = enum.auto()  # ; Carry
-    FINAL = enum.auto()  # loop; Carry
+    LOOP_RESULT = enum.auto()  # loop; Carry
     FENCE = enum.auto()  # It has no value.
 
 
 ELEMENTWISE = frozenset(
-    Kind[name]
+    Opcode[name]
     for name in ["FILL", "IOTA", "COPY", "BITCAST", "BINARY", "SCALAR", "UNARY", "SELECT"]
 )
 LARGE = 64 << 10  # A matrix of more bytes a partition is expected to live in HBM.
 SMALLEST_NORMAL = 2.0**-126  # Of float32 and bfloat16.
 _MOST_REMADE = 8
-_BORN_IN_HBM = (Kind.INPUT, Kind.CONSTANT, Kind.RETURNED, Kind.UPDATE_WINDOW, Kind.SCATTER_ROWS)
+_BORN_IN_HBM = (
+    Opcode.INPUT,
+    Opcode.CONSTANT,
+    Opcode.CALL_RESULT,
+    Opcode.UPDATE_WINDOW,
+    Opcode.SCATTER_ROWS,
+)
 
 
 def block_height(rows: int) -> int:
@@ -82,9 +88,9 @@ def block_height(rows: int) -> int:
     return -(-rows // -(-rows // PARTITIONS))
 
 
-def footprint(frame: Frame, dtype: DType) -> int:
+def partition_bytes(shape2d: Shape2D, dtype: DType) -> int:
     """The bytes that a matrix takes in each partition."""
-    rows, columns = frame
+    rows, columns = shape2d
     return -(-rows // PARTITIONS) * columns * dtype.itemsize
 
 
@@ -95,7 +101,7 @@ def range_of(dtype: DType) -> Bounds:
     )
 
 
-def merged(dims: Sequence[tuple[int, int]]) -> Dims:
+def coalesce(dims: Sequence[tuple[int, int]]) -> AccessPattern:
     """The same walk in the fewest dimensions, but at least one."""
     result: list[tuple[int, int]] = []
     for count, stride in dims:
@@ -106,7 +112,7 @@ def merged(dims: Sequence[tuple[int, int]]) -> Dims:
     return tuple(result) or ((1, 1),)
 
 
-def length(dims: Dims) -> int:
+def length(dims: AccessPattern) -> int:
     return math.prod(count for count, _ in dims)
 
 
@@ -115,11 +121,11 @@ class Scope:
     """The top level, or a loop's body.
 
     Attributes:
-      floor: The outermost scope that its nodes may move to. None may leave a branch.
+      hoist_limit: The outermost scope that its nodes may move to. None may leave a branch.
     """
 
     depth: int
-    floor: Scope | None = None
+    hoist_limit: Scope | None = None
     nodes: list[Node] = dataclasses.field(default_factory=list)
 
 
@@ -127,10 +133,10 @@ class Scope:
 class Node:
     """One matrix. `bounds` means something only if it holds integers."""
 
-    kind: Kind
+    opcode: Opcode
     operands: tuple[Node, ...]
     params: tuple[Any, ...]
-    frame: Frame
+    shape2d: Shape2D
     dtype: DType
     bounds: Bounds
     scope: Scope
@@ -138,26 +144,26 @@ class Node:
 
     @property
     def rows(self) -> int:
-        return self.frame[0]
+        return self.shape2d[0]
 
     @property
     def columns(self) -> int:
-        return self.frame[1]
+        return self.shape2d[1]
 
     @property
     def size(self) -> int:
-        return self.frame[0] * self.frame[1]
+        return self.shape2d[0] * self.shape2d[1]
 
     @property
     def is_constant(self) -> bool:
-        return self.kind is Kind.FILL
+        return self.opcode is Opcode.FILL
 
     @property
     def is_born_in_hbm(self) -> bool:
-        return self.kind in _BORN_IN_HBM
+        return self.opcode in _BORN_IN_HBM
 
     def __repr__(self) -> str:
-        return f"{self.kind.name} {self.dtype}{list(self.frame)}"
+        return f"{self.opcode.name} {self.dtype}{list(self.shape2d)}"
 
 
 @dataclasses.dataclass(eq=False)
@@ -167,13 +173,13 @@ class Carry:
     Attributes:
       initial: None if it starts undefined.
       is_stack: Whether it only collects a row from each trip.
-      node, following: Its value as a trip begins, and as it ends.
+      node, next_value: Its value as a trip begins, and as it ends.
     """
 
     initial: Node | None
     is_stack: bool = False
     node: Node = dataclasses.field(init=False)
-    following: Node = dataclasses.field(init=False)
+    next_value: Node = dataclasses.field(init=False)
 
 
 @dataclasses.dataclass(eq=False)
@@ -198,103 +204,107 @@ class Graph:
 
     def __init__(self) -> None:
         self.top = self.scope = Scope(0)
-        self.top.floor = self.top
+        self.top.hoist_limit = self.top
         self.location: Location | None = None
         self.outputs: list[Node] = []
         self.effects: list[Node] = []
         self.joins: dict[Node, tuple[Any, Any, Sequence[Any]]] = {}
-        self._known: dict[tuple[Any, ...], Node] = {}
+        self._cse_table: dict[tuple[Any, ...], Node] = {}
 
     def add(
         self,
-        kind: Kind,
+        opcode: Opcode,
         operands: Sequence[Node],
         params: tuple[Any, ...],
-        frame: Frame,
+        shape2d: Shape2D,
         dtype: DType,
         bounds: Bounds | None = None,
         *,
         hoist: bool = True,
     ) -> Node:
         """The node that computes this, made if there is none yet."""
-        scope = self.scope.floor if hoist else self.scope
+        scope = self.scope.hoist_limit if hoist else self.scope
         assert scope is not None
         for operand in operands:
             if operand.scope.depth > scope.depth:
                 scope = operand.scope
-        if kind in ELEMENTWISE:
-            operands = [self._at_hand(each, scope) for each in operands]
-        return self._shared(kind, operands, params, frame, dtype, bounds, scope)
+        if opcode in ELEMENTWISE:
+            operands = [self._rematerialize(each, scope) for each in operands]
+        return self._intern(opcode, operands, params, shape2d, dtype, bounds, scope)
 
-    def _shared(
+    def _intern(
         self,
-        kind: Kind,
+        opcode: Opcode,
         operands: Sequence[Node],
         params: tuple[Any, ...],
-        frame: Frame,
+        shape2d: Shape2D,
         dtype: DType,
         bounds: Bounds | None,
         scope: Scope,
     ) -> Node:
-        key = (kind, *operands, params, frame, id(dtype), scope)
-        node = self._known.get(key)
+        key = (opcode, *operands, params, shape2d, id(dtype), scope)
+        node = self._cse_table.get(key)
         if node is None:
-            node = self._known[key] = self.append(kind, operands, params, frame, dtype, scope)
+            node = self._cse_table[key] = self.append(
+                opcode, operands, params, shape2d, dtype, scope
+            )
             node.bounds = bounds or node.bounds
         return node
 
-    def _at_hand(self, x: Node, scope: Scope) -> Node:
+    def _rematerialize(self, x: Node, scope: Scope) -> Node:
         """`x` made again in `scope`, if it is a large invariant that a row and a column give."""
-        if x.scope is scope or footprint(x.frame, x.dtype) <= LARGE:
+        if x.scope is scope or partition_bytes(x.shape2d, x.dtype) <= LARGE:
             return x
         parts = [x]
         for part in parts:
-            if part.kind not in ELEMENTWISE or len(parts) > _MOST_REMADE:
+            if part.opcode not in ELEMENTWISE or len(parts) > _MOST_REMADE:
                 return x
-            parts += [each for each in part.operands if each.frame == x.frame]
+            parts += [each for each in part.operands if each.shape2d == x.shape2d]
         remade: dict[Node, Node] = {}
         for part in reversed(parts):
             operands = [remade.get(each, each) for each in part.operands]
-            details = part.params, part.frame, part.dtype, part.bounds
-            remade[part] = self._shared(part.kind, operands, *details, scope)
+            details = part.params, part.shape2d, part.dtype, part.bounds
+            remade[part] = self._intern(part.opcode, operands, *details, scope)
         return remade[x]
 
     def append(
         self,
-        kind: Kind,
+        opcode: Opcode,
         operands: Sequence[Node],
         params: tuple[Any, ...],
-        frame: Frame,
+        shape2d: Shape2D,
         dtype: DType,
         scope: Scope | None = None,
     ) -> Node:
         """A new node, which is neither shared nor moved."""
         scope, bounds = scope or self.scope, range_of(dtype)
-        node = Node(kind, tuple(operands), params, frame, dtype, bounds, scope, self.location)
+        node = Node(opcode, tuple(operands), params, shape2d, dtype, bounds, scope, self.location)
         scope.nodes.append(node)
         return node
 
     @contextlib.contextmanager
-    def in_one_pass(self, inputs: Sequence[Node]) -> Iterator[None]:
+    def no_hoist_or_cse(self, inputs: Sequence[Node]) -> Iterator[None]:
         """For nodes too large to keep: none is hoisted beyond `inputs`, or shared with others."""
-        floor, known = self.scope.floor, self._known
-        assert floor is not None
-        self.scope.floor = max((floor, *(x.scope for x in inputs)), key=lambda scope: scope.depth)
-        self._known = {}
+        hoist_limit, known = self.scope.hoist_limit, self._cse_table
+        assert hoist_limit is not None
+        self.scope.hoist_limit = max(
+            (hoist_limit, *(x.scope for x in inputs)), key=lambda scope: scope.depth
+        )
+        self._cse_table = {}
         yield
-        self.scope.floor, self._known = floor, known
+        self.scope.hoist_limit, self._cse_table = hoist_limit, known
 
     def fence(self) -> None:
         """Keeps what has been added out of the passes of what follows, so that its inputs die."""
-        for scope in {self.scope, self.scope.floor}:
-            self.append(Kind.FENCE, (), (), (1, 1), int32, scope)
+        for scope in {self.scope, self.scope.hoist_limit}:
+            self.append(Opcode.FENCE, (), (), (1, 1), int32, scope)
 
     @contextlib.contextmanager
     def inside(self, *, hoists: bool) -> Iterator[Scope]:
         """Builds a body. Unless it `hoists`, all of its work stays in it."""
         outer, location = self.scope, self.location
         self.scope = Scope(outer.depth + 1)
-        self.scope.floor = outer.floor if hoists else self.scope
+        self.scope.hoist_limit = outer.hoist_limit if hoists else self.scope
         yield self.scope
         self.scope, self.location = outer, location
 

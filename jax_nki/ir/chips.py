@@ -11,6 +11,7 @@ PSUM_BANK_BYTES = 2048
 PSUM_BYTES = PSUM_BANKS * PSUM_BANK_BYTES
 STATIONARY_COLUMNS = 128
 MOVING_COLUMNS = 512
+SATURATING_BYTES = 2048  # A shorter contiguous piece takes a DMA engine as long as this many.
 
 
 @dataclasses.dataclass(frozen=True)

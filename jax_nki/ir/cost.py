@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir import dtypes
-from jax_nki.ir.chips import PARTITIONS, Chip, Target
+from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES, Chip, Target
 from jax_nki.ir.enums import SBUF, dge_mode, engine
 from jax_nki.ir.program import Instruction
 from jax_nki.ir.spec import Work
@@ -32,7 +32,6 @@ HOP_SECONDS = 1.5e-6
 DMA_LATENCY_SECONDS = 1.3e-6
 DESCRIPTOR_SECONDS = 0.6e-6
 DMA_ENGINES = 16
-SATURATING_BYTES = 2048  # A shorter contiguous piece takes a DMA engine as long as this many.
 LEAST_CYCLES = 64
 LATENCY_CYCLES = 100
 

@@ -13,8 +13,7 @@ from jax import lax
 from jax.interpreters import ad, batching
 from jax.typing import ArrayLike
 
-from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS
-from jax_nki.ir.cost import SATURATING_BYTES
+from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, SATURATING_BYTES
 from jax_nki.kernels.flash_decode import flash_decode
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding

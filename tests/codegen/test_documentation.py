@@ -3,7 +3,7 @@
 import collections
 import pathlib
 
-from jax_nki.codegen.rules.registry import DTYPES, RULES, Section
+from jax_nki.codegen.lower.registry import DTYPES, RULES, Section
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "supported-operations.md"
 MARK = "<!-- tests/codegen/test_documentation.py writes the rest of this page. -->\n"

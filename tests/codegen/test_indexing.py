@@ -8,7 +8,7 @@ from codegen_support import check, whole_numbers
 from jax import lax
 
 import jax_nki
-from jax_nki.codegen.algebra import gathers
+from jax_nki.codegen.lower.builders import gathers
 
 STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
 

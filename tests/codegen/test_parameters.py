@@ -12,8 +12,8 @@ from jax import lax
 from jax.extend.core import primitives
 
 import jax_nki
-from jax_nki.codegen.rules import RULES
-from jax_nki.codegen.rules.parameters import KNOWN_PARAMETERS
+from jax_nki.codegen.lower.parameters import KNOWN_PARAMETERS
+from jax_nki.codegen.lower.rules import RULES
 
 
 def in_a_loop(function, x):

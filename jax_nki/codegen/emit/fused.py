@@ -8,10 +8,17 @@ from typing import Any
 
 from jax_nki.codegen.emit import transfers
 from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch
-from jax_nki.codegen.emit.tiles import Patch, Tile, boxes, tiles_of
+from jax_nki.codegen.emit.tiles import Tile, TileView, boxes, tiles_of
 from jax_nki.codegen.emit.transfers import ONE_ELEMENT, Window, copy_patch
-from jax_nki.codegen.graph import SMALLEST_NORMAL, Kind, Node, block_height, footprint, length
-from jax_nki.codegen.schedule import GATHERING, REDUCING, Step, is_immediate, operands_read
+from jax_nki.codegen.graph import (
+    SMALLEST_NORMAL,
+    Node,
+    Opcode,
+    block_height,
+    length,
+    partition_bytes,
+)
+from jax_nki.codegen.plan.fusion import GATHERING, REDUCING, Step, is_immediate, operands_read
 from jax_nki.ir.dtypes import float32, uint8
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
@@ -28,16 +35,16 @@ def emit_fused(
     The nodes in `overwriting` have the buffer of something that the step reads, so each of their
     tiles is stored only when all else is done with it.
     """
-    assert step.frame is not None
+    assert step.shape2d is not None
     deaths = _deaths(step, overwriting)
     tiles = _most_alive(step, deaths, buffers, overwriting) + _SPARE_TILES
-    elements = memory.tile_elements(tiles, footprint(step.frame, uint8))
-    runs = (node.columns for node in step.nodes if node.kind is Kind.REDUCE_COLUMNS)
-    run = step.frame[1] // max(runs, default=1)
-    if run < step.frame[1] and run <= elements:  # A run that crosses tiles is reduced twice.
+    elements = memory.tile_elements(tiles, partition_bytes(step.shape2d, uint8))
+    runs = (node.columns for node in step.nodes if node.opcode is Opcode.REDUCE_COLUMNS)
+    run = step.shape2d[1] // max(runs, default=1)
+    if run < step.shape2d[1] and run <= elements:  # A run that crosses tiles is reduced twice.
         elements -= elements % run
     with memory.streaming(*(buffers[x] for x in (*step.reads, *step.nodes) if x in buffers)):
-        for tile in tiles_of(step.frame, elements):
+        for tile in tiles_of(step.shape2d, elements):
             work = _TileWork(step, tile, buffers, overwriting, memory)
             for node, dead in zip(step.nodes, deaths, strict=True):
                 current().location = node.location
@@ -52,7 +59,7 @@ def emit_fused(
 
 def _holder(node: Node, members: Collection[Node]) -> Node:
     """The node whose tile this one's is: a bitcast has none of its own."""
-    return node.operands[0] if node.kind is Kind.BITCAST and node in members else node
+    return node.operands[0] if node.opcode is Opcode.BITCAST and node in members else node
 
 
 def _deaths(step: Step, kept: Collection[Node]) -> list[list[Node]]:
@@ -79,14 +86,14 @@ def _most_alive(
     for node, dead in zip(step.nodes, deaths, strict=True):
         for each in (node, *operands_read(node)):
             is_resident = each in buffers and buffers[each].on_chip and each not in overwriting
-            if each.kind is not Kind.BITCAST and not is_resident:
+            if each.opcode is not Opcode.BITCAST and not is_resident:
                 alive.add(each)
         most = max(most, len(alive))
         alive.difference_update(dead)
     return most
 
 
-def binary(dst: Patch, x: Patch, y: Patch, op: str, is_exact: bool) -> None:
+def binary(dst: TileView, x: TileView, y: TileView, op: str, is_exact: bool) -> None:
     """`tensor_tensor`. On 32-bit integers it would choose exact arithmetic if left to itself."""
     on_vector_engine = dst.dtype.is_integer and not is_exact
     engine = nisa.vector_engine if on_vector_engine else nisa.unknown_engine
@@ -104,10 +111,10 @@ class _TileWork:
         overwriting: Collection[Node],
         memory: Memory,
     ) -> None:
-        assert step.frame is not None
-        self.frame, self.tile, self.memory = step.frame, tile, memory
+        assert step.shape2d is not None
+        self.shape2d, self.tile, self.memory = step.shape2d, tile, memory
         self.buffers, self.overwriting = buffers, overwriting
-        self.patches: dict[Node, Patch] = {}
+        self.patches: dict[Node, TileView] = {}
         self.scratch: dict[Node, Scratch] = {}
 
     def forget(self, node: Node) -> None:
@@ -117,60 +124,60 @@ class _TileWork:
     def _scratch_for(self, node: Node) -> Scratch:
         return self.scratch.setdefault(node, Scratch(self.memory))
 
-    def _unstretched(self, node: Node) -> Patch:
+    def _unstretched(self, node: Node) -> TileView:
         if node not in self.patches:
-            tile = self.tile.within(node.frame, self.frame)
+            tile = self.tile.within(node.shape2d, self.shape2d)
             self.patches[node] = transfers.read(self.buffers[node], tile, self._scratch_for(node))
         return self.patches[node]
 
-    def _operand(self, node: Node) -> Patch:
+    def _operand(self, node: Node) -> TileView:
         return self._unstretched(node).stretched(self.tile)
 
     def compute(self, node: Node) -> None:
-        if node.kind in REDUCING:
+        if node.opcode in REDUCING:
             self._reduce(node)
             return
         buffer = None if node in self.overwriting else self.buffers.get(node)
-        if node.kind is Kind.BITCAST:
+        if node.opcode is Opcode.BITCAST:
             patch = self._operand(node.operands[0]).typed(node.dtype)
         else:
             if buffer is not None and buffer.on_chip:
                 patch, buffer = buffer.patch(self.tile), None
             else:
                 patch = self._scratch_for(node).tile(self.tile, node.dtype)
-            (self._gather if node.kind in GATHERING else self._elementwise)(node, patch)
+            (self._gather if node.opcode in GATHERING else self._elementwise)(node, patch)
         self.patches[node] = patch
         if buffer is not None:
             transfers.write(buffer, self.tile, patch)
 
-    def _elementwise(self, node: Node, dst: Patch) -> None:
+    def _elementwise(self, node: Node, dst: TileView) -> None:
         operands, params = node.operands, node.params
-        match node.kind:
-            case Kind.FILL:
+        match node.opcode:
+            case Opcode.FILL:
                 nisa.memset(dst=dst.view, value=params[0])
-            case Kind.IOTA:
+            case Opcode.IOTA:
                 self._iota(dst, *params)
-            case Kind.COPY:
+            case Opcode.COPY:
                 copy_patch(dst, self._operand(operands[0]))
-            case Kind.BINARY:
+            case Opcode.BINARY:
                 self._binary(dst, operands[0], operands[1], *params)
-            case Kind.SCALAR:
+            case Opcode.SCALAR:
                 stages: dict[str, Any] = {}
                 for i, (op, constant, reverse, _) in enumerate(params):
                     stages |= {f"op{i}": getattr(nl, op), f"operand{i}": constant}
                     stages[f"reverse{i}"] = reverse
                 nisa.tensor_scalar(dst=dst.view, data=self._operand(operands[0]).view, **stages)
-            case Kind.UNARY if params[0] == "reciprocal":
+            case Opcode.UNARY if params[0] == "reciprocal":
                 nisa.reciprocal(dst=dst.view, data=self._operand(operands[0]).view)
-            case Kind.UNARY if params[0] == "flush":
+            case Opcode.UNARY if params[0] == "flush":
                 self._flush(dst, self._operand(operands[0]))
-            case Kind.UNARY:
+            case Opcode.UNARY:
                 data = self._operand(operands[0]).view
                 nisa.activation(dst=dst.view, op=getattr(nl, params[0]), data=data)
-            case Kind.SELECT:
+            case Opcode.SELECT:
                 self._select(dst, *operands)
 
-    def _flush(self, dst: Patch, x: Patch) -> None:
+    def _flush(self, dst: TileView, x: TileView) -> None:
         """`(abs(x) >= SMALLEST_NORMAL) * x`, which keeps NaN and the sign of a zero."""
         nisa.activation(dst=dst.view, op=nl.abs, data=x.view)
         nisa.scalar_tensor_tensor(
@@ -182,8 +189,8 @@ class _TileWork:
             operand1=x.view,
         )
 
-    def _iota(self, dst: Patch, row_step: int, column_step: int) -> None:
-        tile, block_step = self.tile, block_height(self.frame[0]) * row_step
+    def _iota(self, dst: TileView, row_step: int, column_step: int) -> None:
+        tile, block_step = self.tile, block_height(self.shape2d[0]) * row_step
         nisa.iota(
             dst=dst.view,
             pattern=[[block_step, tile.blocks], [column_step, tile.width]],
@@ -191,7 +198,7 @@ class _TileWork:
             channel_multiplier=row_step,
         )
 
-    def _binary(self, dst: Patch, x: Node, y: Node, op: str, is_exact: bool) -> None:
+    def _binary(self, dst: TileView, x: Node, y: Node, op: str, is_exact: bool) -> None:
         # One float32 for each partition costs half as much as a whole second tile.
         for data, scalar, reverse in ((x, y, False), (y, x, True)) if op != "power" else ():
             is_per_row = scalar.dtype is float32 and self._unstretched(scalar).elements == 1
@@ -206,7 +213,7 @@ class _TileWork:
                 return
         binary(dst, self._operand(x), self._operand(y), op, is_exact)
 
-    def _select(self, dst: Patch, predicate: Node, on_true: Node, on_false: Node) -> None:
+    def _select(self, dst: TileView, predicate: Node, on_true: Node, on_false: Node) -> None:
         reverse = is_immediate(on_true) and not is_immediate(on_false)
         base, chosen = (on_true, on_false) if reverse else (on_false, on_true)
         if is_immediate(base):
@@ -220,9 +227,9 @@ class _TileWork:
             reverse_pred=reverse,
         )
 
-    def _gather(self, node: Node, dst: Patch) -> None:
+    def _gather(self, node: Node, dst: TileView) -> None:
         tile = self.tile
-        if node.kind is Kind.WINDOW:
+        if node.opcode is Opcode.WINDOW:
             with Scratch(self.memory) as scratch:
                 source, *shifts = (self.buffers[each] for each in node.operands)
                 shift = transfers.read(shifts[0], ONE_ELEMENT, scratch) if shifts else None
@@ -239,12 +246,12 @@ class _TileWork:
 
     def _reduce(self, node: Node) -> None:
         data, tile = self._operand(node.operands[0]), self.tile
-        if node.kind is Kind.REDUCE_BLOCKS or node.columns == 1:
-            dim = int(node.kind is Kind.REDUCE_COLUMNS)
+        if node.opcode is Opcode.REDUCE_BLOCKS or node.columns == 1:
+            dim = int(node.opcode is Opcode.REDUCE_COLUMNS)
             is_first = not (tile.left if dim else tile.block)
-            self._fold(node, data, dim, tile.within(node.frame, self.frame), is_first)
+            self._fold(node, data, dim, tile.within(node.shape2d, self.shape2d), is_first)
             return
-        run = self.frame[1] // node.columns
+        run = self.shape2d[1] // node.columns
         for box in boxes(((node.columns, 1), (run, 0)), tile.left, tile.left + tile.width, 2):
             count = min(run, length(box.dims))
             part = tile._replace(left=box.offset, width=length(box.dims) // count)
@@ -253,7 +260,7 @@ class _TileWork:
             runs = data.walk((box.start - tile.left) * step, dims)
             self._fold(node, runs, 2, part, box.start % run == 0)
 
-    def _fold(self, node: Node, data: Patch, dim: int, tile: Tile, is_first: bool) -> None:
+    def _fold(self, node: Node, data: TileView, dim: int, tile: Tile, is_first: bool) -> None:
         """Reduces one dimension of `data`, and folds that into what the earlier tiles left."""
         buffer, (op, is_exact) = self.buffers[node], node.params
         combine = functools.partial(binary, op=op, is_exact=is_exact)
@@ -281,7 +288,7 @@ class _TileWork:
                 partial = total
             transfers.write(buffer, tile, partial)
 
-    def _halved(self, data: Patch, dim: int, op: str, scratch: Scratch) -> Patch:
+    def _halved(self, data: TileView, dim: int, op: str, scratch: Scratch) -> TileView:
         """An exact reduction of integers: `tensor_reduce` would round them through float32."""
         count = data.dims[dim][0]
         if count == 1:

@@ -18,8 +18,8 @@ from jax_nki.codegen.emit import matrix_steps, transfers
 from jax_nki.codegen.emit.fused import emit_fused
 from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch, Storage
 from jax_nki.codegen.emit.transfers import ONE_ELEMENT, Window
-from jax_nki.codegen.graph import Carry, Kind, Loop, Node, Scope, footprint
-from jax_nki.codegen.schedule import GATHERING, REDUCING, Schedule, Step
+from jax_nki.codegen.graph import Carry, Loop, Node, Opcode, Scope, partition_bytes
+from jax_nki.codegen.plan.fusion import GATHERING, REDUCING, Schedule, Step
 from jax_nki.ir import liveness
 from jax_nki.ir.dtypes import bool_
 from jax_nki.ir.enums import SBUF
@@ -32,13 +32,13 @@ from jax_nki.lang.results import as_output
 from jax_nki.lang.tensor import NkiTensor
 
 _WORTH_LOADING = 8 << 10  # Bytes a partition, of a matrix that no loop reads.
-_MATRIX_STEPS: dict[Kind, Callable[..., None]] = {
-    Kind.TRANSPOSE: transfers.transpose,
-    Kind.MATMUL: matrix_steps.matmul,
-    Kind.SCAN: matrix_steps.scan,
-    Kind.TAKE: matrix_steps.take,
-    Kind.GATHER_ROWS: matrix_steps.gather_rows,
-    Kind.RANK_ENTRY: matrix_steps.rank_entry,
+_MATRIX_STEPS: dict[Opcode, Callable[..., None]] = {
+    Opcode.TRANSPOSE: transfers.transpose,
+    Opcode.MATMUL: matrix_steps.matmul,
+    Opcode.SCAN: matrix_steps.scan,
+    Opcode.TAKE: matrix_steps.take,
+    Opcode.GATHER_ROWS: matrix_steps.gather_rows,
+    Opcode.RANK_ENTRY: matrix_steps.rank_entry,
 }
 
 
@@ -87,7 +87,7 @@ class _Emitter:
     def emit_top(self, tensors: Sequence[Any]) -> None:
         nodes = self.schedule.outputs
         outputs = [
-            Buffer(Storage(tensor), node.frame, node.dtype)
+            Buffer(Storage(tensor), node.shape2d, node.dtype)
             for tensor, node in zip(tensors, nodes, strict=True)
         ]
         for node, output in zip(nodes, outputs, strict=True):
@@ -101,11 +101,11 @@ class _Emitter:
     def _emit_scope(self, scope: Scope) -> None:
         for step in self.schedule.steps[scope]:
             current().location = step.nodes[0].location
-            if step.frame is not None:
+            if step.shape2d is not None:
                 self._fused(step)
-            elif step.nodes[0].kind is Kind.LOOP:
+            elif step.nodes[0].opcode is Opcode.LOOP:
                 self._loop(step)
-            elif step.nodes[0].kind is Kind.CALL:
+            elif step.nodes[0].opcode is Opcode.CALL:
                 self._call(step)
             else:
                 self._single(*step.nodes)
@@ -117,7 +117,7 @@ class _Emitter:
 
     def _bind(self, node: Node, buffer: Buffer) -> Buffer:
         assert not (buffer.on_chip and node in self.schedule.in_hbm), f"{node} belongs in HBM"
-        buffer = self.buffers[node] = buffer._replace(frame=node.frame, dtype=node.dtype)
+        buffer = self.buffers[node] = buffer._replace(shape2d=node.shape2d, dtype=node.dtype)
         buffer.storage.users += 1
         return buffer
 
@@ -140,8 +140,8 @@ class _Emitter:
     def _allocate(self, node: Node) -> Buffer:
         if node in self.schedule.in_hbm:
             shared = self.two_cores and node in self.schedule.written_by_kernels
-            return self.memory.in_hbm(node.frame, node.dtype, shared=shared)
-        return self.memory.place(node.frame, node.dtype)
+            return self.memory.in_hbm(node.shape2d, node.dtype, shared=shared)
+        return self.memory.place(node.shape2d, node.dtype)
 
     def _destination(self, node: Node) -> Buffer | None:
         """The node's destination, unless something else would want it elsewhere."""
@@ -161,8 +161,8 @@ class _Emitter:
 
     def _private(self, node: Node) -> Buffer:
         if node in self.schedule.in_hbm:
-            return self.memory.in_hbm(node.frame, node.dtype)
-        return self.memory.place(node.frame, node.dtype)
+            return self.memory.in_hbm(node.shape2d, node.dtype)
+        return self.memory.place(node.shape2d, node.dtype)
 
     def _copy(self, dst: Buffer, src: Buffer) -> None:
         with self._both_cores_at(dst):
@@ -184,7 +184,7 @@ class _Emitter:
         for node in step.nodes:
             if not self.unread[node]:
                 continue
-            if node.kind in REDUCING:  # It reads back what it writes, which an output forbids.
+            if node.opcode in REDUCING:  # It reads back what it writes, which an output forbids.
                 self._bind(node, self._private(node))
             elif self._may_overwrite(step, node):
                 overwriting.append(node)
@@ -196,33 +196,33 @@ class _Emitter:
     def _may_overwrite(self, step: Step, node: Node) -> bool:
         """Whether its destination holds only what this step reads last, and tile for tile."""
         buffer = self._destination(node)
-        if buffer is None or buffer.storage.users != 1 or node.kind is Kind.BITCAST:
+        if buffer is None or buffer.storage.users != 1 or node.opcode is Opcode.BITCAST:
             return False
         held = [each for each in step.reads if self.buffers[each].storage is buffer.storage]
-        if not held or held[0].frame != node.frame or not self._dies_here(held[0]):
+        if not held or held[0].shape2d != node.shape2d or not self._dies_here(held[0]):
             return False
-        return not any(each.kind in GATHERING and held[0] in each.operands for each in step.nodes)
+        return not any(each.opcode in GATHERING and held[0] in each.operands for each in step.nodes)
 
     def _single(self, node: Node) -> None:
         operands = [self.buffers[each] for each in node.operands]
-        if node.kind is Kind.INPUT:
-            self._bind(node, Buffer(Storage(self.inputs[node.params[0]]), node.frame, node.dtype))
-        elif node.kind is Kind.CONSTANT:
+        if node.opcode is Opcode.INPUT:
+            self._bind(node, Buffer(Storage(self.inputs[node.params[0]]), node.shape2d, node.dtype))
+        elif node.opcode is Opcode.CONSTANT:
             tensor = nl.shared_constant(np.frombuffer(node.params[0], node.dtype.storage)[None])
-            self._bind(node, Buffer(Storage(tensor), node.frame, node.dtype))
-        elif node.kind is Kind.SPLICE:
-            self._splice(node, operands)
-        elif node.kind is Kind.HOST_CALLBACK:
+            self._bind(node, Buffer(Storage(tensor), node.shape2d, node.dtype))
+        elif node.opcode is Opcode.CONCAT_FLAT:
+            self._concat_flat(node, operands)
+        elif node.opcode is Opcode.HOST_CALLBACK:
             self._call_host(operands, *node.params)
-        elif node.kind is Kind.SCATTER_ROWS:
+        elif node.opcode is Opcode.SCATTER_ROWS:
             matrix_steps.scatter_rows(self._updated(node), *operands[1:], memory=self.memory)
-        elif node.kind is Kind.UPDATE_WINDOW:
+        elif node.opcode is Opcode.UPDATE_WINDOW:
             with Scratch(self.memory) as scratch:
                 shifts = [transfers.read(each, ONE_ELEMENT, scratch) for each in operands[2:]]
                 window = Window(self._updated(node), *node.params, *shifts)
                 transfers.update_window(window, operands[1], self.memory)
         else:
-            _MATRIX_STEPS[node.kind](
+            _MATRIX_STEPS[node.opcode](
                 self._result(node), *operands, *node.params, memory=self.memory
             )
 
@@ -232,13 +232,15 @@ class _Emitter:
         """Both cores write the same payload, and the executor makes one call for the two."""
         payload = Storage(nl.ndarray((1, nbytes), nl.uint8, nl.shared_hbm))
         for value, offset in zip(values, offsets, strict=True):
-            place = Buffer(payload, value.frame, value.dtype, offset // value.dtype.itemsize)
+            place = Buffer(payload, value.shape2d, value.dtype, offset // value.dtype.itemsize)
             transfers.copy_matrix(place, value)
         nl.device_print(callback, payload.tensor)
 
-    def _splice(self, node: Node, parts: Sequence[Buffer]) -> None:
+    def _concat_flat(self, node: Node, parts: Sequence[Buffer]) -> None:
         if len(parts) == 1 and not parts[0].on_chip:
-            source = parts[0]._replace(frame=node.frame, offset=parts[0].offset + node.params[0][0])
+            source = parts[0]._replace(
+                shape2d=node.shape2d, offset=parts[0].offset + node.params[0][0]
+            )
             self._load_or_refer(node, source)
             return
         result, position = self._result(node), 0
@@ -255,9 +257,10 @@ class _Emitter:
         if node in self.schedule.in_hbm:
             buffer = None if source.is_whole else self._private(node)
         elif node in self.schedule.captured or (
-            footprint(node.frame, node.dtype) <= _WORTH_LOADING and node not in self.destinations
+            partition_bytes(node.shape2d, node.dtype) <= _WORTH_LOADING
+            and node not in self.destinations
         ):
-            buffer = self.memory.on_chip(node.frame, node.dtype)
+            buffer = self.memory.on_chip(node.shape2d, node.dtype)
         if buffer is not None:
             transfers.copy_matrix(buffer, source)
         self._bind(node, buffer or source)
@@ -267,7 +270,7 @@ class _Emitter:
         source, *others = node.operands
         buffer = self.buffers[source]
         if not (buffer.storage.is_writable and self._dies_here(source) and source not in others):
-            copy = self.memory.in_hbm(node.frame, node.dtype)
+            copy = self.memory.in_hbm(node.shape2d, node.dtype)
             transfers.copy_matrix(copy, buffer)
             buffer = copy
         return self._bind(node, buffer)
@@ -298,7 +301,7 @@ class _Emitter:
             tensor = results[returned.params[0]]
             fresh = Storage(tensor, is_writable=not self.two_cores, is_shared=self.two_cores)
             storage = storages.setdefault(id(tensor._ir.tensor), fresh)
-            self._bind(returned, Buffer(storage, returned.frame, returned.dtype))
+            self._bind(returned, Buffer(storage, returned.shape2d, returned.dtype))
         for operand, buffer in zip(node.operands, inputs, strict=True):
             if buffer.storage is not self.buffers[operand].storage:
                 self.memory.free(buffer.storage)
@@ -314,7 +317,7 @@ class _Emitter:
         is_ours = buffer.storage.is_shared if self.two_cores else buffer.storage.is_writable
         if is_ours and self._dies_here(node) and call.operands.count(node) == 1:
             return buffer
-        copy = self.memory.in_hbm(node.frame, node.dtype, shared=self.two_cores)
+        copy = self.memory.in_hbm(node.shape2d, node.dtype, shared=self.two_cores)
         self._copy(copy, buffer)
         return copy
 
@@ -325,7 +328,7 @@ class _Emitter:
         carries, location = self.schedule.carries(loop), current().location
         finals = {final.params[0]: final for final in step.results}
         # Small carries go first, so that they are the ones in SBUF if not all can be.
-        carries.sort(key=lambda carry: footprint(carry.node.frame, carry.node.dtype))
+        carries.sort(key=lambda carry: partition_bytes(carry.node.shape2d, carry.node.dtype))
         homes = {carry: self._home(loop, carry, finals.get(carry)) for carry in carries}
 
         def trip(_: Any) -> Any:
@@ -379,7 +382,7 @@ class _Emitter:
             if initial is not None:
                 self._copy(home, self.buffers[initial])
         home.storage.loops += 1
-        return home._replace(frame=node.frame)
+        return home._replace(shape2d=node.shape2d)
 
     def _can_take_over(self, loop: Loop, carry: Carry, initial: Node) -> bool:
         buffer, node = self.buffers[initial], carry.node
@@ -390,18 +393,18 @@ class _Emitter:
             return buffer.storage.is_shared
         if buffer.on_chip:
             return node not in self.schedule.in_hbm
-        is_large = footprint(node.frame, node.dtype) > self.memory.room
+        is_large = partition_bytes(node.shape2d, node.dtype) > self.memory.room
         return buffer.storage.is_writable and (node in self.schedule.in_hbm or is_large)
 
     def _trip(self, loop: Loop, homes: dict[Carry, Buffer]) -> None:
         for carry, home in homes.items():
             if self.unread[carry.node]:
                 self._bind(carry.node, home)
-            if carry.following.scope is loop.body:
-                self.destinations.setdefault(carry.following, home)
+            if carry.next_value.scope is loop.body:
+                self.destinations.setdefault(carry.next_value, home)
         self._emit_scope(loop.body)
-        self._assign({home: self.buffers[carry.following] for carry, home in homes.items()})
-        for node in dict.fromkeys(carry.following for carry in homes):
+        self._assign({home: self.buffers[carry.next_value] for carry, home in homes.items()})
+        for node in dict.fromkeys(carry.next_value for carry in homes):
             if node.scope is loop.body:
                 self._read_once(node)
 
@@ -416,7 +419,7 @@ class _Emitter:
                 self._copy(dst, moves.pop(dst))
             if not ready:  # A cycle, which a spare copy breaks.
                 dst, src = next(iter(moves.items()))
-                spares.append(spare := self.memory.place(src.frame, src.dtype))
+                spares.append(spare := self.memory.place(src.shape2d, src.dtype))
                 self._copy(spare, src)
                 moves[dst] = spare
         for spare in spares:

@@ -11,8 +11,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax_nki.codegen.emit.tiles import Patch, Tile
-from jax_nki.codegen.graph import Frame, footprint
+from jax_nki.codegen.emit.tiles import Tile, TileView
+from jax_nki.codegen.graph import Shape2D, partition_bytes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
 from jax_nki.lang.nki import language as nl
@@ -60,7 +60,7 @@ class Buffer(NamedTuple):
     """A matrix in memory: in HBM row by row from `offset`, and in SBUF block beside block."""
 
     storage: Storage
-    frame: Frame
+    shape2d: Shape2D
     dtype: DType
     offset: int = 0
 
@@ -70,17 +70,17 @@ class Buffer(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.frame[0] * self.frame[1]
+        return self.shape2d[0] * self.shape2d[1]
 
     @property
     def is_whole(self) -> bool:
         return self.on_chip or self.size * self.dtype.itemsize == self.storage.nbytes
 
-    def patch(self, tile: Tile) -> Patch:
-        columns = self.frame[1]
+    def patch(self, tile: Tile) -> TileView:
+        columns = self.shape2d[1]
         dims = (tile.blocks, columns), (tile.width, 1)
         offset = tile.block * columns + tile.left
-        return Patch(self.storage.tensor, self.dtype, tile.height, offset, dims)
+        return TileView(self.storage.tensor, self.dtype, tile.height, offset, dims)
 
 
 def _rounded(nbytes: int) -> int:
@@ -107,12 +107,12 @@ class Memory:
         spare = 0 if self.depth else sum(each.nbytes for each in self._free)
         return self._capacity - _FOR_TILES - _FOR_SMALL - self._held + spare
 
-    def place(self, frame: Frame, dtype: DType) -> Buffer:
+    def place(self, shape2d: Shape2D, dtype: DType) -> Buffer:
         """A matrix in SBUF if there is room, and otherwise in HBM."""
-        return self.on_chip(frame, dtype) or self.in_hbm(frame, dtype)
+        return self.on_chip(shape2d, dtype) or self.in_hbm(shape2d, dtype)
 
-    def on_chip(self, frame: Frame, dtype: DType) -> Buffer | None:
-        nbytes = _rounded(footprint(frame, dtype))
+    def on_chip(self, shape2d: Shape2D, dtype: DType) -> Buffer | None:
+        nbytes = _rounded(partition_bytes(shape2d, dtype))
         spare = _FOR_TILES + _FOR_SMALL * (nbytes > _SMALL) if nbytes > _TINY else _FOR_STAGING
         limit = self._capacity - spare
         # Once memory is short, the free tiles are those that steps work in.
@@ -122,20 +122,20 @@ class Memory:
             storage = self._allocate(nbytes, dtype)
         if storage is None:  # Better a tile that is far too large than HBM.
             storage = self._reuse(nbytes, most, dtype)
-        return Buffer(storage, frame, dtype) if storage else None
+        return Buffer(storage, shape2d, dtype) if storage else None
 
-    def in_hbm(self, frame: Frame, dtype: DType, *, shared: bool = False) -> Buffer:
+    def in_hbm(self, shape2d: Shape2D, dtype: DType, *, shared: bool = False) -> Buffer:
         if shared:
-            tensor = nl.ndarray(frame, dtype, nl.shared_hbm)
-            return Buffer(Storage(tensor, self.depth, is_shared=True), frame, dtype)
+            tensor = nl.ndarray(shape2d, dtype, nl.shared_hbm)
+            return Buffer(Storage(tensor, self.depth, is_shared=True), shape2d, dtype)
         for storage in self._free_hbm:
-            if storage.tensor.dtype is dtype and storage.tensor.size == frame[0] * frame[1]:
+            if storage.tensor.dtype is dtype and storage.tensor.size == shape2d[0] * shape2d[1]:
                 self._free_hbm.remove(storage)
-                return Buffer(storage, frame, dtype)
-        tensor = nl.ndarray(frame, dtype, nl.private_hbm)
-        return Buffer(Storage(tensor, self.depth, is_pooled=True, is_writable=True), frame, dtype)
+                return Buffer(storage, shape2d, dtype)
+        tensor = nl.ndarray(shape2d, dtype, nl.private_hbm)
+        return Buffer(Storage(tensor, self.depth, is_pooled=True, is_writable=True), shape2d, dtype)
 
-    def tile(self, tile: Tile, dtype: DType) -> tuple[Storage, Patch]:
+    def tile(self, tile: Tile, dtype: DType) -> tuple[Storage, TileView]:
         """Room to work on one tile. Free it when done."""
         nbytes = _rounded(tile.blocks * tile.width * dtype.itemsize)
         storage = None if self._wants_spare(nbytes) else self._reuse(nbytes, 2 * nbytes, dtype)
@@ -145,7 +145,7 @@ class Memory:
             self._make_room(nbytes, self._capacity - _FOR_STAGING)
             storage = self._allocate(nbytes, dtype)
         dims = (tile.blocks, tile.width), (tile.width, 1)
-        return storage, Patch(storage.tensor, dtype, tile.height, 0, dims)
+        return storage, TileView(storage.tensor, dtype, tile.height, 0, dims)
 
     def _wants_spare(self, nbytes: int) -> bool:
         """A tile that was only just freed would make DMA wait for the engine that reads it."""
@@ -162,7 +162,7 @@ class Memory:
     def streaming(self, *buffers: Buffer) -> Iterator[None]:
         """Tiles take turns in this block, if it works on a matrix that SBUF could not hold."""
         self._is_streaming = any(
-            not each.on_chip and footprint(each.frame, each.dtype) > _FOR_STREAMS
+            not each.on_chip and partition_bytes(each.shape2d, each.dtype) > _FOR_STREAMS
             for each in buffers
         )
         yield
@@ -242,7 +242,7 @@ class Scratch:
         while self._taken:
             self.memory.free(self._taken.pop())
 
-    def tile(self, tile: Tile, dtype: DType) -> Patch:
+    def tile(self, tile: Tile, dtype: DType) -> TileView:
         storage, patch = self.memory.tile(tile, dtype)
         self._taken.append(storage)
         return patch

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax_nki.codegen.graph import Dims, Frame, block_height, length, merged
+from jax_nki.codegen.graph import AccessPattern, Shape2D, block_height, coalesce, length
 from jax_nki.ir.dtypes import DType
 
 
@@ -21,16 +21,16 @@ class Tile(NamedTuple):
     left: int
     width: int
 
-    def within(self, frame: Frame, whole: Frame) -> Tile:
-        """The part of a matrix of `frame` that broadcasts to this tile of `whole`."""
-        tile = self if frame[0] == whole[0] else self._replace(block=0, blocks=1)
-        return tile if frame[1] == whole[1] else tile._replace(left=0, width=1)
+    def within(self, shape2d: Shape2D, whole: Shape2D) -> Tile:
+        """The part of a matrix of `shape2d` that broadcasts to this tile of `whole`."""
+        tile = self if shape2d[0] == whole[0] else self._replace(block=0, blocks=1)
+        return tile if shape2d[1] == whole[1] else tile._replace(left=0, width=1)
 
 
 @functools.lru_cache(maxsize=1024)
-def tiles_of(frame: Frame, elements: int, most_blocks: int | None = None) -> tuple[Tile, ...]:
+def tiles_of(shape2d: Shape2D, elements: int, most_blocks: int | None = None) -> tuple[Tile, ...]:
     """Tiles of at most `elements` a partition that cover a matrix, in row-major order."""
-    rows, columns = frame
+    rows, columns = shape2d
     height = block_height(rows)
     full, rest = divmod(rows, height)
     step = most_blocks or max(1, elements // columns)
@@ -47,10 +47,10 @@ class Box(NamedTuple):
 
     start: int
     offset: int
-    dims: Dims
+    dims: AccessPattern
 
 
-def boxes(dims: Dims, start: int, stop: int, most_dims: int) -> Iterator[Box]:
+def boxes(dims: AccessPattern, start: int, stop: int, most_dims: int) -> Iterator[Box]:
     """Positions `start` to `stop` of a walk, as few walks of at most `most_dims` dimensions."""
     (_, stride), inner = dims[0], dims[1:]
     size, at = length(inner), start
@@ -58,7 +58,7 @@ def boxes(dims: Dims, start: int, stop: int, most_dims: int) -> Iterator[Box]:
         outer, within = divmod(at, size)
         whole = 0 if within or len(dims) > most_dims else (stop - at) // size
         if whole:
-            yield Box(at, outer * stride, merged(((whole, stride), *inner)))
+            yield Box(at, outer * stride, coalesce(((whole, stride), *inner)))
             at += whole * size
             continue
         base = outer * size
@@ -68,7 +68,7 @@ def boxes(dims: Dims, start: int, stop: int, most_dims: int) -> Iterator[Box]:
 
 
 @dataclasses.dataclass(slots=True)
-class Patch:
+class TileView:
     """Part of an on-chip tensor: `height` partitions from `top`, and a walk along each.
 
     The patch of a tile has two dimensions, for its blocks and its columns.
@@ -78,7 +78,7 @@ class Patch:
     dtype: DType
     height: int
     offset: int
-    dims: Dims
+    dims: AccessPattern
     top: int = 0
     _view: Any = None
 
@@ -86,10 +86,10 @@ class Patch:
     def view(self) -> Any:
         """The patch as an operand."""
         if self._view is None:
-            self._view = self.shaped(merged(self.dims))
+            self._view = self.shaped(coalesce(self.dims))
         return self._view
 
-    def shaped(self, dims: Dims) -> Any:
+    def shaped(self, dims: AccessPattern) -> Any:
         """The patch as an operand with just these dimensions."""
         tensor, dtype = self.tensor, self.dtype
         pitch = tensor.shape[1] * tensor.dtype.itemsize // dtype.itemsize
@@ -101,26 +101,26 @@ class Patch:
     def elements(self) -> int:
         return math.prod(count for count, _ in self.dims)
 
-    def walk(self, offset: int, dims: Dims) -> Patch:
-        return Patch(self.tensor, self.dtype, self.height, self.offset + offset, dims, self.top)
+    def walk(self, offset: int, dims: AccessPattern) -> TileView:
+        return TileView(self.tensor, self.dtype, self.height, self.offset + offset, dims, self.top)
 
-    def part(self, dim: int, start: int, count: int) -> Patch:
+    def part(self, dim: int, start: int, count: int) -> TileView:
         stride = self.dims[dim][1]
         return self.walk(start * stride, (*self.dims[:dim], (count, stride), *self.dims[dim + 1 :]))
 
-    def block(self, index: int) -> Patch:
+    def block(self, index: int) -> TileView:
         return self.part(0, index, 1)
 
-    def columns(self, start: int, count: int) -> Patch:
+    def columns(self, start: int, count: int) -> TileView:
         return self.part(1, start, count)
 
-    def partitions(self, start: int, count: int) -> Patch:
-        return Patch(self.tensor, self.dtype, count, self.offset, self.dims, self.top + start)
+    def partitions(self, start: int, count: int) -> TileView:
+        return TileView(self.tensor, self.dtype, count, self.offset, self.dims, self.top + start)
 
-    def typed(self, dtype: DType) -> Patch:
-        return Patch(self.tensor, dtype, self.height, self.offset, self.dims, self.top)
+    def typed(self, dtype: DType) -> TileView:
+        return TileView(self.tensor, dtype, self.height, self.offset, self.dims, self.top)
 
-    def stretched(self, tile: Tile) -> Patch:
+    def stretched(self, tile: Tile) -> TileView:
         """Repeats a single block or column to fill `tile`."""
         (blocks, apart), (width, step) = self.dims
         if (blocks, width) == (tile.blocks, tile.width):

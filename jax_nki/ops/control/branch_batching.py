@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.interpreters import batching
 
-from jax_nki.codegen.rules.updates import shared_chains
+from jax_nki.codegen.lower.rules.updates import shared_chains
 from jax_nki.modes import Mode
 from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.branch import Branches, as_functions, cond_p, selected, switch

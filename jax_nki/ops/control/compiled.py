@@ -15,7 +15,7 @@ from jax.interpreters import mlir
 
 from jax_nki import codegen
 from jax_nki.backends.specialization import Specialization, TensorSlot
-from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError, KernelWarning

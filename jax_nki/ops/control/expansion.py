@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jax_nki.codegen.rules.debugging import host_callback_p
+from jax_nki.codegen.lower.rules.debugging import host_callback_p
 from jax_nki.ir.errors import KernelError
 from jax_nki.modes import Mode
 from jax_nki.ops import rings

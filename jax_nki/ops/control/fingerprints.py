@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jax_nki.codegen.rules.calls import callee
-from jax_nki.codegen.rules.lines import line_of
+from jax_nki.codegen.lower.rules.calls import callee
+from jax_nki.codegen.lower.rules.lines import line_of
 from jax_nki.ops.control.jaxprs import CALLS_WITH_RULES, cached_on_jaxpr, split, trace
 from jax_nki.ops.statics import Identity
 

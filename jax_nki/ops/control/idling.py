@@ -17,10 +17,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki.backends.world import World
-from jax_nki.codegen.rules.calls import scan_counts, solver_operands
-from jax_nki.codegen.rules.parameters import unknown_parameter
-from jax_nki.codegen.rules.registry import RULES
-from jax_nki.codegen.rules.updates import Chain, update_if, updates_in
+from jax_nki.codegen.lower.parameters import unknown_parameter
+from jax_nki.codegen.lower.registry import RULES
+from jax_nki.codegen.lower.rules.calls import scan_counts, solver_operands
+from jax_nki.codegen.lower.rules.updates import Chain, update_if, updates_in
 from jax_nki.ops.control.branch import switch
 from jax_nki.ops.control.jaxprs import equations, named_axes, split
 from jax_nki.ops.control.lax_loops import while_parts

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import batching
 
-from jax_nki.codegen.rules.updates import carried_chains
+from jax_nki.codegen.lower.rules.updates import carried_chains
 from jax_nki.ops.control.apart import Lanes, bind_apart
 from jax_nki.ops.control.idling import evaluate_if, may_idle
 from jax_nki.ops.control.jaxprs import (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, partial_eval
 
-from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ops.control.bounds import MOST_STEPS
 from jax_nki.ops.control.jaxprs import (
     Jvp,

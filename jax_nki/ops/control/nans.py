@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 
-from jax_nki.codegen.rules.calls import callee
-from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.lower.rules.calls import callee
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ops.control.jaxprs import CALLS_WITH_RULES, is_inexact, trace, types_of
 from jax_nki.ops.control.primitive import ControlPrimitive
 from jax_nki.ops.control.replay import without_effects

@@ -14,8 +14,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import batching
 
-from jax_nki.codegen.rules.lines import current_line
-from jax_nki.codegen.rules.parameters import unknown_parameter
+from jax_nki.codegen.lower.parameters import unknown_parameter
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ir.errors import KernelError
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.control import fingerprints, lockstep

@@ -13,7 +13,7 @@ import jax
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
 
-from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ir.errors import KernelWarning
 from jax_nki.ops.control.jaxprs import Mask, picked, trace, types_of
 

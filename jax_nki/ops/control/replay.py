@@ -17,7 +17,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import ad, partial_eval
 
-from jax_nki.codegen.rules.lines import current_line
+from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ir.errors import KernelWarning
 from jax_nki.ops.control.jaxprs import (
     CALLS_WITH_RULES,

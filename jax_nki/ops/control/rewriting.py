@@ -13,8 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jax_nki.codegen.rules.calls import spelled_out
-from jax_nki.codegen.rules.lines import line_of
+from jax_nki.codegen.lower.rules.calls import spelled_out
+from jax_nki.codegen.lower.rules.lines import line_of
 from jax_nki.ops.control.jaxprs import Flat, merged, picked, split, trace, types_of, with_varying
 from jax_nki.ops.sharding import vary, varying_axes
 

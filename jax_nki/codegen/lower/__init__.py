@@ -1,0 +1,1 @@
+"""Lowering: translates a jaxpr into the graph."""

@@ -1,0 +1,164 @@
+"""Windows at positions known only when the kernel runs, and other operations made of gathers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from jax_nki.codegen.graph import Node
+from jax_nki.codegen.lower.builders import (
+    arrays,
+    gathers,
+    matrices,
+    reductions,
+    slicing,
+    values,
+)
+from jax_nki.codegen.lower.builders.arrays import Array, Shape, elementwise, without
+from jax_nki.codegen.lower.builders.gathers import add, both, take_along
+from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.ir.dtypes import int32, uint8
+
+
+def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
+    """`take_along`, where each axis's positions vary along that axis alone."""
+    if x.extent(positions) * x.dtype.itemsize <= gathers.ROW_BYTES:
+        return take_along(x, shape, positions)
+    for axis, position in positions.items():  # Together they are too long for a partition.
+        taken = slicing.resized(x.shape, axis, shape[axis])
+        x = take_along(x, taken, {axis: arrays.broadcast(position, taken)})
+    return arrays.broadcast(x, shape)
+
+
+def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
+    """The `count` largest along `axis` in the total order, and their positions, as `lax.top_k`."""
+    keys, places = elementwise(values.order_key, x), arrays.iota(x.shape, axis)
+    lowest = arrays.full((), reductions.identity("maximum", keys.dtype), keys.dtype)
+    last = arrays.full((), x.shape[axis] - 1, int32)
+    is_left, found = arrays.full(x.shape, 1, uint8), []
+    for _ in range(count):
+        best = reductions.reduce("maximum", arrays.where(is_left, keys, lowest), [axis], keep=True)
+        candidates = arrays.where(
+            both(is_left, elementwise(Value.equals, keys, best)), places, last
+        )
+        found.append(reductions.reduce("minimum", candidates, [axis], keep=True))
+        is_left = both(is_left, elementwise(Value.differs, places, found[-1]))
+    positions = slicing.concatenate(found, axis)
+    return take_along(x, positions.shape, {axis: positions}), positions
+
+
+def reverse(x: Array, axes: Sequence[int]) -> Array:
+    for axis in set(axes) & set(x.order):
+        if spacing := gathers.progression(x):  # It stays one, which a scatter can invert.
+            last = spacing[0] + spacing[1] * (x.shape[axis] - 1)
+            steps = gathers.weighted_sum(x.shape, [(arrays.iota(x.shape, axis), -spacing[1])])
+            return gathers.add(steps, arrays.full((), last, int32))
+        if gathers.is_long(x, axis) and gathers.stays_on_chip(x):
+            y = reverse(gathers.fold(x, axis), [axis, axis + 1])
+            size, padded = x.shape[axis], y.extent([axis, axis + 1])
+            y = arrays.reshape(y, slicing.resized(x.shape, axis, padded))
+            x = slicing.slice_axis(y, axis, padded - size, size)
+            continue
+        end = arrays.full((), x.shape[axis] - 1, int32)
+        backwards = elementwise(Value.__sub__, end, arrays.iota(x.shape, axis))
+        x = take_along(x, x.shape, {axis: backwards})
+    return x
+
+
+def _clamped(starts: Sequence[Array], shape: Shape, window: Shape) -> list[Array]:
+    return [
+        elementwise(functools.partial(clamp_index, highest=size - extent), start)
+        for start, size, extent in zip(starts, shape, window, strict=True)
+    ]
+
+
+def _offset(x: Array, starts: Sequence[Array]) -> int | Node:
+    node = gathers.weighted_sum((), [(starts[axis], x.stride(axis)) for axis in x.order]).node
+    return node.params[0] if node.is_constant else node
+
+
+def dynamic_slice(
+    x: Array, starts: Sequence[Array], shape: Shape, *, in_hbm: bool = False
+) -> Array:
+    """As `lax.dynamic_slice`."""
+    starts = _clamped(starts, x.shape, shape)
+    moving = [axis for axis in x.order if not starts[axis].node.is_constant]
+    if moving and (in_hbm or not gathers.stays_on_chip(x)):
+        order = tuple(axis for axis in x.order if shape[axis] > 1)
+        shape2d = arrays.default_layout(tuple(shape[axis] for axis in order))
+        dims = [
+            tuple((shape[axis], x.stride(axis)) for axis in axes)
+            for axes in arrays.default_split(order)
+        ]
+        if len(order) == 1:
+            step = x.stride(order[0])
+            dims = [((shape2d[0], shape2d[1] * step),), ((shape2d[1], step),)]
+        return arrays.of(shape, matrices.window(x.node, _offset(x, starts), *dims), order)
+    for axis in without(range(len(shape)), moving):
+        x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])
+    for axis in [axis for axis in moving if gathers.is_long(x, axis) and shape[axis] > 1]:
+        x = _window_of_long_axis(x, axis, starts[axis], shape[axis])
+        moving.remove(axis)
+    return _take_grid(x, shape, {a: add(arrays.iota(shape, a), starts[a]) for a in moving})
+
+
+def _window_of_long_axis(x: Array, axis: int, start: Array, count: int) -> Array:
+    """With the axis folded, the rows that the window touches, and then a shift along them."""
+    y = gathers.fold(x, axis)
+    height, width = y.shape[axis : axis + 2]
+    first, shift = gathers.quotient_and_remainder(start, width, height)
+    rows = -(-count // width)
+    shape = slicing.resized(y.shape, axis, rows + 1)
+    wanted = add(arrays.iota(shape, axis), first)
+    y = take_along(y, shape, {axis: elementwise(lambda v: clamp_index(v, height - 1), wanted)})
+    pairs = slicing.concatenate([slicing.slice_axis(y, axis, at, rows) for at in (0, 1)], axis + 1)
+    shape = (*shape[:axis], rows, min(width, count), *shape[axis + 2 :])
+    y = take_along(pairs, shape, {axis + 1: add(arrays.iota(shape, axis + 1), shift)})
+    y = arrays.reshape(y, slicing.resized(x.shape, axis, rows * shape[axis + 1]))
+    return slicing.slice_axis(y, axis, 0, count)
+
+
+def dynamic_update(
+    x: Array, update: Array, starts: Sequence[Array], *, in_hbm: bool = False
+) -> Array:
+    """As `lax.dynamic_update_slice`."""
+    if not update.size or (update.shape == x.shape and not in_hbm):
+        return update if update.size else x
+    starts = _clamped(starts, x.shape, update.shape)
+    if in_hbm or not gathers.is_small(x):
+        x = filled_out(x)
+        order = tuple(axis for axis in x.order if update.shape[axis] > 1)
+        split = arrays.default_split(order)
+        node = arrays.matrix(update, *split) if len(order) > 1 else arrays.in_order(update)
+        dims = [tuple((update.shape[axis], x.stride(axis)) for axis in axes) for axes in split]
+        if len(order) == 1:
+            step = x.stride(order[0])
+            dims = [((node.rows, node.columns * step),), ((node.columns, step),)]
+        node = matrices.update_window(x.node, node, _offset(x, starts), *dims)
+        return Array(x.shape, node, x.order)
+    inside, positions, zero = arrays.full((), 1, uint8), {}, arrays.full((), 0, x.dtype)
+    for axis in x.axes:
+        if (size := update.shape[axis]) < x.shape[axis]:
+            wanted = elementwise(Value.__sub__, arrays.iota(x.shape, axis), starts[axis])
+            positions[axis] = elementwise(functools.partial(clamp_index, highest=size - 1), wanted)
+            inside = both(inside, elementwise(Value.equals, wanted, positions[axis]))
+    fixed = [axis for axis in update.order if starts[axis].node.is_constant]
+    for axis in [axis for axis in without(positions, fixed) if gathers.is_long(update, axis)]:
+        room = x.shape[axis] - update.shape[axis]
+        padded = slicing.pad_axis(update, zero, axis, room, room)
+        start = elementwise(lambda value, room=room: room - value, starts[axis])
+        update = _window_of_long_axis(padded, axis, start, x.shape[axis])
+        del positions[axis]
+    shape = tuple((update if axis in fixed else x).shape[axis] for axis in range(len(x.shape)))
+    moving = {axis: arrays.broadcast(positions[axis], shape) for axis in without(positions, fixed)}
+    spread = _take_grid(update, shape, moving)
+    for axis in fixed:
+        before = Value(starts[axis].node).constant
+        spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
+    keeps_split = x.order == x.axes and len(x.order) > 1
+    return elementwise(values.select, inside, spread, x, split=x.split() if keeps_split else None)
+
+
+def filled_out(x: Array) -> Array:
+    """`x` with an element for every position, ready to be written to."""
+    return x if len(x.order) == len(x.axes) else Array(x.shape, arrays.in_order(x), x.axes)

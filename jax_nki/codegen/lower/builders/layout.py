@@ -1,0 +1,65 @@
+"""Judges a layout: a matrix with few rows wastes SBUF, and one with few columns instructions."""
+
+from __future__ import annotations
+
+import math
+
+from jax_nki.codegen.graph import LARGE, Shape2D, partition_bytes
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import DType
+
+WIDE = 16 << 10  # More bytes a partition than this are worth spreading over idle partitions.
+CROWDED = 40 << 10  # And more than this even if it takes many instructions: three do not fit.
+_LONG_ROW = 2048
+_SHORT_ROW = 32
+
+
+def could_fit(size: int, dtype: DType) -> bool:
+    """Whether SBUF could hold so many elements, if they were spread over all its partitions."""
+    return size * dtype.itemsize <= LARGE * PARTITIONS
+
+
+def lacks_rows(shape2d: Shape2D, dtype: DType) -> bool:
+    """Whether a matrix that could fit in SBUF would crowd it, with most partitions idle."""
+    is_crowding = partition_bytes(shape2d, dtype) > WIDE and 2 * shape2d[0] < PARTITIONS
+    return is_crowding and could_fit(shape2d[0] * shape2d[1], dtype)
+
+
+def is_wide(shape2d: Shape2D, dtype: DType) -> bool:
+    """Whether it lacks rows, and SBUF has room for the copies that giving it more would take."""
+    return lacks_rows(shape2d, dtype) and could_fit(2 * shape2d[0] * shape2d[1], dtype)
+
+
+def is_tall(shape2d: Shape2D) -> bool:
+    """Whether moving it between partitions takes many small instructions, one for each block."""
+    return shape2d[0] > 16 * PARTITIONS and shape2d[1] < _SHORT_ROW
+
+
+def ample_rows(size: int) -> int:
+    """How many rows use every partition, and leave each about a tile long at most."""
+    return max(PARTITIONS, size // _LONG_ROW)
+
+
+def _divisors(size: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(size) + 1) if size % d == 0]
+    return sorted({*small, *(size // d for d in small)})
+
+
+def parts_for(rows: int, size: int, present: int = 1) -> int:
+    """Into how many parts to divide `size`, so that `present` rows become about `rows`.
+
+    It is the fewest that give that many, unless those would leave a block half empty.
+    """
+    divisors = _divisors(size)
+    fewest = next((d for d in divisors if present * d >= rows), size)
+    if rows < PARTITIONS or present * fewest == rows:
+        return fewest
+    near = [d for d in divisors if rows <= 2 * present * d <= 8 * rows]
+    return min(near, key=lambda d: -(-present * d // PARTITIONS) / d, default=fewest)
+
+
+def with_more_rows(shape2d: Shape2D) -> Shape2D:
+    """The same elements, with each row divided so that all partitions are used."""
+    rows, columns = shape2d
+    parts = parts_for(ample_rows(rows * columns), columns, rows)
+    return rows * parts, columns // parts

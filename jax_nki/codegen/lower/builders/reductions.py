@@ -1,0 +1,243 @@
+"""Reductions, running totals and products of matrices."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+from jax_nki.codegen.graph import (
+    LARGE,
+    Bounds,
+    Node,
+    Opcode,
+    block_height,
+    graph,
+    partition_bytes,
+    range_of,
+)
+from jax_nki.codegen.lower.builders import arrays, integers, layout, matrices, slicing, values
+from jax_nki.codegen.lower.builders.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.lower.builders.values import EXACT, Value, select
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import DType, float32, int32, uint32
+
+_IDEMPOTENT = ("maximum", "minimum", "bitwise_and", "bitwise_or")
+
+
+def identity(op: str, dtype: DType) -> float:
+    low, high = range_of(dtype) if dtype.is_integer else (-math.inf, math.inf)
+    return {"multiply": 1, "maximum": low, "minimum": high, "bitwise_and": -1}.get(op, 0)
+
+
+def combine(op: str, x: Value, y: Value) -> Value:
+    """One step of a reduction, for floats or 32-bit integers."""
+    if op in ("add", "multiply"):
+        return values.arithmetic(op, x, y)
+    return values.extremum(op, x, y) if op in ("maximum", "minimum") else values.bitwise(op, x, y)
+
+
+def _total_bounds(op: str, x: Node, count: int) -> Bounds | None:
+    """The bounds of a reduction of integers, if float32 holds every step of it."""
+    low, high = x.bounds
+    if op == "add":
+        low, high = min(low, low * count), max(high, high * count)
+    return (low, high) if op != "multiply" and low > -EXACT and high < EXACT else None
+
+
+def _reduce_matrix(opcode: Opcode, op: str, x: Node, runs: int = 1) -> Node:
+    if opcode is Opcode.REDUCE_COLUMNS:
+        shape2d, count = (x.rows, runs), x.columns // runs
+    else:
+        shape2d, count = (block_height(x.rows), x.columns), -(-x.rows // block_height(x.rows))
+    if count == 1:
+        return x
+    if not x.dtype.is_integer:
+        return graph().add(opcode, (x,), (op, False), shape2d, float32)
+    if op.startswith("bitwise"):
+        return graph().add(opcode, (x,), (op, False), shape2d, x.dtype)
+    bounds = _total_bounds(op, x, count)
+    return graph().add(opcode, (x,), (op, bounds is None), shape2d, x.dtype, bounds)
+
+
+def reduce_runs(op: str, x: Node, runs: int) -> Node:
+    """Reduces each of so many equal runs in every row. Extremes of integers must be small."""
+    return _reduce_matrix(Opcode.REDUCE_COLUMNS, op, x, runs)
+
+
+def _reduce_rows(op: str, x: Node) -> Node:
+    """A column with an entry for each column of `x`."""
+    turned = matrices.transpose(_reduce_matrix(Opcode.REDUCE_BLOCKS, op, x))
+    return _reduce_matrix(Opcode.REDUCE_COLUMNS, op, turned)
+
+
+def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
+    """The reduction, with the reduced axes left at size 1."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    missing = without((axis for axis in axes if x.shape[axis] > 1), x.order)
+    if missing and op not in _IDEMPOTENT:
+        split = x.order, missing
+        x = Array(x.shape, arrays.matrix(x, *split), x.order + missing)
+    if not without(x.order, axes):
+        column = _reduce_matrix(Opcode.REDUCE_COLUMNS, op, x.node)
+        return arrays.of(shape, _reduce_rows(op, column), ())
+    while (kept := without(x.order, axes)) != x.order:
+        rows, columns = x.split()
+        is_wide = layout.is_wide((x.extent(rows), x.extent(columns)), x.dtype)
+        if rows and not set(rows) & set(kept) and not is_wide:
+            x = Array(x.shape, _reduce_rows(op, x.grouped(len(rows))), columns)
+            continue
+        if not columns or set(columns) & set(kept):
+            rows, columns = kept, without(x.order, kept)
+        (y,), top, rest = arrays.choose_layout([x], rows, columns)
+        if not rest:  # No cut would do.
+            y, top, rest = x, rows, columns
+        runs = y.extent(rest) // x.extent(columns)
+        node = reduce_runs(op, arrays.matrix(y, top, rest), runs or 1)
+        if runs:
+            x = Array(x.shape, node, rows)
+        else:  # Part of what is reduced lies in the rows, and is left for the next round.
+            x = Array(y.shape, node, top)
+            axes += tuple(range(len(shape), len(y.shape)))
+    return arrays.of(shape, x.node, x.order)
+
+
+def _extreme_integer(op: str, x: Array, axes: Axes) -> Array:
+    """Float32 is exact on each half of the bits: the high halves decide, then the low ones."""
+    flip = 2**31 if x.dtype is int32 else 0
+    ordered = elementwise(lambda value: value.view(uint32) ^ flip, x)
+    high = _reduce_keeping(op, elementwise(lambda value: value >> 16, ordered), axes)
+    loser = 0 if op == "maximum" else 0xFFFF
+    lows = elementwise(
+        lambda v, best: select((v >> 16).equals(best), v & 0xFFFF, loser), ordered, high
+    )
+    low = _reduce_keeping(op, lows, axes)
+    return elementwise(lambda a, b: (((a << 16) | b) ^ flip).view(x.dtype), high, low)
+
+
+def reduce(op: str, x: Array, axes: Sequence[int], *, keep: bool = False) -> Array:
+    """Reduces floats in float32, and integers exactly. The result has the dtype of `x`."""
+    axes, dtype = tuple(axes), x.dtype
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if not x.size:
+        result = arrays.full(shape, identity(op, dtype), dtype)
+    elif not dtype.is_integer:
+        result = arrays.cast(_reduce_keeping(op, x, axes), dtype)
+    elif op in ("maximum", "minimum") and not Value(x.node).is_small:
+        result = _extreme_integer(op, x, axes)
+    elif op in ("add", "multiply"):
+        total = _reduce_keeping(op, elementwise(integers.widened, x), axes)
+        result = elementwise(lambda value: integers.wrapped(value, dtype), total)
+    else:
+        result = _reduce_keeping(op, x, axes)
+    kept = without(range(len(shape)), axes)
+    return result if keep else arrays.reshape(result, [shape[axis] for axis in kept])
+
+
+def position_of_extreme(op: str, x: Array, axis: int) -> Array:
+    """The first position of the maximum or minimum, or of the first NaN."""
+    last = x.shape[axis] - 1
+
+    def candidate(value: Value, best: Value, position: Value) -> Value:
+        found = value.equals(best)
+        return select(found | value.differs(value) if value.is_float else found, position, last)
+
+    best = reduce(op, x, [axis], keep=True)
+    return reduce("minimum", elementwise(candidate, x, best, arrays.iota(x.shape, axis)), [axis])
+
+
+def running(op: str, x: Array, axis: int) -> Array:
+    """The reduction of each prefix along `axis`."""
+    dtype, count = x.dtype, x.shape[axis]
+    if count == 1:
+        return x
+    if not dtype.is_integer:
+        return arrays.cast(_scan(op, x, axis, float32, None), dtype)
+    x = elementwise(integers.widened, x)
+    if bounds := _total_bounds(op, x.node, count):
+        x = _scan(op, x, axis, x.dtype, bounds)
+    else:
+        x = running_by_doubling(functools.partial(combine, op), identity(op, x.dtype), x, axis)
+    return elementwise(lambda value: integers.wrapped(value, dtype), x)
+
+
+def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> Array:
+    rows = without(x.order, [axis])
+    shape2d = x.extent(rows), x.shape[axis]
+    if (
+        layout.is_tall(shape2d) and x.node.columns > shape2d[1]
+    ):  # The few slices are added as they lie.
+        x = arrays.cast(x, dtype)
+        slices = (slicing.slice_axis(x, axis, at, 1) for at in range(x.shape[axis]))
+        step = functools.partial(elementwise, functools.partial(combine, op))
+        return slicing.concatenate(list(itertools.accumulate(slices, step)), axis)
+    if layout.lacks_rows(shape2d, dtype):
+        (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
+        if rest and y is not x:  # Each piece of a row by itself, and then what precedes it.
+            within, outer = _scan(op, y, axis, dtype, bounds), top[-1]
+            ends = slicing.slice_axis(within, axis, y.shape[axis] - 1, 1)
+            neutral = arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
+            before = slicing.pad_axis(_scan(op, ends, outer, dtype, bounds), neutral, outer, 1, -1)
+            total = elementwise(functools.partial(combine, op), before, within)
+            return arrays.of(x.shape, arrays.in_order(total, top + rest), (*rows, axis))
+    node = arrays.matrix(x, rows, (axis,))
+    node = graph().add(
+        Opcode.SCAN, (node,), (op, identity(op, float32)), node.shape2d, dtype, bounds
+    )
+    return arrays.of(x.shape, node, (*rows, axis))
+
+
+def running_by_doubling(
+    function: Callable[[Value, Value], Value], neutral: float, x: Array, axis: int
+) -> Array:
+    """A running total under any associative function, in a logarithmic number of steps."""
+    distance = 1
+    while distance < x.shape[axis]:
+        earlier = slicing.pad_axis(x, arrays.full((), neutral, x.dtype), axis, distance, -distance)
+        x, distance = elementwise(function, x, earlier), 2 * distance
+    return x
+
+
+def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, most: int) -> Array:
+    """`contract`, for `most` positions of `axis` at a time. Joining two spreads them out."""
+    if len(part) <= most:
+        x, y = (slicing.slice_axis(each, axis, part.start, len(part)) for each in (x, y))
+        return contract(x, y, axes)
+    halves = part[: len(part) // 2], part[len(part) // 2 :]
+    results = [_contract_by_halves(x, y, axes, axis, half, most) for half in halves]
+    return slicing.concatenate(results, axis)
+
+
+def contract(x: Array, y: Array, axes: Axes) -> Array:
+    """The sum of `x * y` along `axes`, in float32, with those left at size 1.
+
+    The two have one shape, being broadcast along each other's free axes.
+    """
+    inner = tuple(a for a in dict.fromkeys((*x.order, *y.order, *axes)) if a in axes)
+    batch = tuple(axis for axis in x.order if axis in y.order and axis not in axes)
+    left, right = (without(each.order, batch + inner) for each in (x, y))
+    if not left:  # A vector comes out best as a column.
+        x, y, left, right = y, x, right, left
+    # Rather than transpose a matrix for one use, multiply it by the vector where it lies.
+    is_used_once = x.node.scope.depth >= y.node.scope.depth and x.order[-1:] == inner[-1:]
+    if x.extent(inner) == 1 or (not right and (batch or not left or is_used_once)):
+        return _reduce_keeping("add", elementwise(lambda a, b: a * b, x, y), axes)
+    if x.dtype is not y.dtype:
+        x, y = arrays.cast(x, float32), arrays.cast(y, float32)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    few, many = min(x.extent(inner), x.extent(left)), x.extent(batch + right)
+    if (
+        right
+        and layout.is_wide((few, many), float32)
+        and partition_bytes((few, many), float32) > LARGE
+    ):
+        # The tensor engine wants these few rows, so there must be few columns at a time.
+        axis = max(batch + right, key=x.shape.__getitem__)
+        most = max(1, x.shape[axis] * layout.WIDE // partition_bytes((few, many), float32))
+        with graph().no_hoist_or_cse([x.node, y.node]):
+            return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
+    operands = arrays.matrix(x, inner, batch + left), arrays.matrix(y, inner, batch + right)
+    shape2d = (x.extent(left), x.extent(batch + right))
+    node = graph().add(Opcode.MATMUL, operands, (x.extent(batch),), shape2d, float32)
+    return arrays.of(shape, node, left + batch + right)

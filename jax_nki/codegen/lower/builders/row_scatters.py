@@ -1,0 +1,105 @@
+"""Scatters into an array too large for SBUF, of which only the rows concerned move."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+from jax_nki.codegen.graph import Opcode, graph
+from jax_nki.codegen.lower.builders import arrays, matrices, reductions, slicing, values
+from jax_nki.codegen.lower.builders.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.lower.builders.gathers import both, gather_rows, row_numbers, take_along
+from jax_nki.codegen.lower.builders.indexing import filled_out
+from jax_nki.codegen.lower.builders.matching import chained_totals, combined
+from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import int32
+
+_LARGE_BLOCK = 8 << 10  # From so many elements on, a block of updates is too large to try in pairs.
+_TURNING_SHARE = 256  # A scatter that changes one element in so many may transpose the array.
+
+
+def whole_axes(
+    axes: Axes, positions: Mapping[int, Array], kept: Mapping[int, int], valid: Array
+) -> Axes:
+    """Those of `axes` that a scatter's updates span, and its positions do not vary along."""
+    varying = {axis for each in (valid, *positions.values()) for axis in each.order}
+    return tuple(axis for axis in axes if axis in kept and kept[axis] not in varying)
+
+
+def _apply_hits(
+    op: str | None, x: Array, updates: Array, hits: Array, axis: int, is_unique: bool
+) -> Array:
+    """`updates` and `hits` have the axes of `x`, and then `axis`, which counts the updates."""
+    dtype = x.dtype
+    split = (x.axes, (axis,)) if updates.shape[axis] > 1 else None
+    if op is None or (is_unique and split):
+        numbers = arrays.iota(hits.shape, axis)
+        candidates = elementwise(
+            values.select, hits, numbers, arrays.full((), -1, int32), split=split
+        )
+        last = reductions.reduce("maximum", candidates, [axis])
+        highest = updates.shape[axis] - 1
+        position = elementwise(functools.partial(clamp_index, highest=highest), last)
+        is_hit = elementwise(lambda value: value >= 0, last)
+        new = take_along(updates, x.shape, {axis: position})
+        return arrays.where(is_hit, new if op is None else combined(op, x, new), x)
+    neutral = -0.0 if op == "add" else reductions.identity(op, dtype)
+    chosen = elementwise(values.select, hits, updates, arrays.full((), neutral, dtype), split=split)
+    return combined(op, x, reductions.reduce(op, chosen, [axis]))
+
+
+def _running_totals(op: str, updates: Array, hits: Array) -> Array:
+    """Combines into each row of `updates` the earlier ones that `hits[row, 0, other]` marks."""
+    others, none = arrays.iota(hits.shape, 2), arrays.full((), -1, int32)
+    is_earlier = elementwise(Value.__lt__, others, arrays.iota(hits.shape, 0))
+    earlier = reductions.reduce("maximum", arrays.where(both(hits, is_earlier), others, none), [2])
+    return chained_totals(op, updates, earlier, 0)
+
+
+def scatter(
+    op: str | None,
+    x: Array,
+    updates: Array,
+    positions: Mapping[int, Array],
+    kept: Mapping[int, int],
+    valid: Array,
+    is_unique: bool,
+) -> Array:
+    """Reads, changes and writes back a partition's worth of rows at a time.
+
+    Each copy of a row that occurs twice gets all its updates, so the order of the writes is no
+    matter, and an update that is not valid writes back what a valid one or the table has.
+    """
+    x, shape = filled_out(x), updates.shape
+    varying = tuple(axis for each in (valid, *positions.values()) for axis in each.order)
+    whole = whole_axes(x.order, positions, kept, valid)
+    leading = without(x.order, whole)
+    if leading + whole != x.order and _TURNING_SHARE * updates.size >= x.size:
+        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # Longer rows.
+    numbers, within = row_numbers(x, shape, positions, kept, varying)
+    picks = without(range(len(shape)), within)
+    count, width = updates.extent(picks), updates.extent(within)
+
+    def as_table(y: Array) -> Array:
+        ordered = arrays.transpose(arrays.broadcast(y, shape), picks + within)
+        return arrays.reshape(ordered, (count, width))
+
+    tables, node = [as_table(each) for each in (numbers, valid, updates)], matrices.flat(x.node)
+    for start in range(0, count, PARTITIONS):
+        size = min(PARTITIONS, count - start)
+        rows, is_valid, new = (slicing.slice_axis(each, 0, start, size) for each in tables)
+        column = arrays.matrix(rows, (0,), ())
+        old = arrays.of((size, width), gather_rows(node, column, width))
+        mine = arrays.relabel(rows, (size, width, size), (0, 1))
+        theirs, is_valid = (arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid))
+        hits = both(elementwise(Value.equals, mine, theirs), is_valid)
+        last_has_all = is_unique
+        if op is not None and not is_unique and size * width >= _LARGE_BLOCK:
+            new, last_has_all = _running_totals(op, new, hits), True
+        new = arrays.relabel(new, mine.shape, (2, 1))
+        changed = arrays.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
+        node = graph().add(
+            Opcode.SCATTER_ROWS, (node, changed, column), (), node.shape2d, node.dtype
+        )
+    return Array(x.shape, node, x.order)

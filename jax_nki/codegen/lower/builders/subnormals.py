@@ -1,0 +1,158 @@
+"""Makes subnormal floats count as zero, as they do in XLA's arithmetic on a CPU.
+
+The vector engine keeps them, and flushing every result would triple the instructions. So a value
+is flushed only where the difference could grow: in a comparison, a product, a quotient, or a
+function that jumps at zero. What is known of a node often shows that there is no need.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from jax_nki.codegen.graph import SMALLEST_NORMAL, Node, Opcode
+from jax_nki.codegen.lower.builders import layout, values
+from jax_nki.codegen.lower.builders.arrays import Array, elementwise
+from jax_nki.codegen.lower.builders.values import Value
+from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.dtypes import float16, float32
+
+_MOVES = (Opcode.COPY, Opcode.CONCAT_FLAT, Opcode.TRANSPOSE, Opcode.STRIDED_COPY)
+_CHOICES = ("maximum", "minimum", "abs")
+_SUMS = ("add", "subtract")
+_MAY_UNDERFLOW = (*_SUMS, "multiply", "power", "exp", "sigmoid", "reciprocal")
+_WITHIN_ONE = ("tanh", "sigmoid", "erf")
+_ONE_TILE = PARTITIONS * 2048
+_LOOK_BACK = 6  # Nodes. Knowing less only costs instructions.
+_MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
+_MIRRORED |= {b: a for a, b in _MIRRORED.items()}
+# A comparison with zero, as one with the nearest normal number.
+_AT_ZERO = {
+    "greater": ("greater_equal", SMALLEST_NORMAL),
+    "greater_equal": ("greater", -SMALLEST_NORMAL),
+    "less": ("less_equal", -SMALLEST_NORMAL),
+    "less_equal": ("less", SMALLEST_NORMAL),
+}
+
+
+def flushed(x: Value) -> Value:
+    """`x`, with a zero of the same sign for each subnormal. It may be widened to float32."""
+    if _is_never_subnormal(x.node):
+        return x
+    return values.unary("flush", x) if x.constant is None else x.like(math.copysign(0, x.constant))
+
+
+def flushed_array(x: Array) -> Array:
+    """`flushed`, in the array's own dtype."""
+    if _is_never_subnormal(x.node):
+        return x
+    return elementwise(lambda value: flushed(value).to(x.dtype), x)
+
+
+def _is_computed(x: Array) -> bool:
+    """Whether `x` may hold subnormals, and any that it holds are results that XLA would flush.
+
+    One that is only moved about keeps its bits.
+    """
+    return not _is_never_subnormal(x.node) and _is_never_moved_subnormal(x.node)
+
+
+def is_worth_flushing(result: Array) -> bool:
+    """For a kernel's result. One too large for SBUF is not worth another pass over HBM."""
+    return layout.could_fit(result.size, result.dtype) and result.size > 0 and _is_computed(result)
+
+
+def flushed_if_small(x: Array) -> Array:
+    """For a factor of a matmul. A pass over a large one would cost as much as the matmul."""
+    return flushed_array(x) if x.node.size <= _ONE_TILE else x
+
+
+def flushed_if_computed(x: Array) -> Array:
+    """For where a value's bits can be seen."""
+    return flushed_array(x) if _is_computed(x) else x
+
+
+def ready_to_mix(xs: Sequence[Array]) -> list[Array]:
+    """Arrays to choose among. Afterwards, computed subnormals could not be told from moved ones."""
+    is_uniform = all(_is_never_moved_subnormal(x.node) for x in xs)
+    return list(xs) if is_uniform else list(map(flushed_if_computed, xs))
+
+
+def flushed_where(condition: Value, x: Value) -> Value:
+    smallest = condition.to(float32) * SMALLEST_NORMAL
+    return (x * (values.unary("abs", x) >= smallest).to(float32)).to(x.dtype)
+
+
+def product(x: Value, y: Value) -> Value:
+    """A factor is flushed unless the other is too small to make a normal number of it."""
+    if x.node is y.node:
+        return x * y
+    a = x if _is_within_one(y.node) else flushed(x)
+    return a * (y if _is_within_one(x.node) else flushed(y))
+
+
+def compare(op: str, x: Value, y: Value) -> Value:
+    if x.constant is not None and y.constant is None:
+        op, x, y = _MIRRORED.get(op, op), y, x
+    y = flushed(y)
+    if y.constant == 0 and op in _AT_ZERO and not _is_never_subnormal(x.node):
+        op, threshold = _AT_ZERO[op]
+        return values.compare(op, x, threshold)
+    return values.compare(op, x if y.constant else flushed(x), y)
+
+
+def _last_operation(node: Node) -> tuple[str | None, float | None]:
+    """The operator or function that gives a node its value, and its constant if it has one."""
+    if node.opcode is Opcode.SCALAR:
+        op, constant, *_ = node.params[-1]
+        return op, constant
+    has_operator = (
+        Opcode.BINARY,
+        Opcode.UNARY,
+        Opcode.SCAN,
+        Opcode.REDUCE_COLUMNS,
+        Opcode.REDUCE_BLOCKS,
+    )
+    return node.params[0] if node.opcode in has_operator else None, None
+
+
+def _sources(node: Node) -> tuple[Node, ...]:
+    """The nodes whose elements this one moves, chooses among or changes the sign of, if any."""
+    if node.opcode is Opcode.SELECT:
+        return node.operands[1:]
+    op, constant = _last_operation(node)
+    if node.opcode is Opcode.SCALAR and len(node.params) > 1:
+        return ()
+    only_signs = op in _CHOICES or (op == "multiply" and constant == -1)
+    return node.operands if node.opcode in _MOVES or only_signs else ()
+
+
+def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
+    if node.dtype.is_integer or node.dtype is float16:  # Float32 holds float16's as normals.
+        return True
+    if node.is_constant:
+        return not 0 < abs(node.params[0]) < SMALLEST_NORMAL
+    op, constant = _last_operation(node)
+    # What a sum leaves of a constant is zero, or at least the last place of that constant.
+    if op == "flush" or (op in _SUMS and abs(constant or 0) > SMALLEST_NORMAL * 2**25):
+        return True
+    sources = _sources(node) if depth else ()
+    return bool(sources) and all(_is_never_subnormal(each, depth - 1) for each in sources)
+
+
+def _is_never_moved_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
+    if sources := _sources(node):
+        return depth > 0 and all(_is_never_moved_subnormal(each, depth - 1) for each in sources)
+    stages = node.params if node.opcode is Opcode.SCALAR else [_last_operation(node)]
+    is_arithmetic = node.opcode is Opcode.MATMUL or any(op in _MAY_UNDERFLOW for op, *_ in stages)
+    return is_arithmetic or _is_never_subnormal(node, 0)
+
+
+def _is_within_one(node: Node) -> bool:
+    if node.is_constant:
+        return bool(abs(node.params[0]) <= 1)
+    if node.dtype.is_integer:
+        return max(map(abs, node.bounds)) <= 1
+    if node.opcode is Opcode.COPY:
+        return _is_within_one(node.operands[0])
+    return node.opcode is Opcode.UNARY and node.params[0] in _WITHIN_ONE

@@ -1,0 +1,309 @@
+"""Rules for the primitives that work element by element."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jax_nki.codegen.lower.builders import floats, integers, subnormals, values
+from jax_nki.codegen.lower.builders.arrays import Array, broadcast, elementwise
+from jax_nki.codegen.lower.builders.values import Value, select
+from jax_nki.codegen.lower.registry import Section, rule
+from jax_nki.codegen.lower.translate import LoweringContext
+from jax_nki.ir.dtypes import DType, float32, uint8
+
+Function = Callable[..., Value]
+
+_PROMISED_ACCURACY = 1e-3  # About the worst that has been reported of the scalar engine's log.
+
+
+def _widened(x: Value) -> Value:
+    return x.to(float32) if x.is_float else integers.widened(x)
+
+
+def _narrowed(x: Value, dtype: DType) -> Value:
+    return integers.wrapped(x, dtype) if dtype.is_integer and not x.is_float else x.to(dtype)
+
+
+def _map(ctx: LoweringContext, function: Function, *operands: Array) -> Array:
+    """Computes in 32 bits, and rounds or wraps once, into the result's type."""
+    dtype = ctx.dtype
+    result = elementwise(lambda *xs: _narrowed(function(*map(_widened, xs)), dtype), *operands)
+    return broadcast(result, ctx.shape)
+
+
+def _is_bool(ctx: LoweringContext) -> bool:
+    aval: Any = ctx.equation.invars[0].aval
+    return aval.dtype == np.bool_
+
+
+def _demands_accuracy(equation: Any) -> str | None:
+    """There is one form of each function, so only a tolerance can be out of reach."""
+    accuracy = equation.params.get("accuracy")
+    if not isinstance(accuracy, lax.Tolerance):
+        return None
+    if max(accuracy.rtol, accuracy.ulps * 2.0**-24) >= _PROMISED_ACCURACY:
+        return None
+    return (
+        f"its accuracy is atol={accuracy.atol}, rtol={accuracy.rtol} and ulps={accuracy.ulps}, "
+        f"but only rtol={_PROMISED_ACCURACY} is sure on the chip; ask for that, or leave it out"
+    )
+
+
+def _register(
+    names: str,
+    section: Section,
+    on_floats: Function | None,
+    on_integers: Function | None = None,
+    on_bools: Function | None = None,
+    note: str = "",
+) -> None:
+    @rule(names, section, note, unsupported_reason=_demands_accuracy)
+    def apply(ctx: LoweringContext, *operands: Array) -> Array:
+        if on_bools and _is_bool(ctx):
+            return elementwise(on_bools, *operands)
+        function = on_integers if operands[0].dtype.is_integer else on_floats
+        assert function is not None  # JAX's own type rules see to it.
+        if ctx.dtype is not operands[0].dtype and ctx.result.dtype != np.bool_:
+            operands = tuple(convert(x, ctx.dtype) for x in operands)  # For `mul`'s `out_dtype`.
+            function = (on_integers if ctx.dtype.is_integer else on_floats) or function
+        return _map(ctx, function, *operands)
+
+
+def _square(x: Value) -> Value:
+    return x * x
+
+
+def _multiply(x: Value, y: Value) -> Value:
+    return subnormals.product(x, y) if x.is_float else x * y
+
+
+def _divide(x: Value, y: Value) -> Value:
+    shrinks = y.constant is not None and abs(y.constant) >= 1
+    return floats.divide(x if shrinks else subnormals.flushed(x), subnormals.flushed(y))
+
+
+def _of_flushed(function: Function) -> Function:
+    return lambda *operands: function(*map(subnormals.flushed, operands))
+
+
+def _polynomial(x: Value, *coefficients: Value) -> Value:
+    return functools.reduce(lambda total, lower: _multiply(total, x) + lower, coefficients[::-1])
+
+
+def _extremum(op: str, x: Value, y: Value) -> Value:
+    return (floats.signed_extremum if x.is_float else values.extremum)(op, x, y)
+
+
+def _clamp(low: Value, x: Value, high: Value) -> Value:
+    return _extremum("minimum", _extremum("maximum", x, low), high)
+
+
+for _names, _function, _on_bools in (
+    ("add add_any", operator.add, operator.or_),
+    ("sub", operator.sub, None),
+    ("mul", _multiply, operator.and_),
+    ("neg", operator.neg, None),
+    ("square", _square, None),
+    ("one_minus_square", lambda x: (x + 1) * (x.like(1) - x), None),
+    ("fmuladd", lambda a, b, c: _multiply(a, b) + c, None),
+    ("polynomial", _polynomial, None),
+    ("max", functools.partial(_extremum, "maximum"), operator.or_),
+    ("min", functools.partial(_extremum, "minimum"), operator.and_),
+    ("clamp", _clamp, None),
+):
+    _register(_names, Section.ARITHMETIC, _function, _function, _on_bools)
+
+_register("abs", Section.ARITHMETIC, floats.magnitude, integers.magnitude)
+_register("sign", Section.ARITHMETIC, floats.sign, integers.sign)
+_register(
+    "div",
+    Section.ARITHMETIC,
+    _divide,
+    integers.divide,
+    note="Exact for floats if the quotient is one, and otherwise within a unit in the last place.",
+)
+_register(
+    "rem",
+    Section.ARITHMETIC,
+    floats.remainder,
+    integers.remainder,
+    note="Exact. On floats it takes about 100 instructions a tile.",
+)
+
+for _name in [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "erfc",
+    "atan",
+    "asin",
+    "acos",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+    "is_finite",
+]:
+    _register(_name, Section.FUNCTIONS, getattr(floats, _name))
+for _name in ("cbrt", "atan2", "floor", "ceil"):  # These jump at zero, or are steep there.
+    _register(_name, Section.FUNCTIONS, _of_flushed(getattr(floats, _name)))
+for _name in ("sin", "cos", "tan"):
+    _note = "Right for any angle, at about 100 instructions a tile."
+    _register(_name, Section.FUNCTIONS, getattr(floats, _name), note=_note)
+for _name, _activation in {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf"}.items():
+    _register(_name, Section.FUNCTIONS, functools.partial(values.unary, _activation))
+
+
+@rule("pow", Section.FUNCTIONS)
+def _pow(ctx: LoweringContext, x: Array, y: Array) -> Array:
+    return _map(ctx, _of_flushed(lambda a, b: floats.power(a, b.to(float32))), x, y)
+
+
+@rule("round", Section.FUNCTIONS)
+def _round(ctx: LoweringContext, x: Array) -> Array:
+    to_even = ctx.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    return _map(ctx, floats.round_to_even if to_even else floats.round_away, x)
+
+
+@rule("integer_pow", Section.ARITHMETIC)
+def _integer_pow(ctx: LoweringContext, x: Array) -> Array:
+    exponent = ctx.params["y"]
+
+    def power(base: Value) -> Value:
+        result = base.like(1)
+        for digit in f"{abs(exponent):b}":
+            result = result * result * base if digit == "1" else result * result
+        return floats.reciprocal(subnormals.flushed(result)) if exponent < 0 else result
+
+    return _map(ctx, power, x)
+
+
+def _comparison(op: str, _: LoweringContext, x: Array, y: Array) -> Array:
+    compare = values.compare if x.dtype.is_integer else subnormals.compare
+    return elementwise(functools.partial(compare, op), x, y)
+
+
+for _name, _op in {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}.items():
+    rule(_name, Section.LOGIC)(functools.partial(_comparison, _op))
+
+
+def _total_comparison(op: str, ctx: LoweringContext, *operands: Array) -> Array:
+    keys = (elementwise(values.order_key, subnormals.flushed_if_computed(x)) for x in operands)
+    return _comparison(op, ctx, *keys)
+
+
+for _name, _op in {"eq_to": "equal", "lt_to": "less", "le_to": "less_equal"}.items():
+    _note = "The total order, for `jnp.searchsorted`, `digitize` and `interp`."
+    rule(_name, Section.LOGIC, _note)(functools.partial(_total_comparison, _op))
+
+
+def _on_bits(function: Function, _: LoweringContext, x: Array, y: Array) -> Array:
+    return elementwise(function, x, y)
+
+
+for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
+    rule(_name, Section.LOGIC)(functools.partial(_on_bits, _function))
+
+
+@rule("not", Section.LOGIC)
+def _not(ctx: LoweringContext, x: Array) -> Array:
+    return elementwise(values.negation if _is_bool(ctx) else lambda value: value ^ -1, x)
+
+
+def _by_width(function: Function, ctx: LoweringContext, *operands: Array) -> Array:
+    return _map(ctx, functools.partial(function, bits=8 * ctx.dtype.itemsize), *operands)
+
+
+_BY_WIDTH: dict[str, Function] = {
+    "shift_left": integers.shift_left,
+    "shift_right_logical": integers.shift_right_logical,
+    "shift_right_arithmetic": integers.shift_right_arithmetic,
+    "population_count": integers.population_count,
+    "clz": integers.leading_zeros,
+}
+for _name, _operation in _BY_WIDTH.items():
+    rule(_name, Section.LOGIC)(functools.partial(_by_width, _operation))
+
+
+@rule("select_n", Section.LOGIC, "Bit for bit.")
+def _select_n(ctx: LoweringContext, which: Array, *cases: Array) -> Array:
+    def choose(index: Value, result: Value, *others: Value) -> Value:
+        for number, case in enumerate(others, 1):
+            result = select(index if _is_bool(ctx) else index >= number, case, result)
+        return result
+
+    return broadcast(elementwise(choose, which, *subnormals.ready_to_mix(cases)), ctx.shape)
+
+
+def convert(x: Array, dtype: DType) -> Array:
+    """JAX's cast to anything but bool."""
+
+    def cast(value: Value) -> Value:
+        if value.is_float and dtype.is_integer:
+            return floats.truncate_to(value.to(float32), dtype)
+        return _narrowed(value, dtype)
+
+    return elementwise(cast, x)
+
+
+@rule(
+    "convert_element_type",
+    Section.CASTS,
+    "Floats go to integers toward zero, saturating, with 0 for NaN; integers wrap.",
+)
+def _convert(ctx: LoweringContext, x: Array) -> Array:
+    if ctx.result.dtype == np.bool_ and not (x.dtype is uint8 and x.node.bounds[1] <= 1):
+        return elementwise(lambda value: subnormals.flushed(value).differs(0), x)
+    return convert(x, ctx.dtype)
+
+
+def _changes_width(equation: Any) -> str | None:
+    before, after = (variables[0].aval.dtype for variables in (equation.invars, equation.outvars))
+    if before.itemsize == after.itemsize:
+        return None
+    return f"{before} and {after} differ in width; take the bits apart with shifts and masks"
+
+
+@rule(
+    "bitcast_convert_type",
+    Section.CASTS,
+    "Between types of one width.",
+    unsupported_reason=_changes_width,
+)
+def _bitcast(ctx: LoweringContext, x: Array) -> Array:
+    return elementwise(lambda value: value.view(ctx.dtype), subnormals.flushed_if_computed(x))
+
+
+@rule("reduce_precision", Section.CASTS)
+def _reduce_precision(ctx: LoweringContext, x: Array) -> Array:
+    bits = ctx.params["exponent_bits"], ctx.params["mantissa_bits"]
+    return elementwise(lambda value: floats.with_fewer_bits(value, *bits), x)
+
+
+@rule(
+    "copy stop_gradient name pvary pcast reshard mesh_cast sharding_constraint "
+    "layout_constraint relayout stage device_put optimization_barrier",
+    Section.CASTS,
+    "These cost nothing.",
+)
+def _identity(ctx: LoweringContext, *operands: Array) -> Array | list[Array]:
+    return list(operands) if ctx.equation.primitive.multiple_results else operands[0]

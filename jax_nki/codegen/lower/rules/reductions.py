@@ -1,0 +1,129 @@
+"""Rules for reductions, running totals and `dot_general`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from jax_nki.codegen.lower.builders import arrays, floats, indexing, reductions, subnormals
+from jax_nki.codegen.lower.builders.arrays import Array, elementwise, without
+from jax_nki.codegen.lower.builders.integers import widened
+from jax_nki.codegen.lower.registry import DTYPES, Section, rule
+from jax_nki.codegen.lower.rules.elementwise import convert
+from jax_nki.codegen.lower.translate import LoweringContext
+from jax_nki.ir.dtypes import DType, float32
+
+_ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
+_NOTE = "Floats accumulate in float32; integers are exact, and wrap."
+
+
+def _reduce(op: str, ctx: LoweringContext, x: Array) -> Array:
+    if ctx.result.dtype == np.bool_:
+        op = _ON_BOOLS.get(op, op)
+        if not x.size:
+            return arrays.full(ctx.shape, op == "minimum", x.dtype)
+    x = subnormals.flushed_array(x) if op == "multiply" else x
+    return reductions.reduce(op, x, list(map(int, ctx.params["axes"])))
+
+
+def _running(op: str, ctx: LoweringContext, x: Array) -> Array:
+    axis = ctx.params["axis"]
+    flipped = [axis] if ctx.params["reverse"] else []
+    x = indexing.reverse(subnormals.flushed_array(x) if op == "multiply" else x, flipped)
+    if op == "logaddexp":
+        wide = reductions.running_by_doubling(floats.logaddexp, -np.inf, convert(x, float32), axis)
+        return indexing.reverse(convert(wide, x.dtype), flipped)
+    return indexing.reverse(reductions.running(op, x, axis), flipped)
+
+
+def _position(op: str, ctx: LoweringContext, x: Array) -> Array:
+    (axis,) = ctx.params["axes"]
+    return convert(reductions.position_of_extreme(op, subnormals.flushed_array(x), axis), ctx.dtype)
+
+
+for _name, _op in {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}.items():
+    rule(f"reduce_{_name}", Section.REDUCTIONS, _NOTE)(functools.partial(_reduce, _op))
+    rule(f"cum{_name}", Section.REDUCTIONS, _NOTE)(functools.partial(_running, _op))
+rule("cumlogsumexp", Section.REDUCTIONS, _NOTE)(functools.partial(_running, "logaddexp"))
+for _name in ("and", "or", "xor"):
+    rule(f"reduce_{_name}", Section.REDUCTIONS)(functools.partial(_reduce, f"bitwise_{_name}"))
+for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
+    _note = "The first of equals, or the first NaN."
+    rule(_name, Section.REDUCTIONS, _note)(functools.partial(_position, _op))
+
+
+@rule("top_k", Section.REDUCTIONS, "Takes `k` passes over the array. The first of equals leads.")
+def _top_k(ctx: LoweringContext, x: Array) -> list[Array]:
+    axis = ctx.params["axis"]
+    return list(indexing.largest(subnormals.flushed_if_computed(x), ctx.shape[axis], axis))
+
+
+def _algorithm_types(equation: Any) -> list[np.dtype]:
+    """The dtypes to which JAX casts the two operands and their sum, as `precision` may say."""
+    algorithm = equation.params["precision"]
+    x, y, result = (each.aval.dtype for each in (*equation.invars, *equation.outvars))
+    if isinstance(algorithm, lax.DotAlgorithm):
+        named = algorithm.lhs_precision_type, algorithm.rhs_precision_type
+        return [np.dtype(each) for each in (*named, algorithm.accumulation_type)]
+    if not isinstance(algorithm, lax.DotAlgorithmPreset):
+        return [x, y, result] if x == y else [result] * 3
+
+    def nearest(dtype: np.dtype, allowed: Any) -> np.dtype:
+        return dtype if allowed is None or dtype in allowed else np.dtype(allowed[0])
+
+    x, y = nearest(x, algorithm.supported_lhs_types), nearest(y, algorithm.supported_rhs_types)
+    return [x, y, nearest(result, algorithm.supported_output_types(x, y))]
+
+
+def _lacks_algorithm(equation: Any) -> str | None:
+    algorithm = equation.params["precision"]
+    if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return None
+    if all(dtype.name in DTYPES for dtype in _algorithm_types(equation)):
+        return None
+    return f"precision={algorithm} computes in a dtype that a generated kernel lacks; leave it out"
+
+
+def _rounded(x: Array, dtype: DType) -> Array:
+    """`x` in a narrower float type. A wider one would change no value."""
+    return x if dtype is float32 or dtype.is_integer else convert(x, dtype)
+
+
+@rule(
+    "dot_general",
+    Section.REDUCTIONS,
+    "Floats accumulate in float32; a `precision` that names an algorithm also casts as that says. "
+    "Integers are exact, but do not use the tensor engine.",
+    unsupported_reason=_lacks_algorithm,
+)
+def _dot_general(ctx: LoweringContext, x: Array, y: Array) -> Array:
+    if not x.size:
+        return arrays.full(ctx.shape, 0, ctx.dtype)
+    contracted, batch = ctx.params["dimension_numbers"]
+    # Both operands are broadcast to the result's axes, followed by the contracted ones.
+    shape = (*ctx.shape, *(x.shape[axis] for axis in contracted[0]))
+    inner = tuple(range(len(ctx.shape), len(shape)))
+    free = iter(range(len(batch[0]), len(ctx.shape)))
+
+    def placed(operand: Array, side: int) -> Array:
+        shared = (*batch[side], *contracted[side])
+        axes = dict(zip(shared, (*range(len(batch[0])), *inner), strict=True))
+        axes |= {axis: next(free) for axis in without(range(len(operand.shape)), shared)}
+        return arrays.relabel(operand, shape, axes)
+
+    x, y = placed(subnormals.flushed_if_small(x), 0), placed(subnormals.flushed_if_small(y), 1)
+    if ctx.result.dtype == np.bool_:
+        return reductions.reduce("maximum", elementwise(operator.and_, x, y), inner)
+    of_x, of_y, of_sum = (DTYPES.get(t.name, ctx.dtype) for t in _algorithm_types(ctx.equation))
+    if ctx.dtype.is_integer and of_x.is_integer:
+        x, y = (elementwise(widened, convert(each, ctx.dtype)) for each in (x, y))
+        total = reductions.reduce("add", elementwise(operator.mul, x, y), inner)
+    else:
+        x, y = (convert(each, float32) if each.dtype.is_integer else each for each in (x, y))
+        total = reductions.contract(_rounded(x, of_x), _rounded(y, of_y), inner)
+        total = _rounded(arrays.reshape(total, ctx.shape), of_sum)
+    return convert(total, ctx.dtype)

@@ -10,7 +10,6 @@ from jax_nki import primitives
 from jax_nki.faults import check_faults
 from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.modes import simulate, target
-from jax_nki.ops import simulator as _simulator  # noqa: F401 (gives `nki.simulate` its runner)
 from jax_nki.ops.control import cond, fori_loop, on_chip, while_loop
 from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel

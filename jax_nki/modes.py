@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import jax
 
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.faults import raising_faults
 from jax_nki.ir.chips import CHIPS, Target
 

@@ -9,7 +9,7 @@ import nki.language as nl
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.printer import print_program
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 
 def recorded(kernel, arrays=(), chip="trn3", lnc=1, check="error"):

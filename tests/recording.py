@@ -5,7 +5,7 @@ import warnings
 import jax_nki  # noqa: F401
 import nki.language as nl
 from jax_nki.ir.chips import CHIPS, Target
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 
 def recorded(kernel, *shapes, chip="trn2", lnc=1, check="error"):

@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import Program
-from jax_nki.lang.recorder import Check, TensorType, record
+from jax_nki.lang.recorder import Check, TensorType
+from jax_nki.lang.tracing import record
 
 
 class TensorSlot:

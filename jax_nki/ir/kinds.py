@@ -40,6 +40,12 @@ def _number(value: Any, expected: str) -> int | float:
     raise Mismatch(expected)
 
 
+def as_view(value: object) -> View | None:
+    """Returns the view behind an `NkiTensor`, a view itself, and None for anything else."""
+    view = getattr(value, "_ir", value)
+    return view if type(view) is View else None
+
+
 def is_empty(name: str, view: View) -> str:
     return f"{name} is {view}, which is empty; skip the call when its slice picks nothing"
 
@@ -63,8 +69,7 @@ class Operand(Kind):
     dma: bool = False
 
     def normalize(self, value: Any) -> View | int | float:
-        view = getattr(value, "_ir", None)
-        if type(view) is View:
+        if (view := as_view(value)) is not None:
             return view
         if self.or_number:
             return _number(value, "a number or a tile")

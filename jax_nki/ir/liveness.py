@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import (
+from jax_nki.ir.statements import (
     Allocate,
     Block,
     ForLoop,
     IfElse,
     Instruction,
     NoReorder,
-    Program,
     Statement,
     WhileLoop,
-    walk,
 )
 from jax_nki.ir.values import Tensor
 
@@ -59,12 +58,19 @@ class Lifetime:
         return self.loop is not None and self.allocated > self.loop
 
 
+class LiveRange(NamedTuple):
+    """The positions, both included, over which some analysis counts a tensor as live."""
+
+    life: Lifetime
+    first: int
+    last: int
+
+
 class Peak(NamedTuple):
-    """The most bytes that a partition holds at once, which tiles they are, and where."""
+    """The most bytes that one partition holds at once, and the tiles that are live then."""
 
     nbytes: int
-    tiles: tuple[Tensor, ...] = ()
-    statement: Statement | None = None
+    tiles: tuple[Tensor, ...]
 
 
 def lifetimes(block: Block) -> dict[int, Lifetime]:
@@ -74,41 +80,23 @@ def lifetimes(block: Block) -> dict[int, Lifetime]:
     return analysis.lifetimes
 
 
-def steps(block: Block) -> Iterator[tuple[int, int, set[int]]]:
-    """Each outermost dynamic loop, and each instruction outside one.
-
-    Yields its first and last positions, and the ids of the tensors that it touches.
-    """
-    statements = enumerate(walk(block))
-    for start, statement in statements:
-        inside = [statement]
-        if isinstance(statement, ForLoop | WhileLoop):
-            inside += (next(statements)[1] for _ in walk(statement.body))
-        calls = (each for each in inside if isinstance(each, Instruction))
-        touched = {view.tensor.id for each in calls for view, _ in each.accesses}
-        if touched:
-            yield start, start + len(inside) - 1, touched
-
-
-def peak(program: Program, space: MemoryRegion) -> Peak:
-    """The fullest that an on-chip memory gets, on the core where it is fuller."""
-    cores = zip(program.cores, program.lifetimes, strict=True)
-    return max((_peak(*core, space) for core in cores), key=lambda each: each.nbytes)
-
-
-def _peak(block: Block, by_id: dict[int, Lifetime], space: MemoryRegion) -> Peak:
+def peak(by_id: dict[int, Lifetime], space: MemoryRegion) -> Peak:
+    """Returns one core's peak use of SBUF or PSUM."""
     lives = [life for life in by_id.values() if life.tensor.space is space]
-    if not lives:
-        return Peak(0)
-    statements = list(walk(block))
-    changes = [0] * (len(statements) + 1)
-    for life in lives:
-        changes[life.first] += life.tensor.partition_bytes
-        changes[life.last + 1] -= life.tensor.partition_bytes
-    totals = list(itertools.accumulate(changes))
-    at = totals.index(max(totals))
-    tiles = tuple(life.tensor for life in lives if life.first <= at <= life.last)
-    return Peak(totals[at], tiles, statements[at])
+    ranges = [LiveRange(life, life.first, life.last) for life in lives]
+    nbytes, at = max_live(ranges, [life.tensor.partition_bytes for life in lives])
+    return Peak(nbytes, tuple(life.tensor for life in lives if life.first <= at <= life.last))
+
+
+def max_live(ranges: Sequence[LiveRange], weights: Sequence[int]) -> tuple[int, int]:
+    """Returns the largest total weight that is live at once, and the first position with it."""
+    changes: dict[int, int] = collections.defaultdict(int)
+    for (_, first, last), weight in zip(ranges, weights, strict=True):
+        changes[first] += weight
+        changes[last + 1] -= weight
+    positions = sorted(changes)
+    totals = itertools.accumulate(changes[position] for position in positions)
+    return max(zip(totals, positions, strict=True), key=lambda pair: pair[0], default=(0, 0))
 
 
 class _Analysis:

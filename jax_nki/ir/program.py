@@ -1,111 +1,20 @@
-"""A recorded kernel: for each core, a block of NKI calls and on-chip control flow.
-
-Every statement is one call that NKI 0.7 or 0.8 documents, so printing a program is a matter of
-spelling. Source lines take no part in equality.
-"""
+"""A recorded kernel: its inputs and outputs, and a block of statements for each core."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from jax_nki.ir import liveness
 from jax_nki.ir.chips import Target
+from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.values import Groups, Register, Tensor, View
-
-if TYPE_CHECKING:
-    from jax_nki.ir.liveness import Lifetime
-    from jax_nki.ir.spec import Spec
-
-
-@dataclasses.dataclass(slots=True)
-class Statement:
-    location: Location = dataclasses.field(compare=False, repr=False)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return ()
-
-
-Block = list[Statement]
-
-
-@dataclasses.dataclass(slots=True)
-class Allocate(Statement):
-    """Brings a tensor into scope, until the end of the enclosing loop body or branch."""
-
-    tensor: Tensor
-
-
-@dataclasses.dataclass(slots=True)
-class Instruction(Statement):
-    """A call of `spec`, with every argument present, by name, in AWS's order.
-
-    Attributes:
-      accesses: Each view that it touches, index tiles included, and how.
-    """
-
-    spec: Spec
-    arguments: dict[str, Any]
-    result: Register | None = None
-    accesses: list[tuple[View, Access]] = dataclasses.field(init=False, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        self.accesses = self.spec.accesses(self.arguments)
-
-
-@dataclasses.dataclass(slots=True)
-class ForLoop(Statement):
-    """Runs `body` for `index` in `range(lower, upper, step)`, reading the bounds once."""
-
-    index: Register
-    lower: Register | int
-    upper: Register | int
-    step: int
-    body: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
-
-
-@dataclasses.dataclass(slots=True)
-class WhileLoop(Statement):
-    """`condition = initial`; while it is nonzero, runs `body` and sets `condition = following`."""
-
-    condition: Register
-    initial: Register | int
-    following: Register | int = 0
-    body: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
-
-
-@dataclasses.dataclass(slots=True)
-class IfElse(Statement):
-    condition: Register
-    then: Block = dataclasses.field(default_factory=list)
-    otherwise: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.then, self.otherwise)
-
-
-@dataclasses.dataclass(slots=True)
-class NoReorder(Statement):
-    """A hint to AWS's scheduler. It opens no scope."""
-
-    body: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
+from jax_nki.ir.liveness import Lifetime, Peak
+from jax_nki.ir.statements import Block, Instruction, Statement, walk
+from jax_nki.ir.values import Groups, Tensor, View
 
 
 class RankUse(NamedTuple):
@@ -150,9 +59,11 @@ class Program:
     @functools.cached_property
     def lifetimes(self) -> list[dict[int, Lifetime]]:
         """For each core, the lifetime of each tensor that it uses, by its id."""
-        from jax_nki.ir import liveness  # It is built on this module.
-
         return [liveness.lifetimes(block) for block in self.cores]
+
+    def peak(self, space: MemoryRegion) -> Peak:
+        """Returns the peak use of SBUF or PSUM, on the core that uses more of it."""
+        return max((liveness.peak(each, space) for each in self.lifetimes), key=lambda x: x.nbytes)
 
     @functools.cached_property
     def written_inputs(self) -> tuple[int, ...]:
@@ -180,11 +91,3 @@ class Program:
     def size(self) -> int:
         """How many instructions there are, over all cores."""
         return len(self._instructions)
-
-
-def walk(block: Iterable[Statement]) -> Iterator[Statement]:
-    """Every statement, in source order, each region before its contents."""
-    for statement in block:
-        yield statement
-        for inner in statement.blocks:
-            yield from walk(inner)

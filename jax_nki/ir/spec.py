@@ -16,7 +16,7 @@ import dataclasses
 import inspect
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
@@ -24,11 +24,8 @@ from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.indirection import indirection_rules
 from jax_nki.ir.kinds import Access, Kind, Many, Mismatch, Operand
-from jax_nki.ir.program import Instruction
-from jax_nki.ir.values import Register, View
-
-if TYPE_CHECKING:
-    from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.values import View
 
 Arguments = Mapping[str, Any]
 REQUIRED = inspect.Parameter.empty
@@ -136,17 +133,6 @@ class Spec:
             is_kept = keeps and kind.access is Access.WRITE
             found.append((view, Access.UPDATE if is_kept else kind.access))
         return found
-
-    def registers(self, instruction: Instruction) -> Iterator[tuple[Register, Access]]:
-        """Each register that a call reads or sets, run-time offsets and its result included."""
-        for name, value in instruction.arguments.items():
-            if type(value) is Register:
-                yield value, Access.WRITE if name == "dst" else Access.READ
-        for _, _, view in self.operands(instruction.arguments):
-            if view.index is not None and isinstance(view.index.source, Register):
-                yield view.index.source, Access.READ
-        if instruction.result is not None:
-            yield instruction.result, Access.WRITE
 
     def check(self, arguments: Arguments, target: Target) -> Findings:
         for name, kind, view in self.operands(arguments):

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import numbers
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.errors import KernelError, LoopStepError
 from jax_nki.ir.findings import needs_nki_08
-from jax_nki.ir.program import Block, ForLoop, IfElse, NoReorder, Statement, WhileLoop
+from jax_nki.ir.statements import Block, ForLoop, IfElse, NoReorder, Statement, WhileLoop
 from jax_nki.ir.values import Register, RegisterKind
+from jax_nki.lang.bytecode import is_at_for_statement
 from jax_nki.lang.recorder import current, user_location
 from jax_nki.lang.scalars import (
     RunTimeInteger,
@@ -73,12 +72,6 @@ def _for_loop(call: str, lower: Any, upper: Any, step: Any) -> ForLoop:
     return ForLoop(user_location(), index, bounds[0], bounds[1], int(step))
 
 
-def _is_at_for_statement(frame: FrameType) -> bool:
-    # Once Python has specialised a loop, the position lies past the start of its instruction.
-    begun = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    return begun[-1].opname == "FOR_ITER"
-
-
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Any]:
     """A loop on the chip over `range(start, stop, step)`; the bounds may be run-time values.
 
@@ -93,7 +86,7 @@ def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Any]:
         recorder.append(loop)
         with _inside(loop, loop.body, loop.index):
             yield wrap(loop.index, frozen=True)
-            if not loop.body and not _is_at_for_statement(sys._getframe(1)):
+            if not loop.body and not is_at_for_statement(sys._getframe(1)):
                 raise KernelError(
                     "dynamic_range has no values until the kernel runs, so they cannot be "
                     "collected; use it directly in a for statement"

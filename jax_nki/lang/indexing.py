@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jax_nki.ir import dtypes
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.findings import forbidden
-from jax_nki.ir.kinds import is_empty
+from jax_nki.ir.kinds import as_view, is_empty
 from jax_nki.ir.values import Guard, Index, Register, View
 from jax_nki.lang import scalars
 from jax_nki.lang.recorder import current
@@ -44,8 +44,8 @@ def index_source(value: Any, role: str) -> Register | View:
     if isinstance(value, RunTimeInteger):
         register: Register = scalars.register_of(value, role)
         return register
-    view = getattr(value, "_ir", None)
-    if not isinstance(view, View) or view.size != 1 or not view.dtype.is_integer:
+    view = as_view(value)
+    if view is None or view.size != 1 or not view.dtype.is_integer:
         raise KernelError(
             f"{role} is {value!r}; pass a register, an NkiScalar or a 1x1 integer tile"
         )
@@ -83,13 +83,11 @@ def with_index(view: View, added: Index) -> Index:
 
 
 def _scaled(index: Index, stride: int) -> Any:
-    from jax_nki.lang.tensor import NkiTensor  # It is built on this module.
-
     source = index.source
     if isinstance(source, Register):
         value = scalars.as_scalar(scalars.wrap(source))
     else:
-        value = scalars.scalar_load(NkiTensor._of(source))
+        value = scalars.scalar_load(source)
     if value.dtype is not dtypes.int32:
         raise KernelError(f"two run-time indices on one tensor must be int32, not {value.dtype}")
     return value if index.stride == stride else value * (index.stride // stride)
@@ -195,3 +193,35 @@ def _run_time_slice(key: slice, extent: int) -> _Window:
         )
     current().rewritten = True
     return _Window(start, (length + step - 1) // step, step)
+
+
+def check_partition_stride(view: View) -> None:
+    stride, free_size = view.strides[0] * view.dtype.itemsize, view.tensor.partition_bytes
+    if view.rows > 1 and (stride <= 0 or stride % free_size):
+        message = (
+            f"ap: the first stride is {view.strides[0]}, but on chip it steps over partitions; "
+            f"make it {free_size // view.dtype.itemsize}, the elements in one of {view.tensor}"
+        )
+        current().report(forbidden(message))
+
+
+def pattern_index(view: View, scalar: Any, vector: Any, dim: int, stride: int) -> Index:
+    if vector is None:
+        if view.tensor.on_chip and dim == 0:
+            current().report(dynamic_partition())
+        return Index(index_source(scalar, "ap: scalar_offset"), stride)
+    if scalar is not None:
+        raise KernelError("ap: pass scalar_offset or vector_offset, not both")
+    tile = as_view(vector)
+    if tile is None or not tile.dtype.is_integer or tile.size < view.rows:
+        raise KernelError(
+            f"ap: vector_offset is {vector!r}; pass an integer tile with an index for each of "
+            f"the pattern's {view.rows} rows"
+        )
+    if view.tensor.on_chip or dim != 0:
+        message = (
+            f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
+            "it works only on dimension 0 of an HBM tensor"
+        )
+        current().report(forbidden(message))
+    return Index(index_tile(tile, "ap: vector_offset"), stride, per_row=True)

@@ -14,12 +14,10 @@ from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import forbidden
 from jax_nki.ir.instructions.dma import dma_copy, dma_transpose
-from jax_nki.ir.instructions.elementwise import memset, tensor_copy
+from jax_nki.ir.instructions.elementwise import tensor_copy
 from jax_nki.lang.layouts import as_shape
 from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor, as_region
-
-_FILL_COLUMNS = 2048
 
 
 def is_hbm(buffer: Any) -> bool:
@@ -78,7 +76,7 @@ def full(
 ) -> NkiTensor:
     """A new tensor filled with `fill_value`."""
     tensor = ndarray(shape, dtype, buffer, name)
-    assign(tensor, fill_value)
+    tensor[...] = fill_value
     return tensor
 
 
@@ -135,29 +133,3 @@ def copy(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 def cast(x: NkiTensor, dtype: Any) -> NkiTensor:
     """`x` itself if it has that dtype, or none is given; otherwise a converted copy."""
     return x if dtype is None or x.dtype == dtype else copy(x, dtype)
-
-
-def assign(dst: NkiTensor, value: Any) -> None:
-    """`dst[...] = value`, for a tensor or a number, by whichever instruction can do it."""
-    recorder = current()
-    if isinstance(value, NkiTensor):
-        on_chip = is_on_chip(dst.buffer) and is_on_chip(value.buffer)
-        recorder.emit(tensor_copy if on_chip else dma_copy, dst, value)
-    elif is_on_chip(dst.buffer):
-        recorder.emit(memset, dst, value)
-    else:
-        _fill_hbm(dst, value)
-
-
-def _fill_hbm(dst: NkiTensor, value: float) -> None:
-    if dst.ndim > 2 and not dst.is_contiguous():
-        for i in range(dst.shape[0]):
-            _fill_hbm(dst[i], value)
-        return
-    rows = dst.reshape((-1, dst.shape[-1]))
-    height, width = min(rows.shape[0], PARTITIONS), min(rows.shape[1], _FILL_COLUMNS)
-    tile = full((height, width), value, dst.dtype)
-    for top in range(0, rows.shape[0], height):
-        for left in range(0, rows.shape[1], width):
-            part = rows[top : top + height, left : left + width]
-            store(part, tile[: part.shape[0], : part.shape[1]])

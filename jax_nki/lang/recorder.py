@@ -1,4 +1,4 @@
-"""Runs a kernel's Python once for each core, and keeps the calls that it makes."""
+"""The `Recorder`, which checks each NKI call that a kernel makes and appends it to a block."""
 
 from __future__ import annotations
 
@@ -8,28 +8,26 @@ import itertools
 import os
 import sys
 import threading
-import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 from jax_nki.ir import errors
-from jax_nki.ir.checks import check_program, limits
+from jax_nki.ir.checks import limits
 from jax_nki.ir.chips import Target
-from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
 from jax_nki.ir.findings import Finding, Severity, Topic, forbidden
-from jax_nki.ir.program import Allocate, Block, Instruction, NoReorder, Program, Statement
 from jax_nki.ir.spec import Spec
+from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder, Statement
 from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
 
 Check = Literal["error", "warn", "off"]
 TensorType = tuple[Shape, DType]
 
-_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, errors.__file__))
+LANGUAGE_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, errors.__file__))
 _active = threading.local()
 
 
@@ -47,13 +45,23 @@ def is_recording() -> bool:
     return getattr(_active, "recorder", None) is not None
 
 
+@contextlib.contextmanager
+def activated(recorder: Recorder) -> Iterator[None]:
+    """Sends this thread's NKI calls to `recorder` until the block ends."""
+    enclosing, _active.recorder = getattr(_active, "recorder", None), recorder
+    try:
+        yield
+    finally:
+        _active.recorder = enclosing
+
+
 def user_location() -> Location:
     """The innermost line on the stack that is not part of the language itself."""
     recorder: Recorder | None = getattr(_active, "recorder", None)
     if recorder is not None and recorder.location is not None:
         return recorder.location
     frame: FrameType = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_OUR_FOLDERS) and frame.f_back is not None:
+    while frame.f_code.co_filename.startswith(LANGUAGE_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
@@ -240,63 +248,3 @@ class Recorder:
         if not isinstance(region.owner, NoReorder):
             for local in region.locals:
                 del self._in_scope[local]
-
-
-@collector_paused()
-def record(
-    name: str,
-    body: Callable[..., Sequence[Any]],
-    input_types: Sequence[TensorType],
-    target: Target,
-    check: Check = "error",
-    defined_at: Location | None = None,
-) -> Program:
-    """Records `body`, which takes a tensor for each input and returns a list of tensors.
-
-    What is wrong with its inputs or results is reported at `defined_at`.
-    """
-    # The language's objects are built on this module.
-    from jax_nki.lang.results import as_output
-    from jax_nki.lang.tensor import NkiTensor
-
-    recorder = Recorder(name, target, check)
-    cores, outputs = [], []
-    enclosing, _active.recorder = getattr(_active, "recorder", None), recorder
-    try:
-        inputs = tuple(recorder.new_input(*each) for each in input_types)
-        for core in range(target.lnc):
-            cores.append(recorder.begin_core(core))
-            top = recorder.regions[0]
-            results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
-            if recorder.regions[-1] is top:
-                recorder.location = defined_at
-                outputs.append(tuple(as_output(result) for result in results))
-                recorder.location = None
-            recorder.close(top)
-            while recorder.unfinished:
-                message, locations = recorder.unfinished.popitem()
-                for location in locations:
-                    recorder.report(forbidden(message), location)
-        if outputs[0] != outputs[-1]:
-            raise KernelError(
-                "the two cores return different tensors; have both allocate each output alike, "
-                "in nl.shared_hbm"
-            )
-    except KernelError as error:
-        error.kernel = error.kernel or name
-        error.location = error.location or _raising_line(error) or defined_at
-        raise
-    finally:
-        _active.recorder = enclosing
-    program = Program(
-        name, target, inputs, outputs[0], tuple(cores), recorder.rewritten, recorder.needs_nki_08
-    )
-    for finding, location in check_program(program):
-        recorder.report(finding, location)
-    return program
-
-
-def _raising_line(error: Exception) -> Location | None:
-    steps = traceback.walk_tb(error.__traceback__)
-    lines = [Location(frame.f_code.co_filename, line) for frame, line in steps]
-    return next((each for each in reversed(lines) if not each.file.startswith(_OUR_FOLDERS)), None)

@@ -9,19 +9,21 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.enums import SBUF
 from jax_nki.ir.errors import KernelError, RunTimeValueError
 from jax_nki.ir.instructions import scalars as specs
-from jax_nki.ir.kinds import Mismatch, OneOf
+from jax_nki.ir.kinds import Mismatch, OneOf, as_view
 from jax_nki.ir.operators import COMPARISONS, SCALAR_ARITHMETIC
-from jax_nki.ir.program import Block
 from jax_nki.ir.spec import Spec
+from jax_nki.ir.statements import Block, WhileLoop
 from jax_nki.ir.values import Register, RegisterKind, View
-from jax_nki.lang.recorder import current
+from jax_nki.lang.bytecode import is_while_test
+from jax_nki.lang.recorder import Recorder, Region, current, user_location
 
 # A sum of registers' values: the coefficient of each by its id, and the constant under None.
 Affine = dict[int | None, int]
@@ -106,10 +108,40 @@ class VirtualRegister(RunTimeInteger):
         self._snapshot: tuple[NkiScalar, Block] | None = None
 
     def __bool__(self) -> bool:
-        from jax_nki.lang.while_statement import test_condition  # It is built on this module.
+        """Records `while reg:` by answering True, so that the body runs once, and then False."""
+        if self._frozen:
+            return super().__bool__()
+        frame, recorder = sys._getframe(1), current()
+        stack, site = _open_loops.setdefault(recorder, []), (id(frame), frame.f_lineno)
+        if stack and stack[-1].site == site:
+            _, loop, region, tested, outer = stack.pop()
+            loop.following = register_of(self, "the condition")
+            recorder.close(region)
+            tested._register = outer
+            register_move(tested, 0)
+            return False
+        if not is_while_test(frame.f_code, frame.f_lasti):
+            return super().__bool__()
+        # The body works on the loop's own register, as AWS documents for `nl.while_loop`.
+        outer = register_of(self, "the condition")
+        self._register = recorder.new_register(dtypes.int32, RegisterKind.VIRTUAL)
+        loop = WhileLoop(user_location(), self._register, outer)
+        recorder.append(loop)
+        stack.append(_OpenLoop(site, loop, recorder.open(loop, loop.body), self, outer))
+        recorder.declare(self._register)
+        recorder.rewritten = True
+        return True
 
-        answer = None if self._frozen else test_condition(self, sys._getframe(1))
-        return super().__bool__() if answer is None else answer
+
+class _OpenLoop(NamedTuple):
+    site: tuple[int, int]  # The frame's identity, and the line of the `while`.
+    loop: WhileLoop
+    region: Region
+    tested: VirtualRegister
+    outer: Register
+
+
+_open_loops: weakref.WeakKeyDictionary[Recorder, list[_OpenLoop]] = weakref.WeakKeyDictionary()
 
 
 def wrap(register: Register, *, frozen: bool = False) -> VirtualRegister | NkiScalar:
@@ -136,13 +168,10 @@ def emit_with_result(
     return instruction.result
 
 
-class _Cell:
-    """A one-element SBUF tile that a value passes through, to change type."""
-
-    def __init__(self, dtype: dtypes.DType) -> None:
-        recorder = current()
-        recorder.rewritten = True
-        self._ir: View = recorder.allocate((1, 1), dtype, SBUF).whole()
+def _conversion_tile(dtype: dtypes.DType) -> View:
+    """Allocates the one-element tile through which a register and a scalar are converted."""
+    current().rewritten = True
+    return current().allocate((1, 1), dtype, SBUF).whole()
 
 
 def as_scalar(value: Any) -> Any:
@@ -156,7 +185,7 @@ def as_scalar(value: Any) -> Any:
         # One taken outside a loop would miss a write later in the loop's body.
         if taken_in is block or (value._frozen and recorder.is_in_scope(scalar._register)):
             return scalar
-    cell = _Cell(dtypes.int32)
+    cell = _conversion_tile(dtypes.int32)
     register_store(cell, value)
     value._snapshot = scalar_load(cell), block
     return value._snapshot[0]
@@ -188,7 +217,7 @@ def _writable(dst: object, call: str) -> Any:
 
 def register_alloc(x: Any = None) -> VirtualRegister:
     """A new register, set to `x` if given: an int or, as in older kernels, a one-element tensor."""
-    if isinstance(getattr(x, "_ir", None), View):
+    if as_view(x) is not None:
         current().rewritten = True
         loaded = register_alloc()
         register_load(loaded, x)
@@ -201,7 +230,7 @@ def register_move(dst: VirtualRegister, src: Any) -> None:
     """Sets `dst` to an int, or to the value of a register or an `NkiScalar`."""
     register = _writable(dst, "register_move")
     if _is_only_scalar(src):
-        cell = _Cell(src.dtype)
+        cell = _conversion_tile(src.dtype)
         scalar_store(cell, src)
         register_load(dst, cell)
     else:
@@ -221,7 +250,7 @@ def register_store(dst: Any, src: Any) -> None:
 
 def scalar_load(src: Any, engine: Any = None) -> NkiScalar:
     """The one element of the tensor `src`, which is int32, uint32 or int64."""
-    dtype = src._ir.dtype if hasattr(src, "_ir") else dtypes.int32
+    dtype = view.dtype if (view := as_view(src)) else dtypes.int32
     return NkiScalar(emit_with_result(specs.scalar_load, dtype, RegisterKind.SCALAR, src, engine))
 
 

@@ -9,15 +9,19 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, as_dtype
 from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelIndexError
-from jax_nki.ir.findings import forbidden
+from jax_nki.ir.instructions.dma import dma_copy
+from jax_nki.ir.instructions.elementwise import memset, tensor_copy
 from jax_nki.ir.kinds import Integer, Many, Member, Mismatch
 from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
 from jax_nki.lang.layouts import as_shape, reshaped_strides
 from jax_nki.lang.recorder import current, is_recording
+
+_FILL_COLUMNS = 2048
 
 
 def as_region(buffer: Any) -> MemoryRegion:
@@ -136,9 +140,15 @@ class NkiTensor:
         return self._of(indexing.index_view(self._ir, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from jax_nki.lang.memory import assign  # It is built on this module.
-
-        assign(self[key], value)
+        """Copies a tensor to the selection, or fills it with a number."""
+        dst = self[key]
+        if isinstance(value, NkiTensor):
+            on_chip = dst._ir.tensor.on_chip and value._ir.tensor.on_chip
+            current().emit(tensor_copy if on_chip else dma_copy, dst, value)
+        elif dst._ir.tensor.on_chip:
+            current().emit(memset, dst, value)
+        else:
+            _fill_hbm(dst, value)
 
     def _dim(self, dim: int, rank: int | None = None) -> int:
         rank = self.ndim if rank is None else rank
@@ -319,7 +329,7 @@ class NkiTensor:
             base._ir, offset=base.offset + added, shape=as_shape(counts), strides=strides
         )
         if view.tensor.on_chip:
-            _check_partition_stride(view)
+            indexing.check_partition_stride(view)
             if len(counts) == 1:
                 view.shape, view.strides = (*view.shape, 1), (*strides, 1)
         if scalar_offset is not None or vector_offset is not None:
@@ -328,7 +338,7 @@ class NkiTensor:
             if isinstance(scalar_offset, numbers.Integral) and vector_offset is None:
                 view.offset += int(scalar_offset) * stride
             else:
-                index = _run_time_index(view, scalar_offset, vector_offset, dim, stride)
+                index = indexing.pattern_index(view, scalar_offset, vector_offset, dim, stride)
                 view.index = indexing.with_index(view, index)
         return self._of(view)
 
@@ -366,32 +376,16 @@ class NkiTensor:
         )
 
 
-def _check_partition_stride(view: View) -> None:
-    stride, free_size = view.strides[0] * view.dtype.itemsize, view.tensor.partition_bytes
-    if view.rows > 1 and (stride <= 0 or stride % free_size):
-        message = (
-            f"ap: the first stride is {view.strides[0]}, but on chip it steps over partitions; "
-            f"make it {free_size // view.dtype.itemsize}, the elements in one of {view.tensor}"
-        )
-        current().report(forbidden(message))
-
-
-def _run_time_index(view: View, scalar: Any, vector: Any, dim: int, stride: int) -> Index:
-    if vector is None:
-        if view.tensor.on_chip and dim == 0:
-            current().report(indexing.dynamic_partition())
-        return Index(indexing.index_source(scalar, "ap: scalar_offset"), stride)
-    if scalar is not None:
-        raise KernelError("ap: pass scalar_offset or vector_offset, not both")
-    if not isinstance(vector, NkiTensor) or not vector.dtype.is_integer or vector.size < view.rows:
-        raise KernelError(
-            f"ap: vector_offset is {vector!r}; pass an integer tile with an index for each of "
-            f"the pattern's {view.rows} rows"
-        )
-    if view.tensor.on_chip or dim != 0:
-        message = (
-            f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
-            "it works only on dimension 0 of an HBM tensor"
-        )
-        current().report(forbidden(message))
-    return Index(indexing.index_tile(vector._ir, "ap: vector_offset"), stride, per_row=True)
+def _fill_hbm(dst: NkiTensor, value: float) -> None:
+    if dst.ndim > 2 and not dst.is_contiguous():
+        for i in range(dst.shape[0]):
+            _fill_hbm(dst[i], value)
+        return
+    rows = dst.reshape((-1, dst.shape[-1]))
+    height, width = min(rows.shape[0], PARTITIONS), min(rows.shape[1], _FILL_COLUMNS)
+    tile = NkiTensor._of(current().allocate((height, width), dst.dtype, SBUF).whole())
+    tile[...] = value
+    for top in range(0, rows.shape[0], height):
+        for left in range(0, rows.shape[1], width):
+            part = rows[top : top + height, left : left + width]
+            part[...] = tile[: part.shape[0], : part.shape[1]]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, overload
 import jax
 import numpy as np
 
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.backends.specialization import Specialization, TensorSlot, copied
 from jax_nki.backends.world import World
 from jax_nki.ir.dtypes import as_dtype

@@ -10,14 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.faults import KernelFault, check_faults
-from jax_nki.lang import simulation
-from jax_nki.lang.simulation import Call, MultiRankExecutionError
 from jax_nki.lang.tensor import NkiTensor
 from jax_nki.modes import current_mode, target
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.statics import by_value
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # One rank's `(args, kwargs)`.
+
+
+class MultiRankExecutionError(Exception):
+    """Some ranks failed; `rank_failures` holds the exception of each."""
+
+    def __init__(self, rank_failures: dict[int, Exception]) -> None:
+        super().__init__("\n".join(f"rank {rank}: {why}" for rank, why in rank_failures.items()))
+        self.rank_failures = rank_failures
 
 
 def _is_array(value: object) -> bool:
@@ -106,6 +114,3 @@ def run_on_numpy(fn: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
             if isinstance(array, np.ndarray):
                 array[...] = new
     return [results for results, _ in by_rank]
-
-
-simulation.runner = run_on_numpy

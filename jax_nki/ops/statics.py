@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_nki.backends.neuron.redirection import names_in
+from jax_nki.backends.sdk.redirection import names_in
 
 Reader = Callable[[], tuple[Any, ...]]
 

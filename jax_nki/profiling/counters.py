@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jax_nki.backends.cpu import Run
-from jax_nki.ir import cost
 from jax_nki.ir.spec import Work
+from jax_nki.profiling.model import cost
 
 
 @dataclasses.dataclass(order=True)

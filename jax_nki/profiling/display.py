@@ -9,16 +9,12 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jax_nki.ir import cost
-from jax_nki.ir.schedule import Track
+from jax_nki.profiling.model import cost
+from jax_nki.profiling.model.tasks import Track
 from jax_nki.profiling.timeline import Slice, Timeline
-
-if TYPE_CHECKING:
-    from jax_nki.profiling.report import Report
 
 Table = list[tuple[str, ...]]
 
@@ -40,31 +36,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds / (scale or 1e-6):.4g} {unit}"
 
 
-def _headline(report: Report, timeline: Timeline) -> str:
-    if report.bound is None:
+def _headline(timeline: Timeline) -> str:
+    if timeline.bound is None:
         return "No NKI instruction ran."
     names = ", ".join(dict.fromkeys(run.program.name for run in timeline.runs))
     targets = ", ".join(dict.fromkeys(str(run.program.target) for run in timeline.runs))
-    time = _duration(report.estimated_seconds)
-    return f"{names} on {targets}: an estimated {time}, bound by {report.bound}"
+    time = _duration(timeline.seconds)
+    return f"{names} on {targets}: an estimated {time}, bound by {timeline.bound}"
 
 
-def _counters(report: Report) -> list[str]:
-    return [
-        f"{report.executed:,} instructions run, of {report.instructions:,}; "
-        f"{report.macs:,} multiply-adds",
-        f"{report.hbm_bytes:,} bytes to and from HBM; {report.ring_bytes:,} sent to other ranks; "
-        f"{report.sbuf_bytes:,} a partition of SBUF",
-    ]
-
-
-def _time_and_share(seconds: float, report: Report) -> tuple[str, str]:
-    return _duration(seconds), f"{seconds / report.estimated_seconds:.0%}"
-
-
-def _lines(report: Report) -> Table:
+def _lines(timeline: Timeline) -> Table:
     table: Table = [("line", "engine", "executed", "busy", "source")]
-    for file, line, engine, executed, seconds in report.lines[:_LINES_SHOWN]:
+    for file, line, engine, executed, seconds in timeline.lines[:_LINES_SHOWN]:
         source = " ".join(linecache.getline(file, line).split())
         source = source if len(source) <= _SOURCE_WIDTH else source[: _SOURCE_WIDTH - 1] + "…"
         place = f"{os.path.basename(file)}:{line}"
@@ -78,29 +61,29 @@ def _aligned(table: Table, sides: str) -> str:
     return textwrap.indent("\n".join(formats.format(*row).rstrip() for row in table), "  ")
 
 
-def text(report: Report, timeline: Timeline) -> str:
-    if report.bound is None:
-        return _headline(report, timeline)
+def text(timeline: Timeline, counters: Sequence[str]) -> str:
+    if timeline.bound is None:
+        return _headline(timeline)
     engines: Table = [("engine", "busy", "share")]
-    for engine, seconds in report.busy_seconds.items():
+    for engine, seconds in timeline.busy_by_engine.items():
         if seconds:
-            engines.append((engine, *_time_and_share(seconds, report)))
-    top = "\n  ".join([_headline(report, timeline), *_counters(report)])
-    return "\n\n".join([top, _aligned(engines, "<>>"), _aligned(_lines(report), "<<>><")])
+            engines.append((engine, _duration(seconds), f"{seconds / timeline.seconds:.0%}"))
+    top = "\n  ".join([_headline(timeline), *counters])
+    return "\n\n".join([top, _aligned(engines, "<>>"), _aligned(_lines(timeline), "<<>><")])
 
 
-def html(report: Report, timeline: Timeline) -> str:
-    headline = f"<p><b>{escape(_headline(report, timeline))}</b></p>"
-    if report.bound is None:
+def html(timeline: Timeline, counters: Sequence[str]) -> str:
+    headline = f"<p><b>{escape(_headline(timeline))}</b></p>"
+    if timeline.bound is None:
         return headline
     rows = []
-    for i, row in enumerate(_lines(report)):
+    for i, row in enumerate(_lines(timeline)):
         tag = "td" if i else "th"
         cells = [*map(escape, row[:-1]), f"<code>{escape(row[-1])}</code>" if i else row[-1]]
         sides = zip(("left", "left", "right", "right", "left"), cells, strict=True)
         rows.append("".join(f'<{tag} style="text-align:{x}">{cell}</{tag}>' for x, cell in sides))
     table = "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
-    return f"<div>{headline}<p>{'<br/>'.join(_counters(report))}</p>{svg(timeline)}{table}</div>"
+    return f"<div>{headline}<p>{'<br/>'.join(counters)}</p>{svg(timeline)}{table}</div>"
 
 
 def svg(timeline: Timeline) -> str:

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_nki.backends.cpu import Run
-from jax_nki.ir import cost, liveness
 from jax_nki.ir.enums import SBUF
 from jax_nki.ir.printer import print_program
 from jax_nki.ir.program import Program
@@ -79,18 +78,12 @@ class Report:
         The keys are `"Tensor"`, `"Vector"`, `"Scalar"`, `"GpSimd"`, `"DMA"`, `"ring"`, `"Sync"`
         (registers) and `"loop"` (the cost of each trip of a dynamic loop).
         """
-        busy = dict.fromkeys(cost.ENGINES, 0.0)
-        for (_, engine), seconds in self._timeline.busy.items():
-            busy[engine] = max(busy[engine], seconds)
-        return busy
+        return self._timeline.busy_by_engine
 
     @property
     def bound(self) -> str | None:
         """The busiest engine; `"latency"` if each is idle most of the time; None if nothing ran."""
-        if not self.estimated_seconds:
-            return None
-        engine, seconds = max(self.busy_seconds.items(), key=lambda item: item[1])
-        return engine if 2 * seconds >= self.estimated_seconds else "latency"
+        return self._timeline.bound
 
     @property
     def lines(self) -> tuple[Line, ...]:
@@ -102,11 +95,19 @@ class Report:
         text = json.dumps(trace.chrome_trace(self._timeline))
         pathlib.Path(path).write_text(text, encoding="utf-8")
 
+    def _counter_lines(self) -> list[str]:
+        return [
+            f"{self.executed:,} instructions run, of {self.instructions:,}; "
+            f"{self.macs:,} multiply-adds",
+            f"{self.hbm_bytes:,} bytes to and from HBM; {self.ring_bytes:,} sent to other ranks; "
+            f"{self.sbuf_bytes:,} a partition of SBUF",
+        ]
+
     def __str__(self) -> str:
-        return display.text(self, self._timeline)
+        return display.text(self._timeline, self._counter_lines())
 
     def _repr_html_(self) -> str:
-        return display.html(self, self._timeline)
+        return display.html(self._timeline, self._counter_lines())
 
 
 def report_of(result: Any, runs: Sequence[Run]) -> Report:
@@ -122,6 +123,6 @@ def report_of(result: Any, runs: Sequence[Run]) -> Report:
         hbm_bytes=counters.hbm_bytes,
         ring_bytes=counters.ring_bytes,
         macs=counters.macs,
-        sbuf_bytes=max((liveness.peak(each, SBUF).nbytes for each in programs), default=0),
+        sbuf_bytes=max((each.peak(SBUF).nbytes for each in programs), default=0),
         _timeline=Timeline(own),
     )

@@ -11,10 +11,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_nki.backends.cpu import Run
-from jax_nki.ir import cost
 from jax_nki.ir.errors import Location
-from jax_nki.ir.schedule import Schedule, Stretch, Track, schedule, stretches
 from jax_nki.profiling.counters import joined
+from jax_nki.profiling.model import cost
+from jax_nki.profiling.model.basic_blocks import Stretch, stretches
+from jax_nki.profiling.model.scheduler import Schedule, schedule
+from jax_nki.profiling.model.tasks import Track
 
 _WINDOWS = 1000
 
@@ -122,6 +124,21 @@ class Timeline:
         busy = _total_busy(self._times)
         order = sorted(busy, key=lambda track: (track[0], cost.ENGINES.index(track[1])))
         return {track: busy[track] for track in order}
+
+    @property
+    def busy_by_engine(self) -> dict[str, float]:
+        """Each engine's busy time, on the core where that is longer."""
+        busy = dict.fromkeys(cost.ENGINES, 0.0)
+        for (_, engine), seconds in self.busy.items():
+            busy[engine] = max(busy[engine], seconds)
+        return busy
+
+    @property
+    def bound(self) -> str | None:
+        if not self.seconds:
+            return None
+        engine, seconds = max(self.busy_by_engine.items(), key=lambda item: item[1])
+        return engine if 2 * seconds >= self.seconds else "latency"
 
     @functools.cached_property
     def lines(self) -> tuple[Line, ...]:

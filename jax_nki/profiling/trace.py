@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jax_nki.ir.cost import ENGINES
+from jax_nki.profiling.model.cost import ENGINES
 from jax_nki.profiling.timeline import Timeline
 
 REPEATS_IN_FULL = 100_000

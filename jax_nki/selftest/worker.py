@@ -13,8 +13,8 @@ from typing import Any
 import jax
 
 import jax_nki
+from jax_nki.backends import sdk
 from jax_nki.backends.cpu.library import cpu_level
-from jax_nki.backends.neuron import sdk
 from jax_nki.demo import CPU_DEVICES
 from jax_nki.modes import current_mode
 from jax_nki.selftest import ops, unknowns

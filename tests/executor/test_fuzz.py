@@ -17,7 +17,7 @@ import nki.language as nl
 from jax_nki.backends.cpu import Checks, library, strands, wire
 from jax_nki.backends.cpu.encoding import encode
 from jax_nki.ir.chips import CHIPS, Target
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 ROUNDS = int(os.environ.get("JAX_NKI_FUZZ_ROUNDS", "3000"))
 BUDGET = 1 << 17

@@ -18,7 +18,7 @@ from jax_nki.backends.cpu.encoding import encode
 from jax_nki.ir import dtypes, instructions, operators
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.values import View
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*keeps state only in")
 

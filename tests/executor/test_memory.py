@@ -13,8 +13,7 @@ import nki.isa as nisa
 import nki.language as nl
 from jax_nki.backends.cpu.encoding import encode
 from jax_nki.ir.chips import CHIPS, Target
-from jax_nki.ir.liveness import peak
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 
 def recorded(body):
@@ -54,9 +53,9 @@ def in_branches(x):
 )
 def test_peak(body, tiles):
     program = recorded(body)
-    found = peak(program, nl.sbuf)
+    found = program.peak(nl.sbuf)
     assert (found.nbytes, len(found.tiles)) == (400 * tiles, tiles)
-    assert peak(program, nl.psum).nbytes == 0
+    assert program.peak(nl.psum).nbytes == 0
 
 
 def test_tiles_that_are_not_live_together_share_memory():

@@ -6,9 +6,9 @@ import re
 
 import jax_nki  # noqa: F401
 from jax_nki.ir.spec import SPECS
-from jax_nki.lang.nki import MODULES
 from jax_nki.lang.operations import Operation
 from jax_nki.lang.tensor import NkiTensor
+from jax_nki.nki_package import MODULES
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "language.md"
 MARK = "<!-- tests/isa/test_documentation.py writes the rest of this page. -->\n"

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from jax_nki.lang.while_statement import _is_while_test
+from jax_nki.lang.bytecode import is_while_test
 
 AROUND = [
     "{}",
@@ -31,7 +31,7 @@ class Answered(Exception):
 class Register:
     def __bool__(self):
         frame = sys._getframe(1)
-        raise Answered(_is_while_test(frame.f_code, frame.f_lasti))
+        raise Answered(is_while_test(frame.f_code, frame.f_lasti))
 
 
 @pytest.mark.parametrize("head", ["while reg", "while not reg", "if reg", "if not reg"])

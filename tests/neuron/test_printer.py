@@ -16,7 +16,7 @@ from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer import function_name, print_program
 from jax_nki.ir.spec import SPECS
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*enable-nested-dynamic-loop")
 

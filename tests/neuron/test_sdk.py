@@ -15,7 +15,7 @@ from support import run_python
 import jax_nki
 import nki
 import nki.language as nl
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.lang.nki import MODULES
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
@@ -42,7 +42,7 @@ def test_a_placeholder_gives_way_to_our_nki(tmp_path, placeholder):
         jax.config.update("jax_num_cpu_devices", 3)  # It fails once a back end has started.
         print(nl.__name__, len(jax.devices()))
         try:
-            jax_nki.backends.neuron.sdk.require()
+            jax_nki.backends.sdk.require()
         except ImportError as error:
             print(error)
     """
@@ -73,7 +73,7 @@ def test_the_sdks_package_stays_the_one_imported_and_its_kernels_run_on_cpu():
         ("__version__ = '0.1.0'; jit = lambda f: f", "nki", "the version installed is 0.1.0"),
         (
             "raise OSError('no libnrt')",
-            "jax_nki.lang.nki",
+            "jax_nki.nki_package",
             "fails to import with OSError('no libnrt')",
         ),
     ],

@@ -15,7 +15,7 @@ from jax_nki.backends import neuron
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer import print_program
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 
 X = np.random.default_rng(0).integers(1, 99, (2, 3, 4, 8)).astype(np.float32)
 

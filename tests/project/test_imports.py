@@ -1,6 +1,7 @@
 """Each layer imports only what the architecture allows it."""
 
 import ast
+import graphlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -58,3 +59,37 @@ def test_nothing_private_is_imported_from_jax():
 def test_only_kernels_import_nki_by_that_name():
     folders = {file.parent.name for file, name in imports(PACKAGE) if is_under(name, ["nki"])}
     assert folders == {"kernels"}
+
+
+def module_name(file):
+    return ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def import_graph():
+    """For each module, the modules that it imports anywhere, even in a function or for typing."""
+    graph = {module_name(file): set() for file in PACKAGE.rglob("*.py")}
+    for file, name in imports(PACKAGE):
+        importer, parts = module_name(file), name.split(".")
+        prefixes = (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+        if path := [each for each in prefixes if each in graph]:
+            # The packages on the way are run too, unless the importer is itself inside them.
+            graph[importer] |= {each for each in path if not is_under(importer, [each])}
+            graph[importer] |= {path[-1]} - {importer}
+    return graph
+
+
+# The ring collectives are one another's transposes, so their modules refer to each other.
+# The compiler's rules for control flow call back into the translator.
+MAY_HAVE_CYCLES = ("jax_nki.ops.rings", "jax_nki.codegen")
+
+
+def test_there_is_no_import_cycle():
+    graph = import_graph()
+    assert "jax_nki.ir.statements" in graph["jax_nki.ir.program"]
+    for package in MAY_HAVE_CYCLES:
+        inside = {module for module in graph if is_under(module, [package])}
+        outside = set().union(*(graph[module] for module in inside)) - inside
+        graph |= dict.fromkeys(inside, outside)
+    graphlib.TopologicalSorter(graph).prepare()  # Its CycleError lists the modules.

@@ -14,10 +14,8 @@ from jax_nki.backends.cpu.probes import Checks, Probes
 from jax_nki.backends.cpu.storage import Buffer, inferring_tiles, plan
 from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.errors import KernelError, Location
-from jax_nki.ir.program import (
-    Instruction,
-    Program,
-)
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Instruction
 
 _NOWHERE = Location("<start of the kernel>", 0)
 _NO_CHECKS = Checks()

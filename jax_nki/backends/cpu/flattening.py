@@ -18,14 +18,7 @@ from jax_nki.ir import dtypes, liveness
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import HostCallback
-from jax_nki.ir.program import (
-    Block,
-    ForLoop,
-    IfElse,
-    Instruction,
-    NoReorder,
-    WhileLoop,
-)
+from jax_nki.ir.statements import Block, ForLoop, IfElse, Instruction, NoReorder, WhileLoop
 from jax_nki.ir.transfers import Pattern, Route, Transfer
 from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import Allocate, Instruction, Program, Statement, walk
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Allocate, Instruction, Statement, walk
 from jax_nki.ir.values import Shape, View, row_major_strides
 
 _MOST_CELLS = 1 << 22

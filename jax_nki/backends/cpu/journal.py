@@ -13,7 +13,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax_nki.backends.cpu import encoding, library
-from jax_nki.ir.program import Instruction, Program
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Instruction
 
 
 @dataclasses.dataclass(eq=False)

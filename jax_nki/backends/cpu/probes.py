@@ -10,7 +10,8 @@ from typing import NamedTuple
 from jax_nki.backends.cpu.wire import Op, Table
 from jax_nki.ir.enums import SHARED_HBM, oob_mode
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import Allocate, Block, Instruction, NoReorder, Program
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder
 from jax_nki.ir.values import Tensor, View
 
 
@@ -92,7 +93,7 @@ def _outline(block: Block) -> list[Hashable]:
 def _shared_operands(call: Instruction) -> Iterator[tuple[View, Access]]:
     """Those in shared HBM, unless the cores meet at `call`."""
     if call.spec.transfers is None and call.spec.name != "core_barrier":
-        for _, kind, view in call.spec.operands(call.arguments):
+        for _, kind, view in call.operands():
             if view.space is SHARED_HBM:
                 yield view, kind.access
 

@@ -18,7 +18,8 @@ from jax_nki.backends.cpu.footprints import Footprint
 from jax_nki.ir import enums
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime
-from jax_nki.ir.program import Allocate, Block, Instruction, Program, walk
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Allocate, Block, Instruction, walk
 from jax_nki.ir.values import Register, View
 
 # Waking a thread takes about as long as moving this many bytes.

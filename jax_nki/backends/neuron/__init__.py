@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 
-from jax_nki.backends.neuron import direct, sdk
+from jax_nki.backends import sdk
+from jax_nki.backends.neuron import direct
 from jax_nki.backends.neuron.mesh import check_mesh
 from jax_nki.backends.neuron.printed import run_printed
+from jax_nki.backends.specialization import Specialization
 from jax_nki.ir.lanes import Lanes
-
-if TYPE_CHECKING:
-    from jax_nki.backends.specialization import Specialization
 
 __all__ = ["check_mesh", "run"]
 

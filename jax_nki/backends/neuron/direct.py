@@ -8,20 +8,18 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nki.backends.neuron import sdk
-from jax_nki.backends.neuron.redirection import belongs_to_aws
+from jax_nki.backends import sdk
+from jax_nki.backends.sdk.redirection import belongs_to_aws
+from jax_nki.backends.specialization import Specialization
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.program import Program
-
-if TYPE_CHECKING:
-    from jax_nki.backends.specialization import Specialization
 
 # For each function, and each key of AWS's compile cache, what was first compiled under that key.
 _compiled: weakref.WeakKeyDictionary[Any, dict[Any, object]] = weakref.WeakKeyDictionary()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_nki.backends.neuron import sdk
+from jax_nki.backends import sdk
 from jax_nki.backends.neuron.direct import check_results
 from jax_nki.backends.neuron.files import load_module
 from jax_nki.ir import dtypes

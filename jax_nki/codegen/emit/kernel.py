@@ -20,7 +20,6 @@ from jax_nki.codegen.emit.memory import Buffer, Memory, Scratch, Storage
 from jax_nki.codegen.emit.transfers import ONE_ELEMENT, Window
 from jax_nki.codegen.graph import Carry, Loop, Node, Opcode, Scope, partition_bytes
 from jax_nki.codegen.plan.fusion import GATHERING, REDUCING, Schedule, Step
-from jax_nki.ir import liveness
 from jax_nki.ir.dtypes import bool_
 from jax_nki.ir.enums import SBUF
 from jax_nki.ir.errors import KernelError
@@ -65,7 +64,7 @@ def _sbuf_of_kernels(schedule: Schedule) -> int:
     for call in schedule.calls:
         program = call.params[0].program
         if not call.scope.depth:
-            outside = max(outside, liveness.peak(program, SBUF).nbytes)
+            outside = max(outside, program.peak(SBUF).nbytes)
             continue
         tensors = (life.tensor for life in program.lifetimes[0].values())
         in_loops += sum(tensor.partition_bytes for tensor in tensors if tensor.space is SBUF)

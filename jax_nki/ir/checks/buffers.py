@@ -9,7 +9,8 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Located, forbidden, hazard
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime
-from jax_nki.ir.program import Allocate, Block, Instruction, Program, walk
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Allocate, Block, Instruction, walk
 from jax_nki.ir.values import Tensor
 
 REPLICA_GROUPS = 16
@@ -63,7 +64,7 @@ class _Uses:
     def own_buffers(self, each: Instruction) -> Located:
         """For the calls that may not touch the kernel's inputs and outputs."""
         spec = each.spec
-        for name, _, view in spec.operands(each.arguments):
+        for name, _, view in each.operands():
             if view.tensor.id in self._boundary:
                 message = (
                     f"{spec.name}: {name} is an input or output of the kernel; "
@@ -104,7 +105,7 @@ class _Uses:
 
 
 def _dynamic_sources(each: Instruction) -> Located:
-    for name, kind, view in each.spec.operands(each.arguments):
+    for name, kind, view in each.operands():
         if view.index is not None and view.space is SBUF and kind.access is Access.READ:
             message = (
                 f"{each.spec.name}: {name} is an SBUF view with a run-time offset, which has "

@@ -7,19 +7,16 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-
-from jax_nki.ir import liveness
 from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Finding, Located, forbidden, hazard, meaningless
-from jax_nki.ir.liveness import Lifetime
-from jax_nki.ir.program import Block, Program, walk
+from jax_nki.ir.liveness import Lifetime, LiveRange, max_live
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Block, ForLoop, Instruction, WhileLoop, walk
 from jax_nki.ir.values import Tensor
 
 # AWS's compiler spills what does not fit, and kernels that AWS runs need 1.29 times the SBUF and
@@ -29,12 +26,6 @@ SPILLABLE = {SBUF: 4 / 3, PSUM: 1.5}
 # kernels fit only if the small tiles made in the body share space. Relying on that is a warning.
 SMALL_TILE_BYTES = 32 << 10
 _TILES_LISTED = 8
-
-
-class _Span(NamedTuple):
-    life: Lifetime
-    first: int
-    last: int
 
 
 def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Located:
@@ -48,9 +39,9 @@ def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Loc
 def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> Located:
     chip = program.target.chip
     lasting = {each.id: each for each in (*program.inputs, *(v.tensor for v in program.outputs))}
-    spans = [_Span(x, x.first, x.last) for x in lives if x.tensor.id not in lasting]
-    scratch, at = _fullest(spans, [span.life.tensor.nbytes for span in spans])
-    total = int(scratch) + sum(tensor.nbytes for tensor in lasting.values())
+    spans = [LiveRange(x, x.first, x.last) for x in lives if x.tensor.id not in lasting]
+    scratch, at = max_live(spans, [span.life.tensor.nbytes for span in spans])
+    total = scratch + sum(tensor.nbytes for tensor in lasting.values())
     if total > chip.hbm_bytes and block:
         message = f"the kernel's tensors take {beyond_hbm(total, chip)}"
         yield meaningless(message), list(walk(block))[at].location
@@ -71,9 +62,9 @@ class _Memory:
                 yield forbidden(self._too_large(tile)), self._lines()[life.allocated]
                 return
         in_turns = [_in_turns(life) for life in lives]
-        spans = in_turns if self.space is PSUM else [_Span(x, x.first, x.last) for x in lives]
+        spans = in_turns if self.space is PSUM else [LiveRange(x, x.first, x.last) for x in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
-        if _fullest(spans, at_most)[0] > self.size:
+        if max_live(spans, at_most)[0] > self.size:
             findings = itertools.chain(
                 self._unspillable([x for x in spans if not _is_small_local(x.life)], forbidden),
                 self._unspillable(in_turns, forbidden),
@@ -82,13 +73,13 @@ class _Memory:
             )
             yield from itertools.islice(findings, 1)
 
-    def _held(self, span: _Span) -> _Span:
+    def _held(self, span: LiveRange) -> LiveRange:
         """A finished product need not wait in PSUM: AWS's kernels leave 64 for a later loop."""
         if self.space is PSUM and span.last == span.life.last_use:
             return span._replace(last=max(span.first, span.life.last_write))
         return span
 
-    def _spilling(self, spans: Sequence[_Span]) -> Located:
+    def _spilling(self, spans: Sequence[LiveRange]) -> Located:
         needed, at, tiles = self._worst(spans)
         if needed > self.size:
             remedy = "use smaller tiles, or finish with some before starting on others"
@@ -99,10 +90,12 @@ class _Memory:
             message = self._message("the tiles live here", needed, tiles, remedy)
             yield severity(message), self._lines()[at]
 
-    def _unspillable(self, spans: Sequence[_Span], severity: Callable[[str], Finding]) -> Located:
+    def _unspillable(
+        self, spans: Sequence[LiveRange], severity: Callable[[str], Finding]
+    ) -> Located:
         """The tiles that must be on chip together: a dynamic loop's, and an instruction's."""
         by_id = {span.life.tensor.id: span for span in spans}
-        for start, end, touched in liveness.steps(self.block):
+        for start, end, touched in _unspillable_units(self.block):
             used = [by_id[key] for key in sorted(touched) if key in by_id]
             subject, remedy = "the tiles of this one instruction", "use smaller tiles"
             tiles = [span.life for span in used]
@@ -110,11 +103,13 @@ class _Memory:
                 used = [x for x in used if self.space is SBUF or not x.life.is_in_body]
                 subject = "the tiles that this dynamic loop touches, live throughout it,"
                 remedy += ", or allocate fewer and reuse them"
-                tiles = self._worst([_Span(x, max(a, start), min(b, end)) for x, a, b in used])[2]
+                tiles = self._worst([LiveRange(x, max(a, start), min(b, end)) for x, a, b in used])[
+                    2
+                ]
             if (needed := self._needed(tiles)) > self.size:
                 yield severity(self._message(subject, needed, tiles, remedy)), self._lines()[start]
 
-    def _worst(self, spans: Sequence[_Span]) -> tuple[int, int, list[Lifetime]]:
+    def _worst(self, spans: Sequence[LiveRange]) -> tuple[int, int, list[Lifetime]]:
         """The bytes needed, the position and the tiles, at the fullest point."""
         tensors = [span.life.tensor for span in spans]
         measures = (
@@ -123,7 +118,7 @@ class _Memory:
             [self._exclusive(tile) for tile in tensors],
         )
         candidates = []
-        for at in {_fullest(spans, weights)[1] for weights in measures}:
+        for at in {max_live(spans, weights)[1] for weights in measures}:
             tiles = [life for life, first, last in spans if first <= at <= last]
             candidates.append((self._needed(tiles), at, tiles))
         return max(candidates, key=lambda each: (each[0], -each[1]))
@@ -179,28 +174,15 @@ class _Memory:
         return "\n".join([f"{heading}; {remedy}:", *listed])
 
 
-def _in_turns(life: Lifetime) -> _Span:
+def _in_turns(life: Lifetime) -> LiveRange:
     """A tile's span if those that a loop's body allocates take turns, as they do in PSUM."""
     if life.is_in_body:
-        return _Span(life, life.first_use, life.last_use)
-    return _Span(life, life.first, life.last)
+        return LiveRange(life, life.first_use, life.last_use)
+    return LiveRange(life, life.first, life.last)
 
 
 def _is_small_local(life: Lifetime) -> bool:
     return life.is_in_body and life.tensor.partition_bytes <= SMALL_TILE_BYTES
-
-
-def _fullest(spans: Sequence[_Span], weights: Sequence[int]) -> tuple[float, int]:
-    """The largest total weight that is live at once, and its first position."""
-    if not spans:
-        return 0, 0
-    _, firsts, lasts = zip(*spans, strict=True)
-    start, amounts = min(firsts), np.array(weights, float)
-    changes = np.zeros(max(lasts) - start + 2)
-    np.add.at(changes, np.array(firsts) - start, amounts)
-    np.subtract.at(changes, np.array(lasts) - start + 1, amounts)
-    totals = changes.cumsum()
-    return totals.max(), start + int(totals.argmax())
 
 
 def _covered(placed: Sequence[Tensor]) -> int:
@@ -219,3 +201,19 @@ def _covered(placed: Sequence[Tensor]) -> int:
                 total += (right - max(left, reached)) * (bottom - top)
                 reached = right
     return total
+
+
+def _unspillable_units(block: Block) -> Iterator[tuple[int, int, set[int]]]:
+    """Each outermost dynamic loop, and each instruction outside one.
+
+    Yields its first and last positions, and the ids of the tensors that it touches.
+    """
+    statements = enumerate(walk(block))
+    for start, statement in statements:
+        inside = [statement]
+        if isinstance(statement, ForLoop | WhileLoop):
+            inside += (next(statements)[1] for _ in walk(statement.body))
+        calls = (each for each in inside if isinstance(each, Instruction))
+        touched = {view.tensor.id for each in calls for view, _ in each.accesses}
+        if touched:
+            yield start, start + len(inside) - 1, touched

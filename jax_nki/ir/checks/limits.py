@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from jax_nki.ir.chips import Chip
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.program import Allocate, Statement
+from jax_nki.ir.statements import Allocate, Statement
 from jax_nki.ir.values import Tensor
 
 MAX_STATEMENTS = 400_000  # Of each kind, on each core.

@@ -10,13 +10,13 @@ from jax_nki.ir.enums import PSUM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Found, Located, Topic, hazard
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import (
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import (
     Allocate,
     Block,
     ForLoop,
     IfElse,
     Instruction,
-    Program,
     Statement,
     WhileLoop,
     walk,
@@ -89,7 +89,7 @@ class _Loops:
         written: list[State] = []
         if each.result is not None:
             self._make(each.result)
-        for register, access in spec.registers(each):
+        for register, access in each.registers():
             if access is Access.READ:
                 yield from self._read(register, line)
             else:

@@ -11,7 +11,8 @@ from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer.literals import literal
 from jax_nki.ir.printer.statements import CorePrinter
 from jax_nki.ir.printer.views import Variable, spell_result
-from jax_nki.ir.program import Allocate, Block, Program, walk
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import Allocate, Block, walk
 from jax_nki.ir.values import Tensor
 
 
@@ -114,7 +115,7 @@ def _needing_own_buffer(program: Program) -> set[int]:
     return {
         view.tensor.id
         for each in program.instructions()
-        for _, _, view in each.spec.operands(each.arguments)
+        for _, _, view in each.operands()
         # An index that ought to be skipped would land in the next lane.
         if (view.index is not None and may_skip(each.arguments))
         # The next lane would start in the middle of an element.

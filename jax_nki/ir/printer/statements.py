@@ -12,14 +12,14 @@ from jax_nki.ir.instructions.scalars import INFIX
 from jax_nki.ir.kinds import ReplicaGroups
 from jax_nki.ir.printer.literals import constant_array, list_of, literal
 from jax_nki.ir.printer.views import Variable, spell_result, spell_view
-from jax_nki.ir.program import (
+from jax_nki.ir.program import Program
+from jax_nki.ir.statements import (
     Allocate,
     Block,
     ForLoop,
     IfElse,
     Instruction,
     NoReorder,
-    Program,
     Statement,
     WhileLoop,
 )

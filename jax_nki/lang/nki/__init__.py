@@ -1,42 +1,19 @@
-"""What `import nki` gives when AWS's package is absent, and what kernels see while recorded."""
+"""The `nki` package as a kernel sees it while it is recorded.
+
+`jax_nki/nki_package.py` adds the functions that run a kernel, such as `nki.simulate`.
+"""
 
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang.missing import refusing_other_names
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
-from jax_nki.lang.recorder import is_recording
-from jax_nki.lang.simulation import (
-    MultiRankExecutionError,
-    execute,
-    multi_rank_execute,
-    multi_rank_simulate,
-    simulate,
-)
-
-__all__ = [
-    "Kernel",
-    "MultiRankExecutionError",
-    "collectives",
-    "compiler",
-    "dtype",
-    "execute",
-    "isa",
-    "jit",
-    "language",
-    "lnc",
-    "multi_rank_execute",
-    "multi_rank_simulate",
-    "simulate",
-    "typing",
-]
 
 
 class Kernel:
@@ -47,32 +24,24 @@ class Kernel:
         self.func = func
         self.lnc = lnc
 
-    def __getitem__(self, lnc: int) -> Kernel:
-        """This kernel at an LNC degree."""
+    def __getitem__(self, lnc: int) -> Self:
+        """Returns this kernel with its LNC degree set."""
         if lnc not in (1, 2):
             raise KernelError(f"the LNC degree is {lnc!r}; use 1 or 2", self.func.__name__)
-        return Kernel(self.func, lnc)
+        return type(self)(self.func, lnc)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_recording():
-            if os.environ.get("NKI_SIMULATOR") == "1":
-                return simulate(self)(*args, **kwargs)
-            name = self.func.__name__
-            raise KernelError(
-                f"AWS's nki package is not installed, so it cannot be called directly; "
-                f"call jax_nki.kernel({name})(...)",
-                name,
-            )
         return self.func(*args, **kwargs)
 
+    @classmethod
+    def jit(cls, fn: Callable[..., Any] | None = None, **kwargs: object) -> Any:
+        """Marks a function as a kernel. Options are for AWS's compiler, and do nothing here."""
+        if fn is None:
+            return cls.jit
+        return fn if isinstance(fn, Kernel) else cls(fn)
 
-def jit(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
-    """Marks a function as a kernel. The options are for AWS's compiler, and do nothing here."""
-    if fn is None:
-        return jit
-    return fn if isinstance(fn, Kernel) else Kernel(fn)
 
-
+jit = Kernel.jit
 MODULES: dict[str, ModuleType] = {
     "nki": sys.modules[__name__],
     "nki.collectives": collectives,
@@ -84,5 +53,4 @@ MODULES: dict[str, ModuleType] = {
     "nki.lnc": lnc,
     "nki.typing": typing,
 }
-
 __getattr__ = refusing_other_names("nki")

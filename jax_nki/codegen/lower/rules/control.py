@@ -21,7 +21,7 @@ from jax_nki.codegen.lower.rules.calls import PLAIN_CALLS, callee, scan_counts, 
 from jax_nki.codegen.lower.rules.updates import Chain, carried_chains, shared_chains, updates_in
 from jax_nki.codegen.lower.translate import LoweringContext, Translator
 from jax_nki.ir.dtypes import DType, int32
-from jax_nki.ir.program import ForLoop, WhileLoop
+from jax_nki.ir.statements import ForLoop, WhileLoop
 
 _STEPS = (0, 2**31 - 1)
 

@@ -15,7 +15,7 @@ import jax_nki
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.program import Program
-from jax_nki.lang.recorder import record
+from jax_nki.lang.tracing import record
 from nki import _tracer
 
 CALLS = []

@@ -8,8 +8,8 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from jax_nki.ir.schedule.tasks import Task
 from jax_nki.ir.values import Register, Shape, View
+from jax_nki.profiling.model.tasks import Task
 
 # Older parts of a tensor are merged, which only ever adds dependences, to keep the work linear.
 _PARTS_KEPT = 256

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES, Chip, Target
 from jax_nki.ir.enums import SBUF, dge_mode, engine
-from jax_nki.ir.program import Instruction
 from jax_nki.ir.spec import Work
+from jax_nki.ir.statements import Instruction
 from jax_nki.ir.transfers import Pattern, Transfer
 from jax_nki.ir.values import View
 
@@ -57,7 +57,7 @@ def timings(instruction: Instruction, work: Work, target: Target) -> tuple[Timin
     spec, chip = instruction.spec, target.chip
     if spec.transfers is not None:
         return (_ring(spec.transfers(instruction.arguments), target),)
-    views = [view for _, _, view in spec.operands(instruction.arguments)]
+    views = [view for _, _, view in instruction.operands()]
     if work.engine is engine.dma:
         return (Timing(DMA, _dma_seconds(instruction, views, work, chip), DMA_LATENCY_SECONDS),)
     engines = [work.engine]

@@ -1,25 +1,54 @@
-"""AWS's ways of running a kernel without a framework. `ops/simulator.py` does the running."""
+"""What `import nki` gives when AWS's package is absent: the language, and ways to run a kernel."""
 
 from __future__ import annotations
 
 import functools
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jax_nki.ir.errors import KernelError
+from jax_nki.lang import nki
+from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
+from jax_nki.lang.recorder import is_recording
+from jax_nki.ops.simulator import Call, MultiRankExecutionError, run_on_numpy
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+__all__ = [
+    "Kernel",
+    "MultiRankExecutionError",
+    "collectives",
+    "compiler",
+    "dtype",
+    "execute",
+    "isa",
+    "jit",
+    "language",
+    "lnc",
+    "multi_rank_execute",
+    "multi_rank_simulate",
+    "simulate",
+    "typing",
+]
 
-# Takes a kernel and a call for each rank, and gives each rank's results. It needs JAX.
-runner: Callable[[Callable[..., Any], Sequence[Call]], list[Any]]
+
+class Kernel(nki.Kernel):
+    """A function marked `@nki.jit`. Under `NKI_SIMULATOR=1`, calling it simulates it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            return self.func(*args, **kwargs)
+        if os.environ.get("NKI_SIMULATOR") == "1":
+            return simulate(self)(*args, **kwargs)
+        raise KernelError(
+            "AWS's nki package is not installed, so it cannot be called directly; "
+            f"call jax_nki.kernel({self.func.__name__})(...)",
+            self.func.__name__,
+        )
 
 
-class MultiRankExecutionError(Exception):
-    """Some ranks failed; `rank_failures` holds the exception of each."""
-
-    def __init__(self, rank_failures: dict[int, Exception]) -> None:
-        super().__init__("\n".join(f"rank {rank}: {why}" for rank, why in rank_failures.items()))
-        self.rank_failures = rank_failures
+jit = Kernel.jit
 
 
 def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,7 +59,7 @@ def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(kernel, updated=())
     def simulated(*args: Any, **kwargs: Any) -> Any:
-        return runner(kernel, [(args, kwargs)])[0]  # noqa: F821
+        return run_on_numpy(kernel, [(args, kwargs)])[0]
 
     return simulated
 
@@ -53,7 +82,7 @@ def multi_rank_simulate(
             f"per_rank_inputs is for ranks {sorted(by_rank)}, but world_size is {world_size}; "
             "give one (args, kwargs) pair for each rank"
         )
-    return runner(kernel, [by_rank[rank] for rank in range(world_size)])  # noqa: F821
+    return run_on_numpy(kernel, [by_rank[rank] for rank in range(world_size)])
 
 
 def _needs_a_chip(name: str, alternative: str) -> NoReturn:
@@ -73,3 +102,7 @@ def multi_rank_execute(
 ) -> NoReturn:
     """Raises, since only AWS's package can run a kernel on a chip without a framework."""
     _needs_a_chip("multi_rank_execute", "multi_rank_simulate")
+
+
+MODULES = nki.MODULES | {"nki": sys.modules[__name__]}
+__getattr__ = refusing_other_names("nki")

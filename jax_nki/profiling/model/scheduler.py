@@ -8,16 +8,16 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_nki.ir import cost
 from jax_nki.ir.chips import PSUM_BYTES, Target
 from jax_nki.ir.enums import PSUM, SBUF, SHARED_HBM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.program import Instruction
-from jax_nki.ir.schedule.dependences import Dependences
-from jax_nki.ir.schedule.stretches import Step, Stretch, footprint
-from jax_nki.ir.schedule.tasks import Pool, Task, Track, both, simulate
+from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import Register, View
+from jax_nki.profiling.model import cost
+from jax_nki.profiling.model.basic_blocks import Step, Stretch, footprint
+from jax_nki.profiling.model.dependences import Dependences
+from jax_nki.profiling.model.tasks import Pool, Task, Track, both, simulate
 
 
 class Slot(NamedTuple):
@@ -176,7 +176,7 @@ def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Tim
 
 
 def _is_one_for_both(call: Instruction) -> bool:
-    views = call.spec.operands(call.arguments)
+    views = call.operands()
     return call.spec.transfers is not None and all(x.space is SHARED_HBM for _, _, x in views)
 
 
@@ -185,4 +185,4 @@ def _accesses(call: Instruction) -> Iterator[tuple[View | Register, Access]]:
         yield call.arguments["data"].tensor.whole(), Access.UPDATE
     else:
         yield from call.accesses
-        yield from call.spec.registers(call)
+        yield from call.registers()

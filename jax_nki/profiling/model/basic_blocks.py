@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax_nki.ir import liveness
 from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES
 from jax_nki.ir.enums import ON_CHIP, PSUM, MemoryRegion
-from jax_nki.ir.program import Block, ForLoop, Instruction, NoReorder, Statement, WhileLoop
+from jax_nki.ir.statements import Block, ForLoop, Instruction, NoReorder, Statement, WhileLoop
 from jax_nki.ir.values import Tensor
 
 _QUADRANT = PARTITIONS // 4

@@ -1,0 +1,11 @@
+"""All contact with AWS's Neuron SDK. Importing this package starts no JAX back end."""
+
+# ruff: noqa: F401
+from jax_nki.backends.sdk.calls import launch, to_aws, unwrap
+from jax_nki.backends.sdk.environment import device_target, using_aws
+from jax_nki.backends.sdk.modules import (
+    install_neuronxcc_typing,
+    install_nki,
+    recording_with_our_nki,
+)
+from jax_nki.backends.sdk.versions import check_features, importing_our_kernels, require

@@ -1,0 +1,85 @@
+"""Decides whose package `nki` names: AWS's if it is installed, or else ours."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from jax_nki.backends.sdk.redirection import Redirection, is_under_nki
+from jax_nki.lang import nki as our_nki
+
+# Held while `nki` means our facade, and while AWS's tracer runs, which needs it to mean theirs.
+nki_lock = threading.RLock()
+_redirection: Redirection | None = None
+import_failure: Exception | None = None  # Why an installed `nki` could not be imported.
+
+
+def install_nki(ours: Mapping[str, ModuleType]) -> None:
+    """Makes `import nki` resolve to our facade, unless AWS's package is installed."""
+    global import_failure
+    try:
+        if hasattr(importlib.import_module("nki"), "jit"):
+            return
+    except Exception as failure:  # A broken SDK must not stop CPU runs; `require` reports it.
+        is_absent = isinstance(failure, ModuleNotFoundError) and failure.name == "nki"
+        import_failure = None if is_absent else failure
+    replace_nki(ours)
+
+
+def replace_nki(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:
+    """Makes `modules` all that is imported of `nki`, and returns what was."""
+    before = {name: sys.modules.pop(name) for name in list(sys.modules) if is_under_nki(name)}
+    sys.modules.update(modules)
+    return before
+
+
+def aws_nki() -> ModuleType | None:
+    with nki_lock:
+        module = _redirection.aws if _redirection else sys.modules.get("nki")
+    return module if getattr(module, "__name__", "") == "nki" and hasattr(module, "jit") else None
+
+
+@contextlib.contextmanager
+def recording_with_our_nki(function: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
+    """While this lasts, `function` and its helpers call our facade, though they imported AWS's.
+
+    Yields:
+      A function that does the same for a value, such as the kernel's static arguments.
+    """
+    global _redirection
+    aws = aws_nki()
+    if aws is None:
+        yield lambda value: value
+        return
+    with nki_lock:
+        if _redirection is not None:
+            _redirection.reach(function)
+            yield _redirection.reach
+            return
+        _redirection = Redirection(aws)
+        try:
+            with _redirection.applied():
+                _redirection.reach(function)
+                yield _redirection.reach
+        finally:
+            _redirection = None
+
+
+def install_neuronxcc_typing() -> None:
+    """Provides `neuronxcc.nki.typing`, which some of AWS's kernels import, if it is missing."""
+    if "neuronxcc" in sys.modules or importlib.util.find_spec("neuronxcc") is not None:
+        return
+    child: ModuleType = our_nki.typing
+    sys.modules["neuronxcc.nki.typing"] = child
+    for name, attribute in (("neuronxcc.nki", "typing"), ("neuronxcc", "nki")):
+        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        package = sys.modules[name] = importlib.util.module_from_spec(spec)
+        setattr(package, attribute, child)
+        child = package

@@ -1,0 +1,126 @@
+"""The statements of a program: NKI calls, allocations, and on-chip loops and branches.
+
+Every statement is one call that NKI 0.7 or 0.8 documents, so the printer has nothing to rewrite.
+Source locations are ignored when statements are compared.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jax_nki.ir.errors import Location
+from jax_nki.ir.kinds import Access, Operand
+from jax_nki.ir.spec import Spec
+from jax_nki.ir.values import Register, Tensor, View
+
+
+@dataclasses.dataclass(slots=True)
+class Statement:
+    location: Location = dataclasses.field(compare=False, repr=False)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+
+Block = list[Statement]
+
+
+@dataclasses.dataclass(slots=True)
+class Allocate(Statement):
+    """Brings a tensor into scope, until the end of the enclosing loop body or branch."""
+
+    tensor: Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Instruction(Statement):
+    """A call of `spec`, with every argument present, by name, in AWS's order.
+
+    Attributes:
+      accesses: Each view that it touches, index tiles included, and how.
+    """
+
+    spec: Spec
+    arguments: dict[str, Any]
+    result: Register | None = None
+    accesses: list[tuple[View, Access]] = dataclasses.field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.accesses = self.spec.accesses(self.arguments)
+
+    def operands(self) -> Iterator[tuple[str, Operand, View]]:
+        """Yields each view among the arguments, with its parameter's name and kind."""
+        return self.spec.operands(self.arguments)
+
+    def registers(self) -> Iterator[tuple[Register, Access]]:
+        """Yields each register that it reads or writes, including run-time offsets."""
+        for name, value in self.arguments.items():
+            if type(value) is Register:
+                yield value, Access.WRITE if name == "dst" else Access.READ
+        for _, _, view in self.operands():
+            if view.index is not None and isinstance(view.index.source, Register):
+                yield view.index.source, Access.READ
+        if self.result is not None:
+            yield self.result, Access.WRITE
+
+
+@dataclasses.dataclass(slots=True)
+class ForLoop(Statement):
+    """Runs `body` for `index` in `range(lower, upper, step)`, reading the bounds once."""
+
+    index: Register
+    lower: Register | int
+    upper: Register | int
+    step: int
+    body: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclasses.dataclass(slots=True)
+class WhileLoop(Statement):
+    """`condition = initial`; while it is nonzero, runs `body` and sets `condition = following`."""
+
+    condition: Register
+    initial: Register | int
+    following: Register | int = 0
+    body: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+@dataclasses.dataclass(slots=True)
+class IfElse(Statement):
+    condition: Register
+    then: Block = dataclasses.field(default_factory=list)
+    otherwise: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.then, self.otherwise)
+
+
+@dataclasses.dataclass(slots=True)
+class NoReorder(Statement):
+    """A hint to AWS's scheduler. It opens no scope."""
+
+    body: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+
+def walk(block: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, in source order, each region before its contents."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks:
+            yield from walk(inner)

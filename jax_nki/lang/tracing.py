@@ -1,0 +1,72 @@
+"""Runs a kernel's Python once for each core, and returns the checked `Program`."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Sequence
+
+from jax_nki.ir.checks import check_program
+from jax_nki.ir.chips import Target
+from jax_nki.ir.collector import collector_paused
+from jax_nki.ir.errors import KernelError, Location
+from jax_nki.ir.findings import forbidden
+from jax_nki.ir.program import Program
+from jax_nki.lang.recorder import LANGUAGE_FOLDERS, Check, Recorder, TensorType, activated
+from jax_nki.lang.results import as_output
+from jax_nki.lang.tensor import NkiTensor
+
+
+@collector_paused()
+def record(
+    name: str,
+    body: Callable[..., Sequence[object]],
+    input_types: Sequence[TensorType],
+    target: Target,
+    check: Check = "error",
+    defined_at: Location | None = None,
+) -> Program:
+    """Records `body`, which takes a tensor for each input and returns a list of tensors.
+
+    An error in its inputs or results is reported at `defined_at`.
+    """
+    recorder = Recorder(name, target, check)
+    cores, outputs = [], []
+    try:
+        inputs = tuple(recorder.new_input(*each) for each in input_types)
+        for core in range(target.lnc):
+            cores.append(recorder.begin_core(core))
+            top = recorder.regions[0]
+            with activated(recorder):
+                results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
+                if recorder.regions[-1] is top:  # Otherwise `close` reports the open loop.
+                    recorder.location = defined_at
+                    outputs.append(tuple(as_output(result) for result in results))
+                    recorder.location = None
+            recorder.close(top)
+            while recorder.unfinished:
+                message, locations = recorder.unfinished.popitem()
+                for location in locations:
+                    recorder.report(forbidden(message), location)
+        if outputs[0] != outputs[-1]:
+            raise KernelError(
+                "the two cores return different tensors; have both allocate each output alike, "
+                "in nl.shared_hbm"
+            )
+    except KernelError as error:
+        error.kernel = error.kernel or name
+        error.location = error.location or _raising_line(error) or defined_at
+        raise
+    program = Program(
+        name, target, inputs, outputs[0], tuple(cores), recorder.rewritten, recorder.needs_nki_08
+    )
+    for finding, location in check_program(program):
+        recorder.report(finding, location)
+    return program
+
+
+def _raising_line(error: Exception) -> Location | None:
+    steps = traceback.walk_tb(error.__traceback__)
+    lines = [Location(frame.f_code.co_filename, line) for frame, line in steps]
+    return next(
+        (each for each in reversed(lines) if not each.file.startswith(LANGUAGE_FOLDERS)), None
+    )

@@ -30,6 +30,11 @@ class Chip:
     dma_bytes_per_second: float
     link_bytes_per_second: float  # One of the chip's four NeuronLinks.
 
+    @property
+    def usable_sbuf_bytes(self) -> int:
+        """The bytes of a partition that a kernel can count on: all but about 16 KiB."""
+        return self.sbuf_bytes - (16 << 10) - 8
+
 
 CHIPS = {
     chip.name: chip

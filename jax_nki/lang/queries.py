@@ -7,8 +7,6 @@ from jax_nki.ir.enums import nc_version
 from jax_nki.ir.instructions.reductions import BN_STATS_COLUMNS
 from jax_nki.lang.recorder import current, is_recording
 
-_RESERVED_SBUF_BYTES = (16 << 10) + 8
-
 
 def _chip() -> chips.Chip:
     # Kernel libraries read these sizes at import, before any target is known.
@@ -35,7 +33,7 @@ class TileSize:
     @property
     def sbuf_fmax_bytes(self) -> int:
         """The bytes of a partition that a kernel can count on: all but about 16 KiB."""
-        return _chip().sbuf_bytes - _RESERVED_SBUF_BYTES
+        return _chip().usable_sbuf_bytes
 
     total_available_sbuf_size = sbuf_fmax_bytes
 

@@ -11,7 +11,7 @@ from jax import lax
 from support import close
 
 import jax_nki
-from jax_nki.codegen.lower import chunking
+from jax_nki.codegen import tuning
 
 
 def k_means(centres, points):
@@ -89,8 +89,8 @@ def random_step(seed, a, b, c):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_parts_agree_with_lax(monkeypatch, seed):
-    monkeypatch.setattr(chunking, "_LARGE", 1000)
-    monkeypatch.setattr(chunking, "_PART", 1500)
+    monkeypatch.setattr(tuning.Budget, "chunked_size", 1000)
+    monkeypatch.setattr(tuning.Budget, "chunk_size", 1500)
     rng = np.random.default_rng(seed)
     i, j, k = rng.permutation([rng.integers(2, 8), rng.integers(8, 20), rng.integers(30, 50)])
     a, b, c = (whole_numbers(rng, shape, size=2) for shape in [(i, j), (j, k), (i, k)])

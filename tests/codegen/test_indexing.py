@@ -8,7 +8,7 @@ from codegen_support import check, whole_numbers
 from jax import lax
 
 import jax_nki
-from jax_nki.codegen.lower.builders import gathers
+from jax_nki.codegen import tuning
 
 STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
 
@@ -17,7 +17,7 @@ STARTS = np.array([-(2**31), -3, 0, 2, 129, 2**24 + 1, 2**31 - 1], np.int32)
 def memory(request, monkeypatch):
     """In HBM, small arrays take the way of large ones."""
     if request.param == "hbm":
-        monkeypatch.setattr(gathers, "_ON_CHIP_BYTES", 0)
+        monkeypatch.setattr(tuning.Budget, "indexed_total", 0)
 
 
 @pytest.mark.parametrize(

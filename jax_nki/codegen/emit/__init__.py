@@ -1,1 +1,1 @@
-"""Records a schedule as NKI calls."""
+"""Emission: records a plan as NKI instructions. It decides nothing but its scratch tiles."""

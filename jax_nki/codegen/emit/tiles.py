@@ -6,14 +6,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax_nki.codegen.graph import AccessPattern, Shape2D, block_height, coalesce, length
+from jax_nki.codegen.graph.shapes import AccessPattern, Shape2D, block_height, coalesce, length
 from jax_nki.ir.dtypes import DType
+from jax_nki.lang.tensor import NkiTensor
 
 
 class Tile(NamedTuple):
-    """`height` partitions of each of `blocks` blocks of rows, and `width` columns of those."""
+    """A part of a matrix that one instruction can take.
+
+    It has `height` rows of each of `blocks` blocks from `block`, and `width` columns from `left`.
+    """
 
     block: int
     blocks: int
@@ -42,55 +46,60 @@ def tiles_of(shape2d: Shape2D, elements: int, most_blocks: int | None = None) ->
     )
 
 
-class Box(NamedTuple):
-    """The positions from `start` of a walk that `dims` visits from `offset`."""
+def row_blocks(rows: int) -> tuple[Tile, ...]:
+    """A tile of one column for each block of so many rows."""
+    return tiles_of((rows, 1), 1)
+
+
+class Piece(NamedTuple):
+    """The part of an access pattern from position `start`, as an offset and a pattern."""
 
     start: int
     offset: int
     dims: AccessPattern
 
 
-def boxes(dims: AccessPattern, start: int, stop: int, most_dims: int) -> Iterator[Box]:
-    """Positions `start` to `stop` of a walk, as few walks of at most `most_dims` dimensions."""
+def split_pattern(dims: AccessPattern, start: int, stop: int, most_dims: int) -> Iterator[Piece]:
+    """Covers positions `start` to `stop` with few patterns of at most `most_dims` dimensions."""
     (_, stride), inner = dims[0], dims[1:]
     size, at = length(inner), start
     while at < stop:
         outer, within = divmod(at, size)
         whole = 0 if within or len(dims) > most_dims else (stop - at) // size
         if whole:
-            yield Box(at, outer * stride, coalesce(((whole, stride), *inner)))
+            yield Piece(at, outer * stride, coalesce(((whole, stride), *inner)))
             at += whole * size
             continue
         base = outer * size
         at = min(stop, base + size)
-        for box in boxes(inner, within, at - base, most_dims):
-            yield Box(base + box.start, outer * stride + box.offset, box.dims)
+        for piece in split_pattern(inner, within, at - base, most_dims):
+            yield Piece(base + piece.start, outer * stride + piece.offset, piece.dims)
 
 
 @dataclasses.dataclass(slots=True)
 class TileView:
-    """Part of an on-chip tensor: `height` partitions from `top`, and a walk along each.
+    """Part of an on-chip tensor: `height` partitions from `top`, and a pattern within each.
 
-    The patch of a tile has two dimensions, for its blocks and its columns.
+    The pattern of a tile has two dimensions, for its blocks and its columns.
     """
 
-    tensor: Any
+    tensor: NkiTensor
     dtype: DType
     height: int
     offset: int
     dims: AccessPattern
     top: int = 0
-    _view: Any = None
+    _operand: NkiTensor | None = None
 
     @property
-    def view(self) -> Any:
-        """The patch as an operand."""
-        if self._view is None:
-            self._view = self.shaped(coalesce(self.dims))
-        return self._view
+    def operand(self) -> NkiTensor:
+        """The view as an operand of an instruction."""
+        if self._operand is None:
+            self._operand = self.shaped(coalesce(self.dims))
+        return self._operand
 
-    def shaped(self, dims: AccessPattern) -> Any:
-        """The patch as an operand with just these dimensions."""
+    def shaped(self, dims: AccessPattern) -> NkiTensor:
+        """The view as an operand with just these dimensions."""
         tensor, dtype = self.tensor, self.dtype
         pitch = tensor.shape[1] * tensor.dtype.itemsize // dtype.itemsize
         pattern = [(pitch, self.height), *((stride, count) for count, stride in dims)]
@@ -101,12 +110,14 @@ class TileView:
     def elements(self) -> int:
         return math.prod(count for count, _ in self.dims)
 
-    def walk(self, offset: int, dims: AccessPattern) -> TileView:
+    def strided(self, offset: int, dims: AccessPattern) -> TileView:
         return TileView(self.tensor, self.dtype, self.height, self.offset + offset, dims, self.top)
 
     def part(self, dim: int, start: int, count: int) -> TileView:
         stride = self.dims[dim][1]
-        return self.walk(start * stride, (*self.dims[:dim], (count, stride), *self.dims[dim + 1 :]))
+        return self.strided(
+            start * stride, (*self.dims[:dim], (count, stride), *self.dims[dim + 1 :])
+        )
 
     def block(self, index: int) -> TileView:
         return self.part(0, index, 1)
@@ -120,10 +131,31 @@ class TileView:
     def typed(self, dtype: DType) -> TileView:
         return TileView(self.tensor, dtype, self.height, self.offset, self.dims, self.top)
 
-    def stretched(self, tile: Tile) -> TileView:
+    def broadcast_to(self, tile: Tile) -> TileView:
         """Repeats a single block or column to fill `tile`."""
         (blocks, apart), (width, step) = self.dims
         if (blocks, width) == (tile.blocks, tile.width):
             return self
         dims = (tile.blocks, apart * (blocks > 1)), (tile.width, step * (width > 1))
-        return self.walk(0, dims)
+        return self.strided(0, dims)
+
+
+class Matrix(NamedTuple):
+    """A buffer of the plan, with this core's tensor for it."""
+
+    tensor: NkiTensor
+    on_chip: bool
+    shape2d: Shape2D
+    dtype: DType
+    offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.shape2d[0] * self.shape2d[1]
+
+    def view(self, tile: Tile) -> TileView:
+        """Where a tile lies, if the matrix is in SBUF."""
+        columns = self.shape2d[1]
+        dims = (tile.blocks, columns), (tile.width, 1)
+        offset = tile.block * columns + tile.left
+        return TileView(self.tensor, self.dtype, tile.height, offset, dims)

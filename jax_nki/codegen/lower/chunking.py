@@ -15,16 +15,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jax_nki.codegen.graph import Opcode, graph
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, graph, ops
+from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes
 from jax_nki.codegen.lower.builders import matrices, slicing
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, Shape, long_axes, without
+from jax_nki.codegen.lower.builders.arrays import without
 from jax_nki.codegen.lower.registry import RULES, Section
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.errors import Location
 
-_LARGE = 1 << 20  # Elements. SBUF holds about four such matrices of float32.
-_PART = 1 << 19
-_GROWTH = 2  # A result that is not so many times its operands is made whole.
 _DEEPEST = 100  # Equations put off in a row, since making them recurses.
 
 _ELEMENTWISE = (Section.ARITHMETIC, Section.FUNCTIONS, Section.LOGIC, Section.CASTS)
@@ -75,13 +74,13 @@ def defer(equation: JaxprEqn, operands: Sequence[Operand], apply: Apply) -> Defe
     at_hand = [_stored(x) for x in operands if isinstance(x, Array)]
     follows = len(at_hand) < len(operands)
     result: Any = equation.outvars[0].aval
-    if not follows and result.size * _terms(equation) <= _LARGE:
+    if not follows and result.size * _terms(equation) <= graph().budget.chunked_size:
         return None
     sources = _sources(equation)
-    if sources is None or max(at_hand, default=0) > _LARGE:
+    if sources is None or max(at_hand, default=0) > graph().budget.chunked_size:
         return None
     staged = Deferred(equation, result.shape, operands, sources, apply, graph().location)
-    grows = _work(staged) > max(_LARGE, _GROWTH * sum(at_hand))
+    grows = _work(staged) > max(graph().budget.chunked_size, tuning.CHUNK_GROWTH * sum(at_hand))
     return staged if (follows or grows) and staged.depth <= _DEEPEST else None
 
 
@@ -151,10 +150,16 @@ def _peak(x: Deferred) -> int:
 
 def _in_parts(x: Deferred) -> Array | None:
     """`x`, if it is small but is made from something large."""
-    large = [i for i, y in enumerate(x.operands) if _is_pending(y) and _stored(y) > _LARGE]
-    if _stored(x) > _LARGE or not (large or _work(x) > _LARGE):
+    large = [
+        i
+        for i, y in enumerate(x.operands)
+        if _is_pending(y) and _stored(y) > graph().budget.chunked_size
+    ]
+    if _stored(x) > graph().budget.chunked_size or not (
+        large or _work(x) > graph().budget.chunked_size
+    ):
         return None
-    parts = -(-_peak(x) // _PART)
+    parts = -(-_peak(x) // graph().budget.chunk_size)
     axes = [a for a in x.order if all(x.sources[i].get(a) in x.operands[i].order for i in large)]
     axis = max(axes, key=lambda each: min(x.shape[each], parts), default=None)
     if (axis is None or x.shape[axis] < parts) and (twice := _reduced_twice(x)):
@@ -178,9 +183,7 @@ def _on_chip(x: Array) -> Array:
     node = x.node
     if not matrices.is_in_hbm(node):
         return x
-    return x._replace(
-        node=graph().add(Opcode.COPY, (node,), (), node.shape2d, node.dtype, node.bounds)
-    )
+    return x._replace(node=graph().add(ops.Copy(), (node,), node.shape2d, node.dtype, node.bounds))
 
 
 def _reduced_twice(x: Deferred) -> Deferred | None:

@@ -9,10 +9,10 @@ from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.lower.narrowing import has_wide_values
 from jax_nki.codegen.lower.registry import RULES, Section
+from jax_nki.codegen.tuning import TILE_SIZE
 from jax_nki.ir.checks.limits import MAX_STATEMENTS
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, STATIONARY_COLUMNS
 
-_TILE = PARTITIONS * 2048  # The most elements that one instruction is given.
 _TILE_MACS = PARTITIONS * STATIONARY_COLUMNS * MOVING_COLUMNS
 _MOST_ADDRESSED = 2**31  # A run-time offset is an int32, and counts elements.
 _MOST_UNROLLED = 10_000  # Equations, which take some seconds to translate.
@@ -101,6 +101,6 @@ def _own_instructions(equation: JaxprEqn) -> int:
         return int(_size(equation.outvars[0]) * terms // _TILE_MACS)
     if RULES[name].section is Section.INDEXING:  # Only the part that is read or written counts.
         is_read = name in ("gather", "dynamic_slice")
-        return max(map(_size, equation.outvars if is_read else equation.invars[1:])) // _TILE
-    tiles = max(map(_size, (*equation.invars, *equation.outvars)), default=0) // _TILE
+        return max(map(_size, equation.outvars if is_read else equation.invars[1:])) // TILE_SIZE
+    tiles = max(map(_size, (*equation.invars, *equation.outvars)), default=0) // TILE_SIZE
     return int(params["k"] * _PASSES_OF_TOP_K * max(tiles, 1)) if name == "top_k" else tiles

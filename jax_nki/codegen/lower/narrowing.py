@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jax_nki.codegen.graph import Bounds
-from jax_nki.codegen.lower.builders.arrays import Array
+from jax_nki.codegen.graph import Array
+from jax_nki.codegen.graph.shapes import Bounds
 from jax_nki.codegen.lower.registry import NARROWED, RULES, Section
 
 _INT32 = np.iinfo(np.int32)

@@ -12,16 +12,17 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jax.interpreters import partial_eval
 
-from jax_nki.codegen.graph import Graph, Opcode, building, graph
+from jax_nki.codegen.graph import Array, Graph, building, graph, ops
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower import limits, narrowing
 from jax_nki.codegen.lower.builders import arrays, matrices
-from jax_nki.codegen.lower.builders.arrays import Array, Shape
 from jax_nki.codegen.lower.chunking import Operand, defer, materialize
 from jax_nki.codegen.lower.parameters import KNOWN_PARAMETERS, unknown_parameter
 from jax_nki.codegen.lower.registry import DTYPES, NARROWED, RULES, dtype_of
 from jax_nki.codegen.lower.rules.calls import PLAIN_CALLS
 from jax_nki.codegen.lower.rules.lines import line_near, line_of
 from jax_nki.codegen.lower.rules.updates import update_if
+from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import KernelError, Location
 
@@ -53,7 +54,7 @@ def _live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> Sequence[
     return partial_eval.dce_jaxpr(jaxpr, used, instantiate=True)[0].eqns
 
 
-def unsupported(jaxpr: ClosedJaxpr, expand: Expand) -> list[KernelError]:
+def unsupported(jaxpr: ClosedJaxpr, expand: Expand, target: Target) -> list[KernelError]:
     """An error for each operation that cannot compile, with its line and a remedy."""
     problems = dict.fromkeys(_problems(jaxpr, expand, None))
     errors = [
@@ -63,7 +64,7 @@ def unsupported(jaxpr: ClosedJaxpr, expand: Expand) -> list[KernelError]:
     ]
     if problems and not errors:
         try:
-            translate(jaxpr, expand)
+            translate(jaxpr, expand, target)
         except KernelError as error:
             error.location = error.location or line_near(jaxpr.jaxpr)
             return [error]
@@ -231,20 +232,20 @@ def _constant(value: Any, aval: Any) -> Array:
     if data.size == 1 or (bits == bits[0]).all():
         return arrays.full(aval.shape, data[0].item(), dtype)
     bounds = (int(data.min()), int(data.max())) if dtype.is_integer else None
-    node = graph().add(Opcode.CONSTANT, (), (data.tobytes(),), (1, data.size), dtype, bounds)
+    node = graph().add(ops.Constant(data.tobytes()), (), (1, data.size), dtype, bounds)
     return arrays.stored(aval.shape, node)
 
 
-def translate(jaxpr: ClosedJaxpr, expand: Expand) -> Graph:
+def translate(jaxpr: ClosedJaxpr, expand: Expand, target: Target) -> Graph:
     """The graph of a jaxpr in which `unsupported` finds nothing."""
     for aval in filter(narrowing.is_wide, (*jaxpr.in_avals, *jaxpr.out_avals)):
         problem = f"cannot compile an operand or a result for the chip: {narrowing.problem(aval)}"
         raise KernelError(problem, location=line_near(jaxpr.jaxpr))
-    with building() as built:
+    with building(target) as built:
         inputs = []
         for position, aval in enumerate(jaxpr.in_avals):
             bounds = (0, 1) if aval.dtype == np.bool_ else None
-            node = built.add(Opcode.INPUT, (), (position,), (1, aval.size), dtype_of(aval), bounds)
+            node = built.add(ops.Input(position), (), (1, aval.size), dtype_of(aval), bounds)
             inputs.append(arrays.stored(aval.shape, node))
         results = Translator(expand).inline(jaxpr, inputs)
         built.outputs = [matrices.flat(arrays.in_order(result)) for result in results]

@@ -1,1 +1,1 @@
-"""Planning: decides the order of the work and the place of each matrix, as data."""
+"""Planning: decides the order of the work, and where every matrix lives, once for all cores."""

@@ -93,7 +93,7 @@ def _generated(
     try:
         if problem := _type_problem(primitive, jaxpr, types_of(operands), params):
             raise KernelError(problem, location=current_line())
-        emit = codegen.kernel_body(jaxpr, Expander(mode, platform))
+        emit = codegen.kernel_body(jaxpr, Expander(mode, platform), mode.target)
     except KernelError as error:
         error.kernel = error.kernel or name
         raise
@@ -140,7 +140,7 @@ def _warn_of_unsupported(primitive: Primitive, types: Sequence[Any], params: Any
         jaxpr = _whole(primitive, types, params)
     if _symbolic_type(jaxpr) is not None:  # What compiles depends on the sizes.
         return
-    for error in codegen.unsupported(jaxpr, Expander(params["mode"], None)):
+    for error in codegen.unsupported(jaxpr, Expander(params["mode"], None), params["mode"].target):
         message = f"jax_nki.{_name(primitive, params)} runs here, but not on the chip: {error}"
         file, line = error.location or (__file__, 0)
         warnings.warn_explicit(message, KernelWarning, file, line)

@@ -8,79 +8,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
-from jax_nki.codegen.graph import (
-    LARGE,
-    AccessPattern,
-    Node,
-    Opcode,
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, Node, graph, ops
+from jax_nki.codegen.graph.shapes import (
+    Axes,
+    Shape,
     Shape2D,
     block_height,
+    long_axes,
     partition_bytes,
 )
 from jax_nki.codegen.lower.builders import layout, matrices, values
 from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32
-
-Shape = tuple[int, ...]
-Axes = tuple[int, ...]
-
-_LONG_VECTOR = 16 << 10
-_FEW_PARTITIONS = 32
-_FEW_REPEATS = 16
-
-
-class Array(NamedTuple):
-    """An array whose elements, with its axes in `order`, are those of `node`, row by row.
-
-    It is constant along the axes that `order` leaves out, as it does all those of size 1. The
-    node's rows need not end where an axis does.
-    """
-
-    shape: Shape
-    node: Node
-    order: Axes = ()
-
-    @property
-    def dtype(self) -> DType:
-        return self.node.dtype
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def axes(self) -> Axes:
-        """Those longer than 1."""
-        return long_axes(self.shape)
-
-    def extent(self, axes: Iterable[int]) -> int:
-        return math.prod(self.shape[axis] for axis in axes)
-
-    def stride(self, axis: int) -> int:
-        """How far one step along `axis` moves among the node's elements."""
-        return self.extent(self.order[self.order.index(axis) + 1 :]) if axis in self.order else 0
-
-    def dims(self, axes: Iterable[int]) -> AccessPattern:
-        return tuple((self.shape[axis], self.stride(axis)) for axis in axes)
-
-    def split(self) -> tuple[Axes, Axes]:
-        """The axes in the node's rows and columns or, if it divides an axis, the usual ones."""
-        for at in range(len(self.order) + 1):
-            if self.extent(self.order[:at]) == self.node.rows:
-                return self.order[:at], self.order[at:]
-        return default_split(self.order)
-
-    def grouped(self, leading: int) -> Node:
-        """The node with this many of its axes in the rows."""
-        rows = self.extent(self.order[:leading])
-        return matrices.regroup(self.node, (rows, self.node.size // rows))
-
-
-def long_axes(shape: Shape) -> Axes:
-    return tuple(axis for axis, size in enumerate(shape) if size > 1)
 
 
 def without(axes: Iterable[int], dropped: Iterable[int]) -> Axes:
@@ -93,10 +35,24 @@ def default_split(order: Axes) -> tuple[Axes, Axes]:
     return (order[:-1], order[-1:]) if len(order) > 1 else (order, ())
 
 
+def split_of(x: Array) -> tuple[Axes, Axes]:
+    """The axes in the node's rows and in its columns, or the default if a row ends mid-axis."""
+    for at in range(len(x.order) + 1):
+        if x.extent(x.order[:at]) == x.node.rows:
+            return x.order[:at], x.order[at:]
+    return default_split(x.order)
+
+
+def grouped(x: Array, leading: int) -> Node:
+    """The node of `x`, with this many of its axes in the rows."""
+    rows = x.extent(x.order[:leading])
+    return matrices.regroup(x.node, (rows, x.node.size // rows))
+
+
 def default_layout(shape: Shape) -> Shape2D:
     rows, columns = (math.prod(shape[a] for a in axes) for axes in default_split(long_axes(shape)))
-    if columns == 1 and rows > _LONG_VECTOR:  # DMA is quicker with rows of many elements.
-        widths = range(min(rows // PARTITIONS, 2048), 0, -1)
+    if columns == 1 and rows > tuning.LONG_VECTOR:  # DMA is quicker with rows of many elements.
+        widths = range(min(rows // PARTITIONS, tuning.TILE_ELEMENTS), 0, -1)
         columns = next(width for width in widths if rows % width == 0)
         return rows // columns, columns
     shape2d = rows, columns
@@ -139,7 +95,10 @@ def choose_layout(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[
         return list(xs), rows, columns
     kept = present, size // present
     is_sound = not layout.is_tall(kept) and not layout.is_wide(kept, float32)
-    if not (is_sound or grows_tall) and partition_bytes(shape2d, float32) <= layout.CROWDED:
+    if (
+        not (is_sound or grows_tall)
+        and partition_bytes(shape2d, float32) <= graph().budget.crowded_bytes
+    ):
         return list(xs), rows, columns
     return cut(xs, rows + columns, present if is_sound else layout.ample_rows(size))
 
@@ -147,7 +106,7 @@ def choose_layout(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[
 def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:
     """The array in `node`, whose axes are by default in their own order."""
     if node.is_constant:
-        return Array(shape, matrices.fill(node.params[0], node.dtype))
+        return Array(shape, matrices.fill(node.value, node.dtype))
     order = long_axes(shape) if order is None else tuple(a for a in order if shape[a] > 1)
     return Array(shape, node, order)
 
@@ -258,15 +217,15 @@ def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
     keeps_runs = order[-1:] == x.order[-1:]
     if keeps_runs and matrices.is_in_hbm(x.node):
         return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
-    if rows and order[-len(x.order) :] == x.order and repeats <= _FEW_REPEATS:
+    if rows and order[-len(x.order) :] == x.order and repeats <= tuning.FEW_PIECES:
         return matrices.concat_flat([(x.node, 0, x.node.size)] * repeats, shape2d)
     leading = _leading_axes(x, rows, order)
     rest = without(order, leading)
     passing = (x.extent(leading), x.extent(rest))
     if passing == shape2d and leading + rest == order:
-        return matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
+        return matrices.columns(grouped(x, len(leading)), 0, x.dims(rest))
     ways = [passing] if leading + rest == order else [passing, passing[::-1]]
-    crowded = [way for way in ways if partition_bytes(way, x.dtype) > layout.CROWDED]
+    crowded = [way for way in ways if partition_bytes(way, x.dtype) > graph().budget.crowded_bytes]
     if any(layout.is_wide(way, x.dtype) for way in crowded) and not layout.is_wide(
         shape2d, x.dtype
     ):
@@ -277,14 +236,14 @@ def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
         best = min(nodes, key=lambda node: matrices.relayout_cost(node, x.node))
         if matrices.relayout_cost(best, x.node) < math.inf:
             return best
-    is_awkward = keeps_runs or min(passing) < _FEW_PARTITIONS
+    is_awkward = keeps_runs or min(passing) < tuning.FEW_PARTITIONS
     if (
         is_awkward
-        and x.node.opcode is not Opcode.IOTA
-        and partition_bytes(passing, x.dtype) > LARGE
+        and not isinstance(x.node.op, ops.Iota)
+        and partition_bytes(passing, x.dtype) > graph().budget.large_bytes
     ):
         return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
-    node = matrices.columns(x.grouped(len(leading)), 0, x.dims(rest))
+    node = matrices.columns(grouped(x, len(leading)), 0, x.dims(rest))
     if leading + rest == order:
         return matrices.regroup(node, shape2d)
     return _relayout(Array(x.shape, matrices.transpose(node), rest + leading), rows, columns)
@@ -292,7 +251,7 @@ def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
 
 def _transposed(x: Array, rows: Axes, columns: Axes) -> Array:
     """With `rows`, which lead in `x`, as the columns, and `columns` as the rows."""
-    node = matrices.columns(x.grouped(len(rows)), 0, x.dims(columns))
+    node = matrices.columns(grouped(x, len(rows)), 0, x.dims(columns))
     return Array(x.shape, matrices.transpose(node), columns + rows)
 
 
@@ -319,16 +278,16 @@ def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
             return x._replace(shape=shape)
         if axis != first:
             walk = x.dims(without(rest, [axis]))
-            return Array(shape, matrices.columns(x.grouped(len(top)), start, walk), order)
+            return Array(shape, matrices.columns(grouped(x, len(top)), start, walk), order)
         width = x.node.columns if size % x.node.columns == 0 else size
         return Array(
             shape, matrices.concat_flat([(x.node, start, size)], (size // width, width)), order
         )
 
-    if x.shape[last] <= _FEW_REPEATS and (last == first or last not in top):
+    if x.shape[last] <= tuning.FEW_PIECES and (last == first or last not in top):
         nodes = [in_order(piece(last, i), target.order[1:]) for i in range(x.shape[last])]
         return matrices.concat_flat([(node, 0, node.size) for node in nodes], shape2d)
-    if x.shape[first] > _FEW_REPEATS or first == last:
+    if x.shape[first] > tuning.FEW_PIECES or first == last:
         return None
     ahead = target.order[: target.order.index(first)]
     (x, target), before, _ = cut(
@@ -349,7 +308,7 @@ def _via_split_axis(x: Array, rows: Axes, columns: Axes) -> Node:
     """
 
     def enough(size: int) -> int:
-        return min(PARTITIONS, -(-2 * size * x.dtype.itemsize // layout.WIDE))
+        return min(PARTITIONS, -(-2 * size * x.dtype.itemsize // tuning.WIDE_BYTES))
 
     (x, target), first, _ = cut([x, x._replace(order=rows + columns)], x.order, enough(x.node.size))
     count = x.extent(first)
@@ -361,7 +320,7 @@ def _via_split_axis(x: Array, rows: Axes, columns: Axes) -> Node:
             x = _transposed(x, first, last + idle)
         else:
             x = _transposed(_transposed(x, first, idle + wanted), idle, last + without(first, last))
-    return matrices.columns(x.grouped(len(last)), 0, x.dims(rest))
+    return matrices.columns(grouped(x, len(last)), 0, x.dims(rest))
 
 
 def _leading_axes(x: Array, rows: Axes, order: Axes) -> Axes:
@@ -372,7 +331,7 @@ def _leading_axes(x: Array, rows: Axes, order: Axes) -> Axes:
     if shared or not rows:
         return rows[:shared]
     before = x.order[: x.order.index(order[0])] if order[0] in x.order else x.order
-    present, _ = x.split()
+    present, _ = split_of(x)
     return present if 0 < len(present) <= len(before) else before
 
 
@@ -396,7 +355,7 @@ def elementwise(
             in_order(x, order, shape2d) if x.order else _spread(x.node, shape2d) for x in arrays
         ]
     else:
-        split = split or (leader.split() if leader else default_split(tuple(sorted(axes))))
+        split = split or (split_of(leader) if leader else default_split(tuple(sorted(axes))))
         rows, columns = (tuple(axis for axis in each if axis in axes) for each in split)
         order, largest = rows + columns, leader or max(arrays, key=lambda x: x.node.size)
         (_, *arrays), rows, columns = choose_layout([largest, *arrays], rows, columns)
@@ -407,7 +366,7 @@ def elementwise(
 
 
 def _layout_priority(x: Array) -> tuple[int, bool, int]:
-    can_move_freely = x.node.opcode is Opcode.IOTA
+    can_move_freely = isinstance(x.node.op, ops.Iota)
     return x.node.scope.depth, not can_move_freely, -partition_bytes(x.node.shape2d, x.dtype)
 
 

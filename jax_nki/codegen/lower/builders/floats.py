@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from jax_nki.codegen.graph import SMALLEST_NORMAL
+from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
 from jax_nki.codegen.lower.builders.values import (
     Value,
     bits_of,

@@ -11,31 +11,28 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from jax_nki.codegen.graph import Node, Opcode, Shape2D, block_height, coalesce, graph
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, Node, graph, ops
+from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, block_height
 from jax_nki.codegen.lower.builders import arrays, integers, layout, matrices, reductions, slicing
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, Shape, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32
 
-_ON_CHIP_BYTES = 4 << 20  # The most that an array indexed in SBUF may hold,
-ROW_BYTES = 32 << 10  # and the most in one partition, among which `nc_n_gather` chooses.
-_WORK_BYTES = 4 << 10  # Of positions in one partition, where they can be shared out.
-_STAGE_ELEMENTS = 256 << 10  # The most that the first stage of a gather should leave.
 _UNSIGNED = {1: uint8, 2: dtypes.uint16, 4: uint32}
 
 
 def is_small(x: Array) -> bool:
-    return x.size * x.dtype.itemsize <= _ON_CHIP_BYTES
+    return x.size * x.dtype.itemsize <= graph().budget.indexed_total
 
 
 def stays_on_chip(x: Array) -> bool:
     """Outside loops, there is nothing to gain from loading an array to take a part of it."""
     is_read_once = not graph().scope.depth and matrices.is_in_hbm(x.node)
-    return x.node.size * x.dtype.itemsize <= _ON_CHIP_BYTES and not is_read_once
+    return x.node.size * x.dtype.itemsize <= graph().budget.indexed_total and not is_read_once
 
 
 def add(x: Array, y: Array) -> Array:
@@ -69,7 +66,7 @@ def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[i
     varying = {axis for each in indexed for axis in positions[each].order}
     picks = without(sorted(varying), (kept[axis] for axis in without(x.order, indexed)))
     is_mostly_read = 8 * math.prod(shape[axis] for axis in picks) >= x.extent(indexed)
-    fits_partition = x.extent(indexed) * x.dtype.itemsize <= ROW_BYTES
+    fits_partition = x.extent(indexed) * x.dtype.itemsize <= graph().budget.indexed_bytes
     is_tall = layout.is_tall((x.node.size // x.extent(indexed), x.extent(indexed)))
     if stays_on_chip(x) and not varying and (is_tall or not fits_partition):
         return arrays.relabel(_take_one(x, indexed, positions), shape, dict(kept))
@@ -85,27 +82,23 @@ def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[i
 def progression(position: Array) -> tuple[int, int] | None:
     """The start and step of positions that are evenly spaced along their one axis."""
     node = position.node
-    stages: tuple[Any, ...] = ()
-    while node.opcode is Opcode.SCALAR and node.dtype is int32 and Value(node).is_small:
-        node, stages = node.operands[0], node.params + stages
-    if (
-        len(position.order) != 1
-        or node.opcode is not Opcode.IOTA
-        or node.shape2d != position.node.shape2d
-    ):
+    stages: tuple[ops.ScalarStage, ...] = ()
+    while isinstance(node.op, ops.WithScalars) and node.dtype is int32 and Value(node).is_small:
+        stages, node = node.op.stages + stages, node.operands[0]
+    start, step = 0, matrices.iota_step(node)
+    if len(position.order) != 1 or step is None or node.shape2d != position.node.shape2d:
         return None
-    walk = coalesce(tuple(zip(node.shape2d, node.params, strict=True)))
-    start, step = 0, walk[0][1]
-    for op, constant, is_reversed, _ in stages:
-        if op not in ("add", "subtract", "multiply") or constant != int(constant):
+    for op, constant, is_reversed in stages:
+        if op not in ("add", "subtract", "multiply") or constant.value % 1:
             return None
+        number = int(constant.value)
         if op == "multiply":
-            start, step = start * int(constant), step * int(constant)
+            start, step = start * number, step * number
         elif op == "subtract" and is_reversed:
-            start, step = int(constant) - start, -step
+            start, step = number - start, -step
         else:
-            start += int(constant) if op == "add" else -int(constant)
-    return (start, step) if len(walk) == 1 and step else None
+            start += number if op == "add" else -number
+    return (start, step) if step else None
 
 
 def _without_progressions(
@@ -128,7 +121,7 @@ def _take_in_partitions(
     position = flat_position(x, indexed, positions, shape)
     if layout.is_tall((x.extent(along), x.extent(indexed))):  # Longer rows, with offsets.
         count = next(i for i in range(len(along) + 1) if x.extent(along[:i]) >= PARTITIONS)
-        if x.extent(along[count:] + indexed) * x.dtype.itemsize <= layout.WIDE:
+        if x.extent(along[count:] + indexed) * x.dtype.itemsize <= tuning.WIDE_BYTES:
             along = along[:count]
             indexed = without(x.order, along)
             counters = {axis: arrays.iota(shape, kept[axis]) for axis in indexed if axis in kept}
@@ -143,7 +136,7 @@ def _take_in_partitions(
             block = arrays.of((block_height(unsigned.node.rows), table.size), table, (1,))
             node = _take_node(arrays.matrix(block, (0,), (1,)), unsigned.node, unsigned.node.rows)
             return arrays.of(shape, node, unsigned.order)
-        least = -(-shape2d[1] * uint32.itemsize // _WORK_BYTES)
+        least = -(-shape2d[1] * uint32.itemsize // tuning.POSITION_BYTES)
         (divided,), shared, rest = arrays.cut([unsigned], picks, least)
         if divided.extent(shared) <= 4 * least:
             unsigned, rows, picks = divided, rows + shared, rest
@@ -155,7 +148,7 @@ def _take_in_partitions(
 
 def _take_node(table: Node, chosen: Node, rows: int) -> Node:
     shape2d = rows, chosen.columns
-    return graph().add(Opcode.TAKE, (table, chosen), (), shape2d, table.dtype, table.bounds)
+    return graph().add(ops.Take(), (table, chosen), shape2d, table.dtype, table.bounds)
 
 
 def _take_in_stages(
@@ -170,7 +163,7 @@ def _take_in_stages(
         return x.node.size // x.shape[axis] * math.prod(shape[each] for each in picks)
 
     first = min(reversed(indexed), key=left_by)
-    most = max(_STAGE_ELEMENTS, x.node.size, math.prod(shape))
+    most = max(tuning.TILE_SIZE, x.node.size, math.prod(shape))
     if left_by(first) > most:
         axis = without(positions[first].order, spanned)[0]
         step = max(1, shape[axis] * most // left_by(first))
@@ -201,7 +194,7 @@ def _take_from_long_axis(x: Array, shape: Shape, position: Array, kept: Mapping[
 
 
 def is_long(x: Array, axis: int) -> bool:
-    return axis in x.order and x.shape[axis] * x.dtype.itemsize > ROW_BYTES
+    return axis in x.order and x.shape[axis] * x.dtype.itemsize > graph().budget.indexed_bytes
 
 
 def fold(x: Array, axis: int) -> Array:
@@ -254,7 +247,7 @@ def row_numbers(
 def gather_rows(table: Node, numbers: Node, width: int) -> Node:
     operands = (matrices.flat(table), numbers)
     shape2d = (numbers.rows, width)
-    return graph().add(Opcode.GATHER_ROWS, operands, (), shape2d, table.dtype, table.bounds)
+    return graph().add(ops.GatherRows(), operands, shape2d, table.dtype, table.bounds)
 
 
 def _take_from_hbm(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
-from jax_nki.codegen.graph import Node
+from jax_nki.codegen.graph import Array, Node, graph
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -14,7 +15,7 @@ from jax_nki.codegen.lower.builders import (
     slicing,
     values,
 )
-from jax_nki.codegen.lower.builders.arrays import Array, Shape, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.gathers import add, both, take_along
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir.dtypes import int32, uint8
@@ -22,7 +23,7 @@ from jax_nki.ir.dtypes import int32, uint8
 
 def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
     """`take_along`, where each axis's positions vary along that axis alone."""
-    if x.extent(positions) * x.dtype.itemsize <= gathers.ROW_BYTES:
+    if x.extent(positions) * x.dtype.itemsize <= graph().budget.indexed_bytes:
         return take_along(x, shape, positions)
     for axis, position in positions.items():  # Together they are too long for a partition.
         taken = slicing.resized(x.shape, axis, shape[axis])
@@ -74,7 +75,7 @@ def _clamped(starts: Sequence[Array], shape: Shape, window: Shape) -> list[Array
 
 def _offset(x: Array, starts: Sequence[Array]) -> int | Node:
     node = gathers.weighted_sum((), [(starts[axis], x.stride(axis)) for axis in x.order]).node
-    return node.params[0] if node.is_constant else node
+    return int(node.value) if node.is_constant else node
 
 
 def dynamic_slice(
@@ -156,7 +157,9 @@ def dynamic_update(
         before = Value(starts[axis].node).constant
         spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
     keeps_split = x.order == x.axes and len(x.order) > 1
-    return elementwise(values.select, inside, spread, x, split=x.split() if keeps_split else None)
+    return elementwise(
+        values.select, inside, spread, x, split=arrays.split_of(x) if keeps_split else None
+    )
 
 
 def filled_out(x: Array) -> Array:

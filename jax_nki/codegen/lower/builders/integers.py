@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jax_nki.codegen.graph import range_of
+from jax_nki.codegen.graph.shapes import range_of
 from jax_nki.codegen.lower.builders.values import Value, select, unary
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
 
@@ -51,8 +51,7 @@ def _divide_magnitudes(x: Value, y: Value) -> tuple[Value, Value]:
 
 
 def _within(x: Value, low: int, high: int) -> Value:
-    """`x`, noted to lie between these."""
-    x.node.bounds = max(x.bounds[0], low), min(x.bounds[1], high)
+    x.node.narrow(low, high)
     return x
 
 

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 
-from jax_nki.codegen.graph import LARGE, Shape2D, partition_bytes
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import graph
+from jax_nki.codegen.graph.shapes import Shape2D, partition_bytes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
-
-WIDE = 16 << 10  # More bytes a partition than this are worth spreading over idle partitions.
-CROWDED = 40 << 10  # And more than this even if it takes many instructions: three do not fit.
-_LONG_ROW = 2048
-_SHORT_ROW = 32
 
 
 def could_fit(size: int, dtype: DType) -> bool:
     """Whether SBUF could hold so many elements, if they were spread over all its partitions."""
-    return size * dtype.itemsize <= LARGE * PARTITIONS
+    return size * dtype.itemsize <= graph().budget.large_bytes * PARTITIONS
 
 
 def lacks_rows(shape2d: Shape2D, dtype: DType) -> bool:
     """Whether a matrix that could fit in SBUF would crowd it, with most partitions idle."""
-    is_crowding = partition_bytes(shape2d, dtype) > WIDE and 2 * shape2d[0] < PARTITIONS
+    is_crowding = (
+        partition_bytes(shape2d, dtype) > tuning.WIDE_BYTES and 2 * shape2d[0] < PARTITIONS
+    )
     return is_crowding and could_fit(shape2d[0] * shape2d[1], dtype)
 
 
@@ -32,12 +31,12 @@ def is_wide(shape2d: Shape2D, dtype: DType) -> bool:
 
 def is_tall(shape2d: Shape2D) -> bool:
     """Whether moving it between partitions takes many small instructions, one for each block."""
-    return shape2d[0] > 16 * PARTITIONS and shape2d[1] < _SHORT_ROW
+    return shape2d[0] > tuning.TALL_ROWS and shape2d[1] < tuning.TALL_COLUMNS
 
 
 def ample_rows(size: int) -> int:
     """How many rows use every partition, and leave each about a tile long at most."""
-    return max(PARTITIONS, size // _LONG_ROW)
+    return max(PARTITIONS, size // tuning.TILE_ELEMENTS)
 
 
 def _divisors(size: int) -> list[int]:

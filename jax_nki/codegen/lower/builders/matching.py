@@ -10,7 +10,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jax_nki.codegen.graph import Node, graph
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, Node, graph
+from jax_nki.codegen.graph.shapes import Axes
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -20,14 +22,10 @@ from jax_nki.codegen.lower.builders import (
     reductions,
     slicing,
 )
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.values import Value, clamp_index, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32, int32, uint32
-
-MOST_KEYS = 1024  # That are compared with each other. float16 must hold each one's number.
-_FEW_PLACES = 2048
-_FEW_PROBLEMS = 16  # Each takes a matmul of its own.
 
 
 def combined(op: str, x: Array, y: Array) -> Array:
@@ -62,8 +60,12 @@ def _over_pairs(
     own: Axes = ()  # The parts of `kept` and of `summed` that move into the rows.
     shares: Axes = ()
     copies = PARTITIONS // xs[0].extent(rows)
-    if copies > 1 and shape[axes[1]] > _FEW_PLACES:  # Idle partitions take a share of the work.
-        xs, shares, summed = arrays.cut(xs, summed, max(copies, shape[axes[1]] // _FEW_PLACES))
+    if (
+        copies > 1 and shape[axes[1]] > tuning.TILE_ELEMENTS
+    ):  # Idle partitions take a share of the work.
+        xs, shares, summed = arrays.cut(
+            xs, summed, max(copies, shape[axes[1]] // tuning.TILE_ELEMENTS)
+        )
     elif not rows:
         own, kept = kept, ()
     elif copies > 1 and layout.parts_for(copies, shape[axes[0]]) <= 2 * copies:
@@ -74,7 +76,7 @@ def _over_pairs(
 
     def repeated(position: int, node: Node) -> Value:
         if node.is_constant:
-            return Value(matrices.fill(node.params[0], node.dtype))
+            return Value(matrices.fill(node.value, node.dtype))
         walk = ((runs, 1), (count, 0)) if position < len(firsts) else ((runs, 0), (count, 1))
         return Value(node if runs == 1 else matrices.columns(node, 0, walk))
 
@@ -110,7 +112,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
     """
     shape, numbers = keys.shape, arrays.iota(keys.shape, axis)
     problems = without(keys.order, [axis])
-    if shape[places] <= _FEW_PLACES or keys.extent(problems) > _FEW_PROBLEMS:
+    if shape[places] <= tuning.TILE_ELEMENTS or keys.extent(problems) > tuning.FEW_PIECES:
         return _over_pairs(
             "maximum",
             lambda place, key, number: select(place.equals(key), number, -1),
@@ -124,7 +126,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
         wins = gathers.both(wins, elementwise(Value.equals, last, numbers))
     # The places are folded into a matrix, and the tensor engine marks a row times a column.
     size = shape[places]
-    suits = size % width == 0 and max(width, size // width) <= _FEW_PLACES
+    suits = size % width == 0 and max(width, size // width) <= tuning.TILE_ELEMENTS
     height, width = (size // width, width) if suits else gathers.folded(size, math.isqrt(size))
     larger, row, column = (*shape, height, width), len(shape), len(shape) + 1
     marks = elementwise(lambda won, number: select(won, number + 1, 0), wins, numbers)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from jax_nki.codegen.graph import (
-    LARGE,
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Node, graph, ops
+from jax_nki.codegen.graph.shapes import (
     AccessPattern,
     Bounds,
-    Node,
-    Opcode,
     Shape2D,
     coalesce,
-    graph,
     length,
     partition_bytes,
 )
@@ -22,9 +19,7 @@ from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
 
-# Beyond this many bytes a partition, a pattern is made again on each trip rather than kept.
-_WORTH_KEEPING = 8 << 10
-_MOVES = (Opcode.CONCAT_FLAT, Opcode.TRANSPOSE, Opcode.STRIDED_COPY, Opcode.COPY)
+_MOVES = (ops.ConcatFlat, ops.Transpose, ops.StridedCopy, ops.Copy)
 
 Part = tuple[Node, int, int]  # A matrix, and the start and length of a run of its elements.
 
@@ -34,52 +29,55 @@ def hull(nodes: Sequence[Node]) -> Bounds:
 
 
 def _pattern(
-    opcode: Opcode,
-    operands: Sequence[Node],
-    params: Any,
-    shape2d: Shape2D,
-    dtype: DType,
-    bounds: Any,
+    op: ops.Op, operands: Sequence[Node], shape2d: Shape2D, dtype: DType, bounds: Bounds | None
 ) -> Node:
-    hoist = partition_bytes(shape2d, dtype) <= _WORTH_KEEPING
-    return graph().add(opcode, operands, params, shape2d, dtype, bounds, hoist=hoist)
+    """A node that costs one instruction to make. A large one is made on each trip, and not kept."""
+    hoist = partition_bytes(shape2d, dtype) <= tuning.TILE_BYTES
+    return graph().add(op, operands, shape2d, dtype, bounds, hoist=hoist)
 
 
 def fill(value: float, dtype: DType, shape2d: Shape2D = (1, 1)) -> Node:
     """A constant. `value` must be one that `dtype` holds."""
     if dtype.is_integer:
-        return _pattern(Opcode.FILL, (), (int(value), 1), shape2d, dtype, (int(value),) * 2)
+        return _pattern(ops.Fill(int(value)), (), shape2d, dtype, (int(value), int(value)))
     value = math.nan if math.isnan(value) else float(value)
-    # The sign tells -0.0 from 0.0, which are equal as keys.
-    return _pattern(Opcode.FILL, (), (value, math.copysign(1, value)), shape2d, dtype, None)
+    return _pattern(ops.Fill(value), (), shape2d, dtype, None)
 
 
 def iota(shape2d: Shape2D, row_step: int, column_step: int) -> Node:
     highest = (shape2d[0] - 1) * row_step + (shape2d[1] - 1) * column_step
-    return _pattern(Opcode.IOTA, (), (row_step, column_step), shape2d, dtypes.int32, (0, highest))
+    return _pattern(ops.Iota(row_step, column_step), (), shape2d, dtypes.int32, (0, highest))
+
+
+def iota_step(x: Node) -> int | None:
+    """If `x` is an iota that rises evenly in row-major order, the step by which it does."""
+    if not isinstance(x.op, ops.Iota):
+        return None
+    dims = coalesce(((x.rows, x.op.row_step), (x.columns, x.op.column_step)))
+    return dims[0][1] if len(dims) == 1 else None
 
 
 def broadcast(x: Node, shape2d: Shape2D) -> Node:
-    """`x`, which may have one column, or one block of the rows, at full size."""
+    """Broadcasts `x`, which may have one column or one block of the rows, to its full size."""
     if x.shape2d == shape2d:
         return x
     if x.is_constant:
-        return fill(x.params[0], x.dtype, shape2d)
-    if x.opcode is Opcode.IOTA and (x.rows == shape2d[0] or not x.params[0]):
-        return iota(shape2d, x.params[0], x.params[1] * (x.columns > 1))
-    return _pattern(Opcode.COPY, (x,), (), shape2d, x.dtype, x.bounds)
+        return fill(x.value, x.dtype, shape2d)
+    if isinstance(x.op, ops.Iota) and (x.rows == shape2d[0] or not x.op.row_step):
+        return iota(shape2d, x.op.row_step, x.op.column_step * (x.columns > 1))
+    return _pattern(ops.Copy(), (x,), shape2d, x.dtype, x.bounds)
 
 
 def origin(x: Node) -> tuple[Node, int]:
-    """The matrix whose elements, from some start, are those of `x` in order."""
-    if x.opcode is Opcode.CONCAT_FLAT and len(x.operands) == 1:
-        return x.operands[0], x.params[0][0]
+    """If `x` is one run of another matrix's elements, that matrix and where the run starts."""
+    if isinstance(x.op, ops.ConcatFlat) and len(x.operands) == 1:
+        return x.operands[0], x.op.runs[0][0]
     return x, 0
 
 
 def is_in_hbm(x: Node) -> bool:
     """Whether `x` is sure to have a copy in HBM, from which any window is one DMA away."""
-    return origin(x)[0].is_born_in_hbm
+    return origin(x)[0].op.is_in_hbm
 
 
 def flat(x: Node) -> Node:
@@ -98,21 +96,17 @@ def concat_flat(parts: Sequence[Part], shape2d: Shape2D) -> Node:
     first = sources[0]
     if len(parts) == 1:
         if first.is_constant:
-            return fill(first.params[0], first.dtype, shape2d)
-        if first.shape2d == shape2d and not first.is_born_in_hbm:
+            return fill(first.value, first.dtype, shape2d)
+        if first.shape2d == shape2d and not first.op.is_in_hbm:
             return first
-    return graph().add(
-        Opcode.CONCAT_FLAT, sources, tuple(runs), shape2d, first.dtype, hull(sources)
-    )
+    return graph().add(ops.ConcatFlat(tuple(runs)), sources, shape2d, first.dtype, hull(sources))
 
 
 def regroup(x: Node, shape2d: Shape2D) -> Node:
     """The same elements in the same order, in rows of another length."""
     if x.shape2d == shape2d:
         return x
-    if x.opcode is Opcode.IOTA and coalesce(tuple(zip(x.shape2d, x.params, strict=True))) == (
-        (x.size, 1),
-    ):
+    if iota_step(x) == 1:
         return iota(shape2d, shape2d[1], 1)
     if x.shape2d == shape2d[::-1] and 1 in shape2d and not is_in_hbm(x):
         return transpose(x)
@@ -125,11 +119,11 @@ def transpose(x: Node) -> Node:
         return x
     if x.is_constant or (1 in shape2d and is_in_hbm(x)):
         return concat_flat([(x, 0, x.size)], shape2d)
-    if x.opcode is Opcode.IOTA:
-        return iota(shape2d, *x.params[::-1])
-    if x.opcode is Opcode.TRANSPOSE:
+    if isinstance(x.op, ops.Iota):
+        return iota(shape2d, x.op.column_step, x.op.row_step)
+    if isinstance(x.op, ops.Transpose):
         return x.operands[0]
-    return graph().add(Opcode.TRANSPOSE, (x,), (), shape2d, x.dtype, x.bounds)
+    return graph().add(ops.Transpose(), (x,), shape2d, x.dtype, x.bounds)
 
 
 def columns(x: Node, offset: int, dims: AccessPattern) -> Node:
@@ -140,13 +134,13 @@ def columns(x: Node, offset: int, dims: AccessPattern) -> Node:
     if x.columns == 1 or x.is_constant:
         return broadcast(x, (x.rows, length(dims)))
     shape2d = (x.rows, length(dims))
-    return graph().add(Opcode.STRIDED_COPY, (x,), ((offset, dims),), shape2d, x.dtype, x.bounds)
+    return graph().add(ops.StridedCopy(((offset, dims),)), (x,), shape2d, x.dtype, x.bounds)
 
 
 def side_by_side(parts: Sequence[Node]) -> Node:
-    walks = tuple((0, ((part.columns, 1),)) for part in parts)
+    whole = tuple((0, ((part.columns, 1),)) for part in parts)
     shape2d = (parts[0].rows, sum(part.columns for part in parts))
-    return graph().add(Opcode.STRIDED_COPY, parts, walks, shape2d, parts[0].dtype, hull(parts))
+    return graph().add(ops.StridedCopy(whole), parts, shape2d, parts[0].dtype, hull(parts))
 
 
 def relayout_cost(x: Node, source: Node) -> float:
@@ -157,18 +151,19 @@ def relayout_cost(x: Node, source: Node) -> float:
         if node in seen:
             continue
         seen.add(node)
-        if node.opcode is Opcode.WINDOW or partition_bytes(node.shape2d, node.dtype) > LARGE:
+        nbytes = partition_bytes(node.shape2d, node.dtype)
+        if isinstance(node.op, ops.Window) or nbytes > graph().budget.large_bytes:
             return math.inf
         blocks = -(-node.rows // PARTITIONS)
-        if node.opcode is Opcode.CONCAT_FLAT:
-            runs = zip(node.operands, node.params, strict=True)
+        if isinstance(node.op, ops.ConcatFlat):
+            runs = zip(node.operands, node.op.runs, strict=True)
             total += blocks + sum(
                 count / part.columns / PARTITIONS + 1 for part, (_, count) in runs
             )
-        elif node.opcode is Opcode.TRANSPOSE:
+        elif isinstance(node.op, ops.Transpose):
             total += 1.5 * blocks * -(-node.columns // PARTITIONS)
-        total += partition_bytes(node.shape2d, node.dtype) / _WORTH_KEEPING
-        pending += node.operands if node.opcode in _MOVES else ()
+        total += nbytes / tuning.TILE_BYTES
+        pending += node.operands if isinstance(node.op, _MOVES) else ()
     return total
 
 
@@ -184,8 +179,8 @@ def window(
         return concat_flat([(x, offset, shape2d[0] * shape2d[1])], shape2d)
     else:
         operands, start = [source], start + offset
-    params = (start, coalesce(row_dims), coalesce(column_dims))
-    return graph().add(Opcode.WINDOW, operands, params, shape2d, x.dtype, x.bounds)
+    op = ops.Window(start, coalesce(row_dims), coalesce(column_dims))
+    return graph().add(op, operands, shape2d, x.dtype, x.bounds)
 
 
 def update_window(
@@ -194,7 +189,5 @@ def update_window(
     """`x`, in HBM, with `update` in place of the window."""
     x = flat(x)
     operands, start = ([x, update], offset) if isinstance(offset, int) else ([x, update, offset], 0)
-    params = (start, coalesce(row_dims), coalesce(column_dims))
-    return graph().add(
-        Opcode.UPDATE_WINDOW, operands, params, x.shape2d, x.dtype, hull([x, update])
-    )
+    op = ops.UpdateWindow(ops.Window(start, coalesce(row_dims), coalesce(column_dims)))
+    return graph().add(op, operands, x.shape2d, x.dtype, hull([x, update]))

@@ -7,18 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from jax_nki.codegen.graph import (
-    LARGE,
-    Bounds,
-    Node,
-    Opcode,
-    block_height,
-    graph,
-    partition_bytes,
-    range_of,
-)
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, Node, graph, ops
+from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, partition_bytes, range_of
 from jax_nki.codegen.lower.builders import arrays, integers, layout, matrices, slicing, values
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.values import EXACT, Value, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
@@ -46,30 +39,30 @@ def _total_bounds(op: str, x: Node, count: int) -> Bounds | None:
     return (low, high) if op != "multiply" and low > -EXACT and high < EXACT else None
 
 
-def _reduce_matrix(opcode: Opcode, op: str, x: Node, runs: int = 1) -> Node:
-    if opcode is Opcode.REDUCE_COLUMNS:
+def _reduce_matrix(kind: type[ops.Reduction], op: str, x: Node, runs: int = 1) -> Node:
+    if kind is ops.ReduceColumns:
         shape2d, count = (x.rows, runs), x.columns // runs
     else:
         shape2d, count = (block_height(x.rows), x.columns), -(-x.rows // block_height(x.rows))
     if count == 1:
         return x
     if not x.dtype.is_integer:
-        return graph().add(opcode, (x,), (op, False), shape2d, float32)
+        return graph().add(kind(op), (x,), shape2d, float32)
     if op.startswith("bitwise"):
-        return graph().add(opcode, (x,), (op, False), shape2d, x.dtype)
+        return graph().add(kind(op), (x,), shape2d, x.dtype)
     bounds = _total_bounds(op, x, count)
-    return graph().add(opcode, (x,), (op, bounds is None), shape2d, x.dtype, bounds)
+    return graph().add(kind(op, is_exact=bounds is None), (x,), shape2d, x.dtype, bounds)
 
 
 def reduce_runs(op: str, x: Node, runs: int) -> Node:
     """Reduces each of so many equal runs in every row. Extremes of integers must be small."""
-    return _reduce_matrix(Opcode.REDUCE_COLUMNS, op, x, runs)
+    return _reduce_matrix(ops.ReduceColumns, op, x, runs)
 
 
 def _reduce_rows(op: str, x: Node) -> Node:
     """A column with an entry for each column of `x`."""
-    turned = matrices.transpose(_reduce_matrix(Opcode.REDUCE_BLOCKS, op, x))
-    return _reduce_matrix(Opcode.REDUCE_COLUMNS, op, turned)
+    turned = matrices.transpose(_reduce_matrix(ops.ReduceBlocks, op, x))
+    return _reduce_matrix(ops.ReduceColumns, op, turned)
 
 
 def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
@@ -80,13 +73,13 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
         split = x.order, missing
         x = Array(x.shape, arrays.matrix(x, *split), x.order + missing)
     if not without(x.order, axes):
-        column = _reduce_matrix(Opcode.REDUCE_COLUMNS, op, x.node)
+        column = _reduce_matrix(ops.ReduceColumns, op, x.node)
         return arrays.of(shape, _reduce_rows(op, column), ())
     while (kept := without(x.order, axes)) != x.order:
-        rows, columns = x.split()
+        rows, columns = arrays.split_of(x)
         is_wide = layout.is_wide((x.extent(rows), x.extent(columns)), x.dtype)
         if rows and not set(rows) & set(kept) and not is_wide:
-            x = Array(x.shape, _reduce_rows(op, x.grouped(len(rows))), columns)
+            x = Array(x.shape, _reduce_rows(op, arrays.grouped(x, len(rows))), columns)
             continue
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
@@ -182,9 +175,7 @@ def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> 
             total = elementwise(functools.partial(combine, op), before, within)
             return arrays.of(x.shape, arrays.in_order(total, top + rest), (*rows, axis))
     node = arrays.matrix(x, rows, (axis,))
-    node = graph().add(
-        Opcode.SCAN, (node,), (op, identity(op, float32)), node.shape2d, dtype, bounds
-    )
+    node = graph().add(ops.Scan(op, identity(op, float32)), (node,), node.shape2d, dtype, bounds)
     return arrays.of(x.shape, node, (*rows, axis))
 
 
@@ -230,14 +221,14 @@ def contract(x: Array, y: Array, axes: Axes) -> Array:
     if (
         right
         and layout.is_wide((few, many), float32)
-        and partition_bytes((few, many), float32) > LARGE
+        and partition_bytes((few, many), float32) > graph().budget.large_bytes
     ):
         # The tensor engine wants these few rows, so there must be few columns at a time.
         axis = max(batch + right, key=x.shape.__getitem__)
-        most = max(1, x.shape[axis] * layout.WIDE // partition_bytes((few, many), float32))
+        most = max(1, x.shape[axis] * tuning.WIDE_BYTES // partition_bytes((few, many), float32))
         with graph().no_hoist_or_cse([x.node, y.node]):
             return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
     operands = arrays.matrix(x, inner, batch + left), arrays.matrix(y, inner, batch + right)
     shape2d = (x.extent(left), x.extent(batch + right))
-    node = graph().add(Opcode.MATMUL, operands, (x.extent(batch),), shape2d, float32)
+    node = graph().add(ops.Matmul(x.extent(batch)), operands, shape2d, float32)
     return arrays.of(shape, node, left + batch + right)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from jax_nki.codegen.graph import Opcode, graph
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, graph, ops
+from jax_nki.codegen.graph.shapes import Axes
 from jax_nki.codegen.lower.builders import arrays, matrices, reductions, slicing, values
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.gathers import both, gather_rows, row_numbers, take_along
 from jax_nki.codegen.lower.builders.indexing import filled_out
 from jax_nki.codegen.lower.builders.matching import chained_totals, combined
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32
-
-_LARGE_BLOCK = 8 << 10  # From so many elements on, a block of updates is too large to try in pairs.
-_TURNING_SHARE = 256  # A scatter that changes one element in so many may transpose the array.
 
 
 def whole_axes(
@@ -75,7 +74,7 @@ def scatter(
     varying = tuple(axis for each in (valid, *positions.values()) for axis in each.order)
     whole = whole_axes(x.order, positions, kept, valid)
     leading = without(x.order, whole)
-    if leading + whole != x.order and _TURNING_SHARE * updates.size >= x.size:
+    if leading + whole != x.order and tuning.TRANSPOSING_SHARE * updates.size >= x.size:
         x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # Longer rows.
     numbers, within = row_numbers(x, shape, positions, kept, varying)
     picks = without(range(len(shape)), within)
@@ -95,11 +94,9 @@ def scatter(
         theirs, is_valid = (arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid))
         hits = both(elementwise(Value.equals, mine, theirs), is_valid)
         last_has_all = is_unique
-        if op is not None and not is_unique and size * width >= _LARGE_BLOCK:
+        if op is not None and not is_unique and size * width >= tuning.LARGE_BLOCK:
             new, last_has_all = _running_totals(op, new, hits), True
         new = arrays.relabel(new, mine.shape, (2, 1))
         changed = arrays.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
-        node = graph().add(
-            Opcode.SCATTER_ROWS, (node, changed, column), (), node.shape2d, node.dtype
-        )
+        node = graph().add(ops.ScatterRows(), (node, changed, column), node.shape2d, node.dtype)
     return Array(x.shape, node, x.order)

@@ -10,7 +10,9 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_nki.codegen.graph import graph
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, graph
+from jax_nki.codegen.graph.shapes import Axes, Shape
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -21,15 +23,11 @@ from jax_nki.codegen.lower.builders import (
     slicing,
     values,
 )
-from jax_nki.codegen.lower.builders.arrays import Array, Axes, Shape, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.gathers import both
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
-
-_FEW_PAIRS = 1 << 20  # Of an element and an update. So many are tried in a few tiles.
-_DENSE_SHARE = 16  # To change one element in so many, a pass over a large array is worthwhile.
-_TILE = 2048
 
 
 class Addresses(NamedTuple):
@@ -89,13 +87,13 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
     if not gathers.is_small(x):
         valid = at.valid(updates.shape)
         has_rows = row_scatters.whole_axes(x.axes, at.positions, at.kept, valid)
-        is_dense = _DENSE_SHARE * updates.size >= x.size
+        is_dense = tuning.DENSE_SHARE * updates.size >= x.size
         if not is_dense or (scattered and (has_rows or not layout.could_fit(x.size, x.dtype))):
             return row_scatters.scatter(op, x, updates, at.positions, at.kept, valid, is_unique)
     for group in scattered:
         count = updates.extent(group.picks)
         is_binned = op is not None and _is_worth_binning(x, updates, at, group)
-        if count <= (most := _most_binned(count) if is_binned else matching.MOST_KEYS):
+        if count <= (most := _most_binned(count) if is_binned else tuning.MOST_KEYS):
             continue
         axis = group.picks[0]
         size = updates.shape[axis]
@@ -111,7 +109,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
 def _most_binned(count: int) -> int:
     """Many updates are shared among the partitions, which takes a count that divides well."""
     shares = layout.parts_for(layout.ample_rows(count), count)
-    if count <= _TILE or shares <= 4 * layout.ample_rows(count):
+    if count <= tuning.TILE_ELEMENTS or shares <= 4 * layout.ample_rows(count):
         return count
     return count - count % PARTITIONS
 
@@ -163,9 +161,9 @@ def _is_worth_pairing(updates: Array, at: Addresses, group: _Group, places: int)
     """Whether to try every update on so many places, rather than find the repeats by key."""
     count = updates.extent(group.picks)
     width = updates.size // count // updates.extent(_problems(at, group))
-    keys = min(count, matching.MOST_KEYS)
+    keys = min(count, tuning.MOST_KEYS)
     is_cheaper = width * places <= keys + places + 4 * width * keys.bit_length()
-    is_few = updates.size * places <= _FEW_PAIRS
+    is_few = updates.size * places <= tuning.FEW_PAIRS
     return is_cheaper or is_few
 
 
@@ -173,8 +171,12 @@ def _is_worth_binning(x: Array, updates: Array, at: Addresses, group: _Group) ->
     """Whether to total the updates of every place, including those that have none."""
     places, count = x.extent(group.targets), updates.extent(group.picks)
     is_narrow = updates.size == count * updates.extent(_problems(at, group))
-    is_dense = is_narrow or places <= 2 * count or updates.size * places <= _FEW_PAIRS
-    return places <= _TILE and is_dense and _is_worth_pairing(updates, at, group, places)
+    is_dense = is_narrow or places <= 2 * count or updates.size * places <= tuning.FEW_PAIRS
+    return (
+        places <= tuning.TILE_ELEMENTS
+        and is_dense
+        and _is_worth_pairing(updates, at, group, places)
+    )
 
 
 class _Spreading:
@@ -214,7 +216,9 @@ class _Spreading:
         hit = functools.reduce(both, masks, arrays.full(x.shape, 1, uint8))
         new = new if self.op is None else matching.combined(self.op, x, new)
         keeps_split = x.order == x.axes and len(x.order) > 1
-        return elementwise(values.select, hit, new, x, split=x.split() if keeps_split else None)
+        return elementwise(
+            values.select, hit, new, x, split=arrays.split_of(x) if keeps_split else None
+        )
 
     def _point(self, group: _Group) -> None:
         self.hits += map(self._placed, group.checks)

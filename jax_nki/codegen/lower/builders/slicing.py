@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jax_nki.codegen.graph import LARGE, Node, graph, partition_bytes
+from jax_nki.codegen.graph import Array, Node, graph
+from jax_nki.codegen.graph.shapes import Shape, partition_bytes
 from jax_nki.codegen.lower.builders import arrays, layout, matrices
-from jax_nki.codegen.lower.builders.arrays import Array, Shape, without
+from jax_nki.codegen.lower.builders.arrays import without
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -20,7 +21,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     if count == x.shape[axis] or axis not in x.order or not count:
         return Array(shape, x.node, x.order) if count else arrays.full(shape, 0, x.dtype)
     at, stride = x.order.index(axis), x.stride(axis)
-    rows, columns = x.split()
+    rows, columns = arrays.split_of(x)
     if at == 0 and (step == 1 or count == 1) and (axis in rows or matrices.is_in_hbm(x.node)):
         shape2d = arrays.default_layout(tuple(shape[each] for each in x.order))
         node = matrices.concat_flat([(x.node, start * stride, count * stride)], shape2d)
@@ -34,7 +35,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     is_in_hbm = matrices.is_in_hbm(x.node)
     if not is_in_hbm and layout.lacks_rows(passing, x.dtype):
         node = _runs(x, axis, start, count, step)
-    elif is_in_hbm or partition_bytes(passing, x.dtype) > LARGE:
+    elif is_in_hbm or partition_bytes(passing, x.dtype) > graph().budget.large_bytes:
         rows, columns = arrays.default_split(tuple(a for a in x.order if shape[a] > 1))
         node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
     elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.
@@ -44,7 +45,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
         walk = (x.node.columns // passing[1], passing[1]), *dims(x.order[leading:])
         node = matrices.columns(x.node, start * stride, walk)
     else:
-        node = matrices.columns(x.grouped(leading), start * stride, dims(x.order[leading:]))
+        node = matrices.columns(arrays.grouped(x, leading), start * stride, dims(x.order[leading:]))
     return arrays.of(shape, node, x.order)
 
 
@@ -97,7 +98,7 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
         return Array(shape, parts[0].node, parts[0].order)
     joined = _joined(parts, axis, shape)
     if all(part.node.scope.depth <= joined.node.scope.depth for part in parts):
-        graph().joins[joined.node] = joined, axis, parts
+        graph().concatenations[joined.node] = joined, axis, parts
     return joined
 
 
@@ -105,7 +106,7 @@ def _joined(parts: Sequence[Array], axis: int, shape: Shape) -> Array:
     leader = max(parts, key=lambda part: part.node.size)
     varying = dict.fromkeys(each for part in (leader, *parts) for each in part.order)
     others = without(varying, [axis])
-    rows, columns = leader.split()
+    rows, columns = arrays.split_of(leader)
     if axis in columns:
         rows = without(others, columns)
     elif axis not in rows and 0 < axis > max(others, default=0):
@@ -127,11 +128,11 @@ def _joined(parts: Sequence[Array], axis: int, shape: Shape) -> Array:
 
 def component(x: Array, axis: int, position: int) -> Array:
     """As `pick`, but looks through a concatenation, whose parts may vary along fewer axes."""
-    joined, along, parts = graph().joins.get(x.node, (x, None, ()))
-    names = dict(zip(joined.order, x.order, strict=False))
-    sizes = [[y.shape[a] for a in y.order] for y in (joined, x)]
-    if sizes[0] == sizes[1] and names.get(along) == axis:
-        for part in parts:
+    if x.node in graph().concatenations:
+        joined, along, parts = graph().concatenations[x.node]
+        names = dict(zip(joined.order, x.order, strict=False))
+        sizes = [[y.shape[a] for a in y.order] for y in (joined, x)]
+        for part in parts if sizes[0] == sizes[1] and names.get(along) == axis else ():
             if position < part.shape[along]:
                 shape = resized(x.shape, axis, part.shape[along])
                 return component(arrays.relabel(part, shape, names), axis, position)

@@ -10,19 +10,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from jax_nki.codegen.graph import SMALLEST_NORMAL, Node, Opcode
+from jax_nki.codegen import tuning
+from jax_nki.codegen.graph import Array, Node, ops
+from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
 from jax_nki.codegen.lower.builders import layout, values
-from jax_nki.codegen.lower.builders.arrays import Array, elementwise
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.values import Value
-from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32
 
-_MOVES = (Opcode.COPY, Opcode.CONCAT_FLAT, Opcode.TRANSPOSE, Opcode.STRIDED_COPY)
+_MOVES = (ops.Copy, ops.ConcatFlat, ops.Transpose, ops.StridedCopy)
 _CHOICES = ("maximum", "minimum", "abs")
 _SUMS = ("add", "subtract")
 _MAY_UNDERFLOW = (*_SUMS, "multiply", "power", "exp", "sigmoid", "reciprocal")
 _WITHIN_ONE = ("tanh", "sigmoid", "erf")
-_ONE_TILE = PARTITIONS * 2048
 _LOOK_BACK = 6  # Nodes. Knowing less only costs instructions.
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 _MIRRORED |= {b: a for a, b in _MIRRORED.items()}
@@ -64,7 +64,7 @@ def is_worth_flushing(result: Array) -> bool:
 
 def flushed_if_small(x: Array) -> Array:
     """For a factor of a matmul. A pass over a large one would cost as much as the matmul."""
-    return flushed_array(x) if x.node.size <= _ONE_TILE else x
+    return flushed_array(x) if x.node.size <= tuning.TILE_SIZE else x
 
 
 def flushed_if_computed(x: Array) -> Array:
@@ -101,38 +101,32 @@ def compare(op: str, x: Value, y: Value) -> Value:
     return values.compare(op, x if y.constant else flushed(x), y)
 
 
-def _last_operation(node: Node) -> tuple[str | None, float | None]:
-    """The operator or function that gives a node its value, and its constant if it has one."""
-    if node.opcode is Opcode.SCALAR:
-        op, constant, *_ = node.params[-1]
-        return op, constant
-    has_operator = (
-        Opcode.BINARY,
-        Opcode.UNARY,
-        Opcode.SCAN,
-        Opcode.REDUCE_COLUMNS,
-        Opcode.REDUCE_BLOCKS,
-    )
-    return node.params[0] if node.opcode in has_operator else None, None
+def _operators(node: Node) -> list[tuple[str | None, float | None]]:
+    """The operators that a node applies, in order, each with its constant if it has one."""
+    if isinstance(node.op, ops.WithScalars):
+        return [(stage.operator, stage.constant.value) for stage in node.op.stages]
+    if isinstance(node.op, ops.Binary | ops.Unary | ops.Scan | ops.Reduction):
+        return [(node.op.operator, None)]
+    return [(None, None)]
 
 
 def _sources(node: Node) -> tuple[Node, ...]:
     """The nodes whose elements this one moves, chooses among or changes the sign of, if any."""
-    if node.opcode is Opcode.SELECT:
+    if isinstance(node.op, ops.Select):
         return node.operands[1:]
-    op, constant = _last_operation(node)
-    if node.opcode is Opcode.SCALAR and len(node.params) > 1:
+    op, constant = _operators(node)[-1]
+    if len(_operators(node)) > 1:
         return ()
     only_signs = op in _CHOICES or (op == "multiply" and constant == -1)
-    return node.operands if node.opcode in _MOVES or only_signs else ()
+    return node.operands if isinstance(node.op, _MOVES) or only_signs else ()
 
 
 def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
     if node.dtype.is_integer or node.dtype is float16:  # Float32 holds float16's as normals.
         return True
     if node.is_constant:
-        return not 0 < abs(node.params[0]) < SMALLEST_NORMAL
-    op, constant = _last_operation(node)
+        return not 0 < abs(node.value) < SMALLEST_NORMAL
+    op, constant = _operators(node)[-1]
     # What a sum leaves of a constant is zero, or at least the last place of that constant.
     if op == "flush" or (op in _SUMS and abs(constant or 0) > SMALLEST_NORMAL * 2**25):
         return True
@@ -143,16 +137,15 @@ def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
 def _is_never_moved_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
     if sources := _sources(node):
         return depth > 0 and all(_is_never_moved_subnormal(each, depth - 1) for each in sources)
-    stages = node.params if node.opcode is Opcode.SCALAR else [_last_operation(node)]
-    is_arithmetic = node.opcode is Opcode.MATMUL or any(op in _MAY_UNDERFLOW for op, *_ in stages)
-    return is_arithmetic or _is_never_subnormal(node, 0)
+    may_underflow = any(op in _MAY_UNDERFLOW for op, _ in _operators(node))
+    return may_underflow or isinstance(node.op, ops.Matmul) or _is_never_subnormal(node, 0)
 
 
 def _is_within_one(node: Node) -> bool:
     if node.is_constant:
-        return bool(abs(node.params[0]) <= 1)
+        return bool(abs(node.value) <= 1)
     if node.dtype.is_integer:
         return max(map(abs, node.bounds)) <= 1
-    if node.opcode is Opcode.COPY:
+    if isinstance(node.op, ops.Copy):
         return _is_within_one(node.operands[0])
-    return node.opcode is Opcode.UNARY and node.params[0] in _WITHIN_ONE
+    return isinstance(node.op, ops.Unary) and node.op.operator in _WITHIN_ONE

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_nki.codegen.graph import Bounds, Node, Opcode, Shape2D, block_height, graph, range_of
+from jax_nki.codegen.graph import Node, graph, ops
+from jax_nki.codegen.graph.shapes import Bounds, block_height, range_of
 from jax_nki.codegen.lower.builders import matrices
 from jax_nki.ir.dtypes import DType, float32, int16, int32, uint8, uint32
 
@@ -62,7 +63,7 @@ class Value:
     @property
     def constant(self) -> Any:
         """The value of every element, if that is known, and otherwise None."""
-        return self.node.params[0] if self.node.is_constant else None
+        return self.node.value if self.node.is_constant else None
 
     def like(self, other: Operand) -> Value:
         return other if isinstance(other, Value) else constant(other, self.dtype)
@@ -130,9 +131,9 @@ class Value:
         if node.is_constant:
             return constant(_cast_constant(self.constant, dtype), dtype)
         if node.dtype is float32 and dtype.family == "float" and _computes_in_float32(node):
-            return _make(node.opcode, node.operands, node.params, dtype)
+            return _make(node.op, node.operands, dtype)
         kept = not self.is_float and self.is_small and _fits(node.bounds, dtype)
-        return _make(Opcode.COPY, [_unwidened(node)], (), dtype, node.bounds if kept else None)
+        return _make(ops.Copy(), [_unwidened(node)], dtype, node.bounds if kept else None)
 
     def view(self, dtype: DType) -> Value:
         """The same bits as another dtype of the same size."""
@@ -143,10 +144,10 @@ class Value:
             cast = np.array(self.constant, node.dtype.storage).view(dtype.storage).item()
             if not math.isnan(cast):  # A Python float would lose a NaN's payload.
                 return constant(cast, dtype)
-        if node.opcode is Opcode.BITCAST:
+        if isinstance(node.op, ops.Bitcast):
             return Value(node.operands[0]).view(dtype)
         kept = not self.is_float and _fits(node.bounds, dtype)
-        return _make(Opcode.BITCAST, [node], (), dtype, node.bounds if kept else None)
+        return _make(ops.Bitcast(), [node], dtype, node.bounds if kept else None)
 
 
 Operand = Value | float
@@ -180,46 +181,35 @@ def _fits(bounds: Bounds, dtype: DType) -> bool:
 
 def _computes_in_float32(node: Node) -> bool:
     """Whether one instruction computes the node, and so can round it into any float type."""
-    if node.opcode is Opcode.UNARY and node.params == ("flush",):
-        return False
-    return node.opcode in (Opcode.BINARY, Opcode.SCALAR, Opcode.UNARY)
+    is_arithmetic = isinstance(node.op, ops.Binary | ops.WithScalars | ops.Unary)
+    return is_arithmetic and node.op != ops.Unary("flush")
 
 
 def _unwidened(node: Node) -> Node:
-    """What `node` was cast to float32 from: the engines do that on reading, for nothing."""
-    if (
-        node.opcode is Opcode.COPY
-        and node.dtype is float32
-        and node.operands[0].shape2d == node.shape2d
-    ):
-        return node.operands[0]
-    return node
+    """Skips a cast to float32, which the engines do at no cost as they read an operand."""
+    is_widened = isinstance(node.op, ops.Copy) and node.dtype is float32
+    return node.operands[0] if is_widened and node.operands[0].shape2d == node.shape2d else node
 
 
-def _frame_of(nodes: Sequence[Node]) -> Shape2D:
-    return max(node.rows for node in nodes), max(node.columns for node in nodes)
-
-
-def _make(
-    opcode: Opcode, nodes: Sequence[Node], params: Any, dtype: DType, bounds: Bounds | None = None
-) -> Value:
+def _make(op: ops.Op, nodes: Sequence[Node], dtype: DType, bounds: Bounds | None = None) -> Value:
     if bounds is not None and bounds[0] == bounds[1]:
         return constant(bounds[0], dtype)
-    shape2d = _frame_of([node for node in nodes if not node.is_constant] or nodes)
+    sized = [node for node in nodes if not node.is_constant] or nodes
+    shape2d = max(node.rows for node in sized), max(node.columns for node in sized)
     tile = (block_height(shape2d[0]), 1)
     nodes = [matrices.broadcast(node, tile) if node.is_constant else node for node in nodes]
-    return Value(graph().add(opcode, nodes, params, shape2d, dtype, bounds))
+    return Value(graph().add(op, nodes, shape2d, dtype, bounds))
 
 
 def _with_constant(op: str, x: Node, y: Node, dtype: DType, bounds: Bounds | None) -> Value:
-    """`tensor_scalar`, as the second half of the one that made its operand if there is room."""
+    """An operator with a constant. It joins the operand's own instruction if that has room."""
     data, scalar = (y, x) if x.is_constant else (x, y)
-    stage = (op, scalar.params[0], x.is_constant, scalar.params[1])
-    if data.opcode is Opcode.SCALAR and len(data.params) == 1:
-        follows_bitwise = data.params[0][0] in _BITWISE
-        if follows_bitwise if op in _BITWISE else data.dtype is float32:
-            return _make(Opcode.SCALAR, data.operands, (*data.params, stage), dtype, bounds)
-    return _make(Opcode.SCALAR, [data], (stage,), dtype, bounds)
+    stage = ops.ScalarStage(op, ops.Fill(scalar.value), x.is_constant)
+    if isinstance(data.op, ops.WithScalars) and len(data.op.stages) == 1:
+        (first,) = data.op.stages
+        if first.operator in _BITWISE if op in _BITWISE else data.dtype is float32:
+            return _make(ops.WithScalars((first, stage)), data.operands, dtype, bounds)
+    return _make(ops.WithScalars((stage,)), [data], dtype, bounds)
 
 
 def in_float32(op: str, x: Value, y: Value, dtype: DType, bounds: Bounds | None = None) -> Value:
@@ -227,11 +217,11 @@ def in_float32(op: str, x: Value, y: Value, dtype: DType, bounds: Bounds | None 
     a, b = _unwidened(x.node), _unwidened(y.node)
     if a.is_constant and b.is_constant:
         with np.errstate(all="ignore"):
-            result = _ON_CONSTANTS[op](np.float32(a.params[0]), np.float32(b.params[0]))
+            result = _ON_CONSTANTS[op](np.float32(a.value), np.float32(b.value))
         return constant(float(result), dtype)
     if (a.is_constant or b.is_constant) and op != "power":
         return _with_constant(op, a, b, dtype, bounds)
-    return _make(Opcode.BINARY, [a, b], (op, False), dtype, bounds)
+    return _make(ops.Binary(op), [a, b], dtype, bounds)
 
 
 def unary(name: str, x: Value) -> Value:
@@ -239,7 +229,7 @@ def unary(name: str, x: Value) -> Value:
     if x.constant is not None and name in ("abs", "reciprocal"):
         with np.errstate(all="ignore"):
             return constant(getattr(np, name)(np.float32(x.constant)), float32)
-    return _make(Opcode.UNARY, [_unwidened(x.node)], (name,), float32)
+    return _make(ops.Unary(name), [_unwidened(x.node)], float32)
 
 
 def arithmetic(op: str, x: Value, y: Value) -> Value:
@@ -261,7 +251,7 @@ def arithmetic(op: str, x: Value, y: Value) -> Value:
         bounds = range_of(x.dtype)
     if x.is_small and y.is_small and _are_small(bounds):
         return in_float32(op, x, y, x.dtype, bounds)
-    return _make(Opcode.BINARY, [x.node, y.node], (op, True), x.dtype, bounds)
+    return _make(ops.Binary(op, is_exact=True), [x.node, y.node], x.dtype, bounds)
 
 
 def bitwise(op: str, x: Value, y: Value) -> Value:
@@ -278,7 +268,7 @@ def bitwise(op: str, x: Value, y: Value) -> Value:
     bounds = _bitwise_bounds(op, x, y)
     if y.constant is not None:
         return _with_constant(op, x.node, y.node, x.dtype, bounds)
-    return _make(Opcode.BINARY, [x.node, y.node], (op, False), x.dtype, bounds)
+    return _make(ops.Binary(op), [x.node, y.node], x.dtype, bounds)
 
 
 def _bitwise_bounds(op: str, x: Value, y: Value) -> Bounds | None:
@@ -335,7 +325,7 @@ def select(predicate: Value, on_true: Operand, on_false: Operand) -> Value:
     if predicate.constant is not None or x.node is y.node:
         return x if predicate.constant else y
     bounds = None if x.is_float else matrices.hull([x.node, y.node])
-    return _make(Opcode.SELECT, [predicate.node, x.node, y.node], (), x.dtype, bounds)
+    return _make(ops.Select(), [predicate.node, x.node, y.node], x.dtype, bounds)
 
 
 def extremum(op: str, x: Value, other: Operand) -> Value:
@@ -351,7 +341,7 @@ def extremum(op: str, x: Value, other: Operand) -> Value:
         return in_float32(op, x, y, x.dtype, bounds)
     first_wins = x > y if op == "maximum" else x < y
     chosen = select(first_wins, x, y)
-    chosen.node.bounds = bounds
+    chosen.node.narrow(*bounds)
     return chosen
 
 

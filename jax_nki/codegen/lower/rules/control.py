@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jax_nki.codegen.graph import Bounds, Carry, Loop, Node, Opcode, graph
+from jax_nki.codegen.graph import Array, Carry, Loop, LoopResult, Node, graph, ops
+from jax_nki.codegen.graph.shapes import Bounds, Shape
 from jax_nki.codegen.lower import limits
 from jax_nki.codegen.lower.builders import arrays, indexing, matrices, slicing, subnormals, values
-from jax_nki.codegen.lower.builders.arrays import Array, Shape, elementwise
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.chunking import Operand
 from jax_nki.codegen.lower.registry import DTYPES, Section, dtype_of, rule
 from jax_nki.codegen.lower.rules.calls import PLAIN_CALLS, callee, scan_counts, solver_operands
@@ -94,8 +95,9 @@ class _State:
         if self.carry is None:
             return self.value
         node = self.carry.node
-        final = graph().append(Opcode.LOOP_RESULT, (loop,), (self.carry,), node.shape2d, node.dtype)
-        final.bounds = node.bounds
+        final = graph().append(
+            LoopResult(self.carry), [loop], node.shape2d, node.dtype, node.bounds
+        )
         return arrays.of(self.shape, final)
 
 
@@ -136,7 +138,7 @@ class _LoopBuilder:
                 state.assign(value)
         carries = [state.carry for state in states if state.carry is not None]
         loop = Loop(scope, carries, self._count, None if self._count else carries[-1])
-        node = graph().append(Opcode.LOOP, (), (loop,), (1, 1), int32)
+        node = graph().append(loop)
         if len(graph().effects) > effects:
             graph().effects.append(node)
         return [state.final(node) for state in states]
@@ -145,8 +147,7 @@ class _LoopBuilder:
     def _state(shape: Shape, dtype: DType, bounds: Bounds | None, carry: Carry | None) -> _State:
         if carry is None:
             return _State(shape, None, arrays.full(shape, 0, dtype))
-        carry.node = graph().append(Opcode.CARRY, (), (carry,), arrays.default_layout(shape), dtype)
-        carry.node.bounds = bounds or carry.node.bounds
+        carry.node = graph().append(carry, (), arrays.default_layout(shape), dtype, bounds)
         return _State(shape, carry, arrays.of(shape, carry.node))
 
 
@@ -257,7 +258,7 @@ def _on_chip_loop(
 def _stepped(k: Array, by: int) -> Array:
     """The next value of a loop's counter, which the trip count keeps from wrapping."""
     following = elementwise(lambda value: value + by, k)
-    following.node.bounds = _STEPS
+    following.node.narrow(*_STEPS)
     return following
 
 
@@ -283,7 +284,7 @@ def _once_if(
 def _cond(ctx: LoweringContext, index: Array, *given: Array) -> list[Array]:
     branches, translator, operands = ctx.params["branches"], ctx.translator, list(given)
     if index.node.is_constant:
-        return translator.inline(branches[index.node.params[0]], operands)
+        return translator.inline(branches[int(index.node.value)], operands)
     types = [variable.aval for variable in ctx.equation.outvars]
     results: list[Any] = [None] * len(types)
     kept = shared_chains(branches)  # Each passes through all the predicated branches in turn.
@@ -343,12 +344,10 @@ def _kernel(ctx: LoweringContext, *operands: Array) -> list[Array]:
 
 def _call_once(kernel: Any, inputs: Sequence[Array]) -> list[Array]:
     nodes = [matrices.flat(arrays.in_order(x)) for x in inputs]
-    call = graph().append(Opcode.CALL, nodes, (kernel,), (1, 1), int32)
+    call = graph().append(ops.Call(kernel), nodes)
     results = []
     for position, (shape, dtype) in enumerate(kernel.output_types):
         shape2d = (1, math.prod(shape))
-        node = graph().append(
-            Opcode.CALL_RESULT, (call,), (position,), shape2d, DTYPES[dtype.storage.name]
-        )
+        node = graph().append(ops.CallResult(position), [call], shape2d, DTYPES[dtype.storage.name])
         results.append(arrays.stored(shape, node))
     return results

@@ -11,12 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
-from jax_nki.codegen.graph import Opcode, graph
+from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.lower.builders import arrays, subnormals
-from jax_nki.codegen.lower.builders.arrays import Array
 from jax_nki.codegen.lower.registry import Section, rule
 from jax_nki.codegen.lower.translate import LoweringContext
-from jax_nki.ir.dtypes import int32, uint8
+from jax_nki.ir.dtypes import uint8
 from jax_nki.ir.kinds import HostCallback
 
 # Stands for `jax.debug.print` or `callback` in a kernel that is bound for the CPU executor.
@@ -42,8 +41,8 @@ def _host_callback(ctx: LoweringContext, *operands: Array) -> list[Array]:
     receive = functools.partial(_receive, ctx.params["call"], types, stored, offsets[1:])
     sent = [(arrays.in_order(x), at) for x, at in zip(values, offsets, strict=True) if x.size]
     nodes, places = zip(*sent, strict=True)
-    params = HostCallback("jax.debug", receive), places, nbytes
-    graph().effects.append(graph().append(Opcode.HOST_CALLBACK, nodes, params, (1, 1), int32))
+    op = ops.HostCall(HostCallback("jax.debug", receive), places, nbytes)
+    graph().effects.append(graph().append(op, nodes))
     return []
 
 

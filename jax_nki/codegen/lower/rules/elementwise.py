@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jax_nki.codegen.graph import Array
 from jax_nki.codegen.lower.builders import floats, integers, subnormals, values
-from jax_nki.codegen.lower.builders.arrays import Array, broadcast, elementwise
+from jax_nki.codegen.lower.builders.arrays import broadcast, elementwise
 from jax_nki.codegen.lower.builders.values import Value, select
 from jax_nki.codegen.lower.registry import Section, rule
 from jax_nki.codegen.lower.translate import LoweringContext

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from jax_nki.codegen.graph import Array
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -19,7 +21,7 @@ from jax_nki.codegen.lower.builders import (
     slicing,
     subnormals,
 )
-from jax_nki.codegen.lower.builders.arrays import Array, Shape, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.scatters import Addresses
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.codegen.lower.registry import Section, rule

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from jax_nki.codegen.graph import Array
 from jax_nki.codegen.lower.builders import arrays, floats, indexing, reductions, subnormals
-from jax_nki.codegen.lower.builders.arrays import Array, elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.integers import widened
 from jax_nki.codegen.lower.registry import DTYPES, Section, rule
 from jax_nki.codegen.lower.rules.elementwise import convert

@@ -8,9 +8,8 @@ import math
 import jax
 import numpy as np
 
-from jax_nki.codegen.graph import Opcode, graph
+from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.lower.builders import arrays, indexing, slicing
-from jax_nki.codegen.lower.builders.arrays import Array
 from jax_nki.codegen.lower.registry import Section, rule
 from jax_nki.codegen.lower.rules.elementwise import convert
 from jax_nki.codegen.lower.translate import LoweringContext
@@ -35,10 +34,10 @@ def _axis_index(ctx: LoweringContext) -> Array:
     ]
     coordinates = np.indices(mesh.axis_sizes)[dims].reshape(len(dims), -1)
     indices = np.ravel_multi_index(tuple(coordinates), [mesh.axis_sizes[dim] for dim in dims])
-    data = (indices.astype(np.int32).tobytes(),)
-    table = graph().add(Opcode.CONSTANT, (), data, (1, indices.size), int32)
+    data = indices.astype(np.int32).tobytes()
+    table = graph().add(ops.Constant(data), (), (1, indices.size), int32)
     bounds = (0, int(indices.max()))
-    return Array((), graph().add(Opcode.RANK_ENTRY, (table,), (), (1, 1), int32, bounds))
+    return Array((), graph().add(ops.RankEntry(), (table,), (1, 1), int32, bounds))
 
 
 @rule("broadcast_in_dim", Section.SHAPES)

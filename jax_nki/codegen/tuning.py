@@ -1,0 +1,81 @@
+"""The thresholds by which the compiler chooses between ways of computing the same thing.
+
+They affect speed and memory, never results. Those that depend on the chip's generation are in
+`Budget`. The others follow from what all generations share. Bytes are counted per partition.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, Chip
+
+# Tiles. An instruction has a fixed cost, which so many elements a partition make negligible.
+TILE_ELEMENTS = 4 * MOVING_COLUMNS
+TILE_BYTES = 4 * TILE_ELEMENTS  # Of float32. A matrix no larger is worth keeping in SBUF.
+TILE_SIZE = PARTITIONS * TILE_ELEMENTS  # The elements in all of a tile's partitions.
+FIXED_TILE_ELEMENTS = MOVING_COLUMNS  # For the steps that cannot adapt to the memory that is free.
+TILES_AHEAD = 6  # How many tiles DMA may load before the engines have used the first.
+
+# Placement. Planning leaves part of SBUF free, and a smaller matrix may take more of it.
+SMALL_BYTES = TILE_BYTES // 4
+TINY_BYTES = 64
+FOR_FIXED_TILES = 6 * 4 * FIXED_TILE_ELEMENTS  # Nothing else may take this.
+FOR_TILES = FOR_FIXED_TILES + 5 * TILE_BYTES  # Only tiles, and tiny matrices, may take this.
+FOR_SMALL = FOR_TILES + 8 * SMALL_BYTES  # Only those, and small matrices, may take this.
+
+# Layout.
+WIDE_BYTES = 2 * TILE_BYTES  # A matrix with longer rows is worth spreading over idle partitions.
+TALL_ROWS, TALL_COLUMNS = 16 * PARTITIONS, 32  # One with more rows and fewer columns is tall.
+LONG_VECTOR = PARTITIONS * PARTITIONS  # A vector with more elements is folded into a matrix.
+FEW_PARTITIONS = PARTITIONS // 4  # A transpose with fewer rows or columns is mostly overhead.
+FEW_PIECES = 16  # Up to so many parts of an array may each have instructions of their own.
+MOST_REMATERIALIZED = 8  # The operations that each trip may repeat, to avoid a large invariant.
+
+# Chunking.
+CHUNK_GROWTH = 2  # A result that is not so many times the size of its operands is made whole.
+
+# Gathers and scatters.
+POSITION_BYTES = TILE_BYTES // 2  # More positions than this are shared among idle partitions.
+MOST_KEYS = 1024  # So many of a scatter's keys are compared at once. It must be exact in float16.
+FEW_PAIRS = 4 * TILE_SIZE  # So many pairs of an element and an update can simply all be tried.
+LARGE_BLOCK = 64 * PARTITIONS  # A block of updates with so many elements is not tried in pairs.
+DENSE_SHARE = 16  # To change one element in so many, a pass over a large array is worthwhile.
+TRANSPOSING_SHARE = 256  # To change one in so many, so is transposing it to have longer rows.
+
+
+class Budget(NamedTuple):
+    """The thresholds that are shares of the chip's SBUF.
+
+    Attributes:
+      large_bytes: A larger matrix is expected to live in HBM.
+      crowded_bytes: Three larger matrices, such as two operands and a result, do not fit at once.
+      indexed_bytes: The longest row that is gathered from within SBUF.
+      indexed_total: The largest array that is, in bytes over all partitions.
+      stream_bytes: The most that tiles loaded ahead of their use may take.
+      chunked_size, chunk_size: A temporary with more elements is computed so many at a time.
+    """
+
+    large_bytes: int
+    crowded_bytes: int
+    indexed_bytes: int
+    indexed_total: int
+    stream_bytes: int
+    chunked_size: int
+    chunk_size: int
+
+    @classmethod
+    def of(cls, chip: Chip) -> Budget:
+        # Models' sizes are mostly powers of two, so a share in between would only leave slack.
+        def share(parts: int) -> int:
+            return 1 << ((chip.sbuf_bytes // parts).bit_length() - 1)
+
+        return cls(
+            large_bytes=share(3),
+            crowded_bytes=share(3) * 5 // 8,
+            indexed_bytes=share(6),
+            indexed_total=PARTITIONS * share(6),
+            stream_bytes=share(3),
+            chunked_size=PARTITIONS * share(6) // 4,
+            chunk_size=PARTITIONS * share(12) // 4,
+        )

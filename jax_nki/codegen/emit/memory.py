@@ -39,6 +39,7 @@ class Memory:
         self._is_streaming = False
         self._idle: list[Allocation] = []
         self._depths: dict[Allocation, int] = {}  # Where each tensor in SBUF was made.
+        self._hosts: dict[Allocation, Allocation] = {}  # The spare tiles that the plan's took over.
         self._lent: set[Allocation] = set()  # The plan will use these again.
 
     def matrix(self, buffer: Buffer) -> Matrix:
@@ -47,29 +48,35 @@ class Memory:
 
     def allocate(self, allocation: Allocation) -> None:
         """Gives one of the plan's allocations a tensor, or takes its tensor back from the pool."""
-        nbytes, dtype = allocation.nbytes, allocation.dtype
+        dtype = allocation.dtype
         if allocation.contents is not None:
             data = np.frombuffer(allocation.contents, dtype.storage)
             self.tensors[allocation] = nl.shared_constant(data[None])
         elif allocation.space is not Space.SBUF:
             space = nl.shared_hbm if allocation.space is Space.SHARED_HBM else nl.private_hbm
             self.tensors[allocation] = nl.ndarray((1, allocation.size), dtype, space)
-        elif allocation in self._lent:
-            self._idle.remove(allocation)
+        elif allocation in self._hosts:
+            self._idle.remove(self._hosts[allocation])
         else:
-            if self.depth:  # Its room was reserved as the loop began.
-                self._lent.add(allocation)
-                self._room += nbytes
-            spares = [each for each in self._idle if each not in self._lent]
-            if spare := best_fit(spares, nbytes, nbytes, dtype):
-                self._idle.remove(spare)
-                self.tensors[allocation] = self.tensors.pop(spare)
-                self._depths[allocation] = self.depth
-            else:
-                self._make_tensor(allocation, tuning.FOR_SMALL)
+            host = self._hosts[allocation] = self._find_host(allocation)
+            self.tensors[allocation] = self.tensors[host]
+
+    def _find_host(self, allocation: Allocation) -> Allocation:
+        """A spare tile for one of the plan's allocations to take over, or else a new tensor."""
+        nbytes = allocation.nbytes
+        most = nbytes + min(nbytes, max(0, self._room - tuning.FOR_SMALL))
+        if self.depth:  # Its room was reserved as the loop began.
+            self._room += nbytes
+        spares = [each for each in self._idle if each not in self._lent]
+        if host := best_fit(spares, nbytes, most, allocation.dtype):
+            self._idle.remove(host)
+        else:
+            self._make_tensor(host := allocation, tuning.FOR_SMALL)
+        self._lent.update([host] if self.depth else [])
+        return host
 
     def free(self, allocation: Allocation) -> None:
-        self._idle.append(allocation)
+        self._idle.append(self._hosts.get(allocation, allocation))
 
     def tile(self, tile: Tile, dtype: DType) -> tuple[Allocation, TileView]:
         """Room to work on one tile. Free it when done."""

@@ -1,1 +1,1 @@
-"""Plain NKI source. Nothing here imports anything but `nki` and its neighbours."""
+"""Our own kernels, in plain NKI. They import only `nki` and each other, and share `lib/`."""

@@ -2,98 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
-Groups = tuple[tuple[int, ...], ...]
+from .lib.dtypes import Tensor
+from .lib.hbm import Pointer
+from .lib.sbuf import load
+from .ring import Groups, Ring
 
 
-def _loaded(tensor: Any) -> Any:
-    tile = nl.ndarray(tensor.shape, dtype=tensor.dtype, buffer=nl.sbuf)
-    nisa.dma_copy(dst=tile, src=tensor)
-    return tile
-
-
-def _output(tensor: Any) -> Any:
+def _output(tensor: Tensor) -> Tensor:
     out = nl.ndarray(tensor.shape, dtype=tensor.dtype, buffer=nl.shared_hbm)
     nisa.dma_copy(dst=out, src=tensor)
     return out
 
 
-def _row(table: Any, index: Any) -> Any:
-    row = nl.ndarray((1, table.shape[1]), dtype=table.dtype, buffer=nl.sbuf)
+def _rows(table: Tensor, index: Tensor | nisa.NkiScalar, count: int = 1) -> Tensor:
+    """A view of `count` rows of `table`, from a run-time index."""
     width = table.shape[1]
-    nisa.dma_copy(dst=row, src=table.ap([[width, 1], [1, width]], scalar_offset=index))
-    return row
+    return Pointer(table, 0, width, index).window(range(count), range(width))
 
 
-def times_power(x: Any, y: Any, count: Any) -> Any:
+def times_power(x: Tensor, y: Tensor, count: Tensor) -> Tensor:
     """`y * x ** count`, by a loop of `count` trips."""
-    base, product = _loaded(x), _loaded(y)
+    base, product = load(x), load(y)
 
-    def multiply(_: Any) -> None:
+    def multiply(_: nisa.NkiScalar) -> None:
         nisa.tensor_tensor(dst=product, data1=product, data2=base, op=nl.multiply)
 
-    nl.fori_loop(0, nisa.scalar_load(_loaded(count)), multiply)
+    nl.fori_loop(0, nisa.scalar_load(load(count)), multiply)
     return _output(product)
 
 
-def copy_rows(x: Any, count: Any) -> Any:
+def copy_rows(x: Tensor, count: Tensor) -> Tensor:
     """The first `count` rows of `x`, then zeros, stored to the output from inside the loop."""
-    width = x.shape[1]
     zeros = nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.sbuf)
     nisa.memset(dst=zeros, value=0)
     out = _output(zeros)
 
-    def copy_row(i: Any) -> None:
-        nisa.dma_copy(dst=out.ap([[width, 1], [1, width]], scalar_offset=i), src=_row(x, i))
+    def copy_row(i: nisa.NkiScalar) -> None:
+        nisa.dma_copy(dst=_rows(out, i), src=load(_rows(x, i)))
 
-    nl.fori_loop(0, nisa.scalar_load(_loaded(count)), copy_row)
+    nl.fori_loop(0, nisa.scalar_load(load(count)), copy_row)
     return out
 
 
-def overwrite_first_row(x: Any, row: Any) -> Any:
+def overwrite_first_row(x: Tensor, row: Tensor) -> Tensor:
     """Writes to its input, and returns it."""
-    nisa.dma_copy(dst=x[0:1], src=_loaded(row))
+    nisa.dma_copy(dst=x[0:1], src=load(row))
     return x
 
 
-def skipping_window(x: Any, start: Any) -> Any:
+def skipping_window(x: Tensor, start: Tensor) -> Tensor:
     """Two rows of `x` from `start`, under `oob_mode.skip`, over a tile of -1."""
-    width = x.shape[1]
-    tile = nl.ndarray((2, width), dtype=x.dtype, buffer=nl.sbuf)
+    tile = nl.ndarray((2, x.shape[1]), dtype=x.dtype, buffer=nl.sbuf)
     nisa.memset(dst=tile, value=-1)
-    window = x.ap([[width, 2], [1, width]], scalar_offset=_loaded(start))
-    nisa.dma_copy(dst=tile, src=window, oob_mode=nisa.oob_mode.skip)
+    nisa.dma_copy(dst=tile, src=_rows(x, load(start), 2), oob_mode=nisa.oob_mode.skip)
     return _output(tile)
 
 
-def row_of_rank(table: Any) -> Any:
+def row_of_rank(table: Tensor) -> Tensor:
     """The row of `table` that `ncc.rank_id` names."""
-    return _output(_row(table, ncc.rank_id()))
+    return _output(load(_rows(table, ncc.rank_id())))
 
 
-def row_of_ring_query(table: Any, groups: Groups) -> Any:
+def row_of_ring_query(table: Tensor, groups: Groups) -> Tensor:
     """The row of `table` that the ring's rank query names before any hop."""
-    query = ncc.collective_permute_implicit_current_processing_rank_id
-    return _output(_row(table, query(0, ncc.ReplicaGroup(groups))))
+    return _output(load(_rows(table, Ring(groups).source(0))))
 
 
-def ring_add(x: Any, y: Any, groups: Groups) -> Any:
+def ring_add(x: Tensor, y: Tensor, groups: Groups) -> Tensor:
     """The predecessor's `x + y`, reduced by the ring itself, in their own dtype."""
-    two_cores = nl.num_programs() > 1
-    space = nl.shared_hbm if two_cores else nl.private_hbm
-    first, second, received = (
-        nl.ndarray(x.shape, dtype=x.dtype, buffer=space, name=name)
-        for name in ("first", "second", "received")
-    )
-    for buffer, source in ((first, x), (second, y)):
-        nisa.dma_copy(dst=buffer, src=source)
-        if two_cores:
-            nisa.core_barrier(buffer, (0, 1))
-    group = ncc.ReplicaGroup(groups)
-    ncc.collective_permute_implicit_reduce([[first]], [[second]], [[received]], group, nl.add)
+    ring = Ring(groups)
+    first, second, received = (ring.buffer(x.shape, x.dtype) for _ in range(3))
+    nisa.dma_copy(dst=first, src=x)
+    nisa.dma_copy(dst=second, src=y)
+    ring.reducing_hop([first], [second], [received], "add")
     return _output(received)

@@ -1,28 +1,29 @@
-"""The implicit ring: its buffers, its hops, and the two schedules that the kernels are built on.
+"""The ring's buffers and hops, and the schedules for gathering and for reducing around it.
 
-The runtime chooses each channel's order, so every choice of a chunk comes from the rank query.
+AWS's runtime chooses the order of the ranks on each channel. So a kernel never assumes who its
+neighbours are, and asks `Ring.source` whose data it holds.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
-from .ring_memory import Place, combine, copy, operator
+from .lib.dtypes import DType, Shape, Tensor
+from .lib.hbm import Pointer, combine, copy, nki_operator
 
 Groups = tuple[tuple[int, ...], ...]
-# Given a count of hops, a channel and a buffer that it may fill: where this rank's part lies of
-# the chunk that belongs to `source(hops, channel)`.
-Contribution = Callable[[int, int, Any], Place]
+# Takes a count of hops, a channel and a spare buffer, which it may fill. Returns this rank's
+# contribution to the chunk that belongs to the rank `source(hops, channel)`.
+Contribution = Callable[[int, int, Tensor], Pointer]
 
 
 def channel_spans(size: int, channels: int) -> list[range]:
-    """`range(size)` in even parts, one for each channel that has something to carry."""
+    """Cuts `range(size)` into even parts, one for each channel that has something to carry."""
     count = min(channels, size)
     cuts = [size * channel // count for channel in range(count + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
@@ -37,27 +38,30 @@ class Ring:
         self._two_cores = nl.num_programs(0) > 1
         self._names = itertools.count()
 
-    def buffer(self, shape: tuple[int, ...], dtype: Any, in_sbuf: bool = False) -> Any:
+    def buffer(self, shape: Shape, dtype: DType, in_sbuf: bool = False) -> Tensor:
         """A tensor that collectives may use. In HBM at LNC2, the two cores share it."""
         space = nl.sbuf if in_sbuf else nl.shared_hbm if self._two_cores else nl.private_hbm
         return nl.ndarray(shape, dtype=dtype, buffer=space, name=f"ring_{next(self._names)}")
 
-    def buffers(self, sizes: Sequence[int], dtype: Any) -> list[Any]:
+    def buffers(self, sizes: Sequence[int], dtype: DType) -> list[Tensor]:
         return [self.buffer((1, size), dtype) for size in sizes]
 
-    def source(self, hops: int, channel: int = 0) -> Any:
+    def buffers_like(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        return [self.buffer(each.shape, each.dtype, each.buffer == nl.sbuf) for each in buffers]
+
+    def source(self, hops: int, channel: int = 0) -> nisa.NkiScalar:
         """The index of the rank whose data is here after `hops` hops, as a `scalar_offset`."""
         return ncc.collective_permute_implicit_current_processing_rank_id(
             iteration_id=hops, replica_group=self._group, channel_id=channel
         )
 
-    def barrier(self, *buffers: Any) -> None:
+    def barrier(self, *buffers: Tensor) -> None:
         """Waits until the other core has finished with those of `buffers` that it shares."""
         for buffer in buffers:
             if self._two_cores and buffer.buffer == nl.shared_hbm:
                 nisa.core_barrier(buffer, (0, 1))
 
-    def hop(self, sent: Sequence[Any], received: Sequence[Any]) -> None:
+    def hop(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
         self.barrier(*sent, *received)
         ncc.collective_permute_implicit(
             srcs_by_channel=_by_channel(sent),
@@ -67,24 +71,25 @@ class Ring:
         )
 
     def reducing_hop(
-        self, first: Sequence[Any], second: Sequence[Any], received: Sequence[Any], op: str
+        self, first: Sequence[Tensor], second: Sequence[Tensor], received: Sequence[Tensor], op: str
     ) -> None:
-        """Sends `op(first, second)`, all in float32."""
+        """Sends `op(first, second)`. Only float32 is known to be reduced exactly."""
         self.barrier(*first, *second, *received)
         ncc.collective_permute_implicit_reduce(
             srcs0_by_channel=_by_channel(first),
             srcs1_by_channel=_by_channel(second),
             dsts_by_channel=_by_channel(received),
             replica_group=self._group,
-            op=operator(op),
+            op=nki_operator(op),
             channel_ids=list(range(len(first))),
         )
 
-    def circulate(self, here: Sequence[Any], spare: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    def circulate(self, here: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Yields each count of hops from 0, and the buffers that then hold `source(hops)`'s data.
 
         The next hop has always been issued, so whatever the caller does with them overlaps it.
         """
+        spare: Sequence[Tensor] = self.buffers_like(here)
         for hops in range(self.size):
             if hops + 1 < self.size:
                 self.hop(here, spare)
@@ -92,13 +97,13 @@ class Ring:
             here, spare = spare, here
 
     def reduce(
-        self, sizes: Sequence[int], contribution: Contribution, carried: Any, op: str
-    ) -> Iterator[tuple[Place, Place]]:
-        """For each channel, this rank's part of its own chunk, and the other ranks' reduced.
+        self, sizes: Sequence[int], contribution: Contribution, carried: DType, op: str
+    ) -> Iterator[tuple[Pointer, Pointer]]:
+        """Yields for each channel this rank's contribution to its own chunk, and all the others'.
 
-        A chunk starts at its owner's successor, and each rank on the way home adds its part.
-        Partial results travel as `carried`. The ring itself reduces only float32; anything else
-        is reduced on chip, between plain hops.
+        A chunk starts at its owner's successor, and each rank on the way to the owner reduces its
+        contribution into it. Partial results travel in the dtype `carried`. The ring itself
+        reduces only float32, so other dtypes are reduced by an engine between plain hops.
         """
         own, next_own, received, spare = (self.buffers(sizes, carried) for _ in range(4))
         for hops in range(1, self.size):
@@ -106,9 +111,9 @@ class Ring:
             for channel, (buffer, size) in enumerate(zip(own, sizes, strict=True)):
                 part = contribution(hops, channel, buffer)
                 if reduces_on_chip:
-                    combine(Place(buffer), part, Place(received[channel]), size, op)
+                    combine(Pointer(buffer), part, Pointer(received[channel]), size, op)
                 elif part.tensor is not buffer:
-                    copy(Place(buffer), part, size)
+                    copy(Pointer(buffer), part, size)
             if hops == 1 or reduces_on_chip:
                 self.hop(own, spare)
             else:
@@ -118,8 +123,8 @@ class Ring:
             part = contribution(0, channel, buffer)
             if part.tensor is buffer:
                 self.barrier(buffer)
-            yield part, Place(received[channel])
+            yield part, Pointer(received[channel])
 
 
-def _by_channel(buffers: Sequence[Any]) -> list[list[Any]]:
+def _by_channel(buffers: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[buffer] for buffer in buffers]

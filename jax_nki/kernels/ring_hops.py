@@ -3,55 +3,62 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from .lib.dtypes import DType, Tensor, is_float, itemsize
+from .lib.hbm import Pointer, combine, copy
+from .lib.ranges import core_share
 from .ring import Groups, Ring
-from .ring_memory import Place, combine, copy, is_float, item_bytes, share
 
 
-class _Parcels:
-    """A buffer for each channel, with its tensors side by side: a hop takes only one a channel.
+class _PackedBuffers:
+    """Packs each channel's tensors into one buffer, since a hop sends one buffer on a channel.
 
     Tensors of several dtypes are packed as bytes, the widest first so that each is aligned.
     """
 
     def __init__(
-        self, ring: Ring, tensors: Sequence[Any], channels: Sequence[int], dtype: Any = None
+        self,
+        ring: Ring,
+        tensors: Sequence[Tensor],
+        channels: Sequence[int],
+        dtype: DType | None = None,
     ) -> None:
         dtypes = [tensor.dtype if dtype is None else dtype for tensor in tensors]
-        widest_first = sorted(range(len(tensors)), key=lambda i: -item_bytes(dtypes[i]))
+        widest_first = sorted(range(len(tensors)), key=lambda i: -itemsize(dtypes[i]))
         self.buffers = []
-        self.places: dict[int, Place] = {}
+        self.pointers: dict[int, Pointer] = {}
         for channel in range(max(channels) + 1):
             members = [i for i in widest_first if channels[i] == channel]
             is_mixed = any(dtypes[i] != dtypes[members[0]] for i in members)
             packed = nl.uint8 if is_mixed else dtypes[members[0]]
-            lengths = [tensors[i].shape[0] * item_bytes(dtypes[i]) for i in members]
-            buffer = ring.buffer((1, sum(lengths) // item_bytes(packed)), packed)
+            lengths = [tensors[i].shape[0] * itemsize(dtypes[i]) for i in members]
+            buffer = ring.buffer((1, sum(lengths) // itemsize(packed)), packed)
             self.buffers.append(buffer)
             for position, i in enumerate(members):
-                offset = sum(lengths[:position]) // item_bytes(dtypes[i])
-                self.places[i] = Place(buffer, offset, seen_as=dtypes[i] if is_mixed else None)
+                offset = sum(lengths[:position]) // itemsize(dtypes[i])
+                self.pointers[i] = Pointer(
+                    buffer, offset, view_dtype=dtypes[i] if is_mixed else None
+                )
 
-    def pack(self, tensors: Sequence[Any]) -> None:
+    def pack(self, tensors: Sequence[Tensor]) -> None:
         for i, tensor in enumerate(tensors):
-            copy(self.places[i], Place(tensor), tensor.shape[0])
+            copy(self.pointers[i], Pointer(tensor), tensor.shape[0])
 
-    def unpack(self, like: Sequence[Any]) -> tuple[Any, ...]:
+    def unpack(self, like: Sequence[Tensor]) -> tuple[Tensor, ...]:
         outs = tuple(nl.ndarray(x.shape, dtype=x.dtype, buffer=nl.shared_hbm) for x in like)
         for i, out in enumerate(outs):
-            copy(Place(out), self.places[i], out.shape[0])
+            copy(Pointer(out), self.pointers[i], out.shape[0])
         return outs
 
 
 @nki.jit
 def ring_permute(
-    xs: Sequence[Any], channels: Sequence[int], hops: int, groups: Groups
-) -> tuple[Any, ...]:
+    xs: Sequence[Tensor], channels: Sequence[int], hops: int, groups: Groups
+) -> tuple[Tensor, ...]:
     """The `xs` of the rank that is `hops` places back in the ring.
 
     Args:
@@ -61,7 +68,7 @@ def ring_permute(
       groups: The replica groups.
     """
     ring = Ring(groups)
-    here, spare = _Parcels(ring, xs, channels), _Parcels(ring, xs, channels)
+    here, spare = _PackedBuffers(ring, xs, channels), _PackedBuffers(ring, xs, channels)
     here.pack(xs)
     for _ in range(hops):
         ring.hop(here.buffers, spare.buffers)
@@ -71,28 +78,28 @@ def ring_permute(
 
 @nki.jit
 def ring_permute_reduce(
-    xs: Sequence[Any], ys: Sequence[Any], channels: Sequence[int], op: str, groups: Groups
-) -> tuple[Any, ...]:
+    xs: Sequence[Tensor], ys: Sequence[Tensor], channels: Sequence[int], op: str, groups: Groups
+) -> tuple[Tensor, ...]:
     """The predecessor's `op(x, y)`, for each pair of 1-D float or 32-bit integer tensors.
 
     `op` is `"add"`, `"min"` or `"max"`; the rest is as for `ring_permute`.
     """
     ring = Ring(groups)
     if all(is_float(x.dtype) for x in xs):
-        first, second, received = (_Parcels(ring, xs, channels, nl.float32) for _ in range(3))
+        first, second, received = (_PackedBuffers(ring, xs, channels, nl.float32) for _ in range(3))
         first.pack(xs)
         second.pack(ys)
         ring.reducing_hop(first.buffers, second.buffers, received.buffers, op)
     else:  # The ring reduces in float32, which would round large integers.
-        sent, received = _Parcels(ring, xs, channels), _Parcels(ring, xs, channels)
+        sent, received = _PackedBuffers(ring, xs, channels), _PackedBuffers(ring, xs, channels)
         for i, (x, y) in enumerate(zip(xs, ys, strict=True)):
-            combine(sent.places[i], Place(x), Place(y), x.shape[0], op)
+            combine(sent.pointers[i], Pointer(x), Pointer(y), x.shape[0], op)
         ring.hop(sent.buffers, received.buffers)
     return received.unpack(xs)
 
 
 @nki.jit
-def ring_source(table: Any, hops: Sequence[int], channel: int, groups: Groups) -> Any:
+def ring_source(table: Tensor, hops: Sequence[int], channel: int, groups: Groups) -> Tensor:
     """For each count in `hops`, the row of `table[ranks, 1]` for the rank whose data is then here.
 
     It takes a table because the rank query's only documented use is as an offset.
@@ -100,7 +107,7 @@ def ring_source(table: Any, hops: Sequence[int], channel: int, groups: Groups) -
     ring = Ring(groups)
     out = nl.ndarray((len(hops), 1), dtype=table.dtype, buffer=nl.shared_hbm)
     sources = [ring.source(count, channel) for count in hops]
-    for i in share(len(hops)):
+    for i in core_share(len(hops)):
         row = table.ap(pattern=[[1, 1], [1, 1]], scalar_offset=sources[i], indirect_dim=0)
         nisa.dma_copy(dst=out[i : i + 1, :], src=row)
     return out

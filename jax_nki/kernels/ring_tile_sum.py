@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import nki
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
+from .lib.dtypes import Tensor
+
 
 @nki.jit
-def ring_tile_sum(tiles: Any, count: Any, groups: tuple[tuple[int, ...], ...]) -> Any:
+def ring_tile_sum(tiles: Tensor, count: Tensor, groups: tuple[tuple[int, ...], ...]) -> Tensor:
     """Sums each rank's first `count` tiles, and then those sums over its group.
 
     Args:
@@ -29,7 +29,7 @@ def ring_tile_sum(tiles: Any, count: Any, groups: tuple[tuple[int, ...], ...]) -
     total = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
     nisa.memset(dst=total, value=0.0)
 
-    def add_tile(i: Any) -> None:
+    def add_tile(i: nisa.NkiScalar) -> None:
         tile = nl.ndarray(shape, dtype=tiles.dtype, buffer=nl.sbuf)
         nisa.dma_copy(dst=tile, src=tiles.ap([[columns, rows], [1, columns]], scalar_offset=i))
         nisa.tensor_tensor(dst=total, data1=total, data2=tile, op=nl.add)

@@ -1,7 +1,7 @@
 """Bounds-clamped tile loads and stores: two helpers for kernel authors, and the ops' kernels.
 
-No start or bound faults, the int32 extremes included, and none of it uses a dynamic loop, so the
-helpers may be called inside one.
+Any int32 is safe as a start or a bound. Nothing here uses a dynamic loop, so the helpers may be
+called inside one.
 """
 
 from __future__ import annotations
@@ -9,31 +9,29 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles_blocks import Block, hbm_view, overlay, update
-from .tiles_integers import Integer, add, clip, is_static, spread, subtract
+from .lib.dtypes import Shape, Tensor
+from .lib.ranges import PARTITIONS
+from .tiles_blocks import Block, block_view, read_in_bounds, write_in_bounds
+from .tiles_indices import Index, IndexLike, add, as_index, clip, subtract
 
 __all__ = ["load_clamped", "store_clamped"]
 
-_PARTITIONS = 128
 _COLUMNS = 2048  # A block and its temporaries then take under a third of a partition.
 _FREE_DIMS = 2  # AWS's own gathers have patterns of three dimensions at most.
 
-Dims = tuple[int, ...]
-
 
 def load_clamped(
-    x: Any,
-    start: Sequence[Any],
+    x: Tensor,
+    start: Sequence[IndexLike],
     shape: Sequence[int],
-    bounds: Sequence[Any] | None = None,
+    bounds: Sequence[IndexLike | None] | None = None,
     fill: float = 0,
-) -> Any:
+) -> Tensor:
     """In a kernel: a new SBUF tile of `x[start + i]` where that is in bounds, else `fill`.
 
     Args:
@@ -47,15 +45,18 @@ def load_clamped(
       fill: A number that `x`'s dtype can hold.
     """
     block = _tile_block(x, shape)
-    start, limits = _clamped(x, start, bounds, block.shape, block.partitions)
+    start, limits = _clamp_indices(x, start, bounds, block.shape, block.partitions)
     tile = block.allocate(x.dtype)
-    _set(tile, fill)
-    overlay(tile, x, start, limits, block)
+    _fill(tile, fill)
+    read_in_bounds(tile, x, start, limits, block)
     return tile.reshape(tuple(shape)) if len(shape) > 1 else tile
 
 
 def store_clamped(
-    x: Any, tile: Any, start: Sequence[Any], bounds: Sequence[Any] | None = None
+    x: Tensor,
+    tile: Tensor,
+    start: Sequence[IndexLike],
+    bounds: Sequence[IndexLike | None] | None = None,
 ) -> None:
     """In a kernel: sets `x[start + i] = tile[i]` where that is in bounds, and nothing else.
 
@@ -67,80 +68,90 @@ def store_clamped(
         raise ValueError(f"tile is {tile.dtype} but x is {x.dtype}; cast it with nisa.tensor_copy")
     is_column = len(x.shape) == 1 and tile.size == tile.shape[0]
     block = _tile_block(x, tile.shape[:1] if is_column else tile.shape)
-    start, limits = _clamped(x, start, bounds, block.shape, block.partitions)
+    start, limits = _clamp_indices(x, start, bounds, block.shape, block.partitions)
     # Partitions cannot be shifted on chip, so the tile goes through HBM.
-    staged = nl.ndarray((1, *block.shape), dtype=x.dtype, buffer=nl.private_hbm)
-    nisa.dma_copy(dst=staged.reshape(tuple(tile.shape)), src=tile)
-    window = Block(_inside(block.shape, x), block.axis)
-    _store_blocks(x, staged, 0, start, limits, [((0,) * len(x.shape), window)], accumulate=False)
+    in_hbm = nl.ndarray((1, *block.shape), dtype=x.dtype, buffer=nl.private_hbm)
+    nisa.dma_copy(dst=in_hbm.reshape(tuple(tile.shape)), src=tile)
+    window = Block(_clipped_shape(block.shape, x), block.axis)
+    _store_blocks(x, in_hbm, 0, start, limits, [((0,) * len(x.shape), window)], accumulate=False)
 
 
 @nki.jit
 def load_tiles(
-    x: Any, shape: Dims, moved: Dims, bounded: Dims, fill: tuple[str, Dims], *indices: Any
-) -> Any:
-    """`[lanes, *shape]`: one clamped tile of `x` for each lane, shared out between the cores.
+    x: Tensor,
+    shape: Shape,
+    start_dims: tuple[int, ...],
+    bound_dims: tuple[int, ...],
+    fill: tuple[str, tuple[int, ...]],
+    *indices: Tensor,
+) -> Tensor:
+    """Loads a clamped tile of `x` for each lane of a `vmap`, and returns `[lanes, *shape]`.
 
     Args:
       x: The source. A vector counts as a matrix of one row.
       shape: The shape of one tile, of two or more dimensions.
-      moved: The dimensions that have a start. The others start at 0.
-      bounded: The dimensions that have a bound.
-      fill: The fill's bits: the name of a signed integer type, and one element as words of it.
-      indices: An `int32[1, lanes]` for each of `moved`, and then for each of `bounded`.
+      start_dims: The dimensions that have a start. The others start at 0.
+      bound_dims: The dimensions that have a bound.
+      fill: The name of a signed integer type, and the fill value's bits as words of that type.
+      indices: An `int32[1, lanes]` for each of `start_dims`, and then for each of `bound_dims`.
     """
     lanes = indices[0].shape[1] if indices else 1
     out = nl.ndarray((lanes, *shape), dtype=x.dtype, buffer=nl.shared_hbm)
-    x, tiles, (word_type, words) = _in_words(_as_matrix(x)), _in_words(out), fill
+    x, tiles, (word_type, words) = _as_words(_at_least_2d(x)), _as_words(out), fill
     shape = tuple(tiles.shape[1:])
     for lane, blocks in _own_blocks(lanes, shape, nl.num_programs()):
-        start, limits = _of_lane(x, shape, moved, bounded, indices, lane, blocks)
+        start, limits = _lane_indices(x, shape, start_dims, bound_dims, indices, lane, blocks)
         for origin, block in blocks:
             tile = block.allocate(x.dtype)
             for i, word in enumerate(words):
-                _set(tile.view(getattr(nl, word_type))[:, i :: len(words)], word)
-            overlay(tile, x, list(map(add, start, origin)), limits, block)
+                _fill(tile.view(getattr(nl, word_type))[:, i :: len(words)], word)
+            read_in_bounds(tile, x, list(map(add, start, origin)), limits, block)
             in_out = Block((1, *block.shape), 1 + block.axis)
-            nisa.dma_copy(dst=hbm_view(tiles, (lane, *origin), in_out), src=tile)
+            nisa.dma_copy(dst=block_view(tiles, (lane, *origin), in_out), src=tile)
     return out
 
 
 @nki.jit
 def store_tiles(
-    x: Any, tiles: Any, moved: Dims, bounded: Dims, accumulate: bool, *indices: Any
-) -> Any:
+    x: Tensor,
+    tiles: Tensor,
+    start_dims: tuple[int, ...],
+    bound_dims: tuple[int, ...],
+    accumulate: bool,
+    *indices: Tensor,
+) -> Tensor:
     """Writes `tiles[lanes, *shape]` into `x` in place, or adds them to it, and returns `x`.
 
     The other arguments are those of `load_tiles`. Only tiles that are added may overlap.
     """
-    result, x = x, _as_matrix(x)
+    result, x = x, _at_least_2d(x)
     if not accumulate:
-        x, tiles = _in_words(x), _in_words(tiles)
+        x, tiles = _as_words(x), _as_words(tiles)
     lanes, shape = tiles.shape[0], tuple(tiles.shape[1:])
     # One window's blocks are disjoint, but two lanes' sums would race, so one core does those.
     cores = 1 if accumulate and lanes > 1 else nl.num_programs()
-    for lane, blocks in _own_blocks(lanes, _inside(shape, x), cores):
-        start, limits = _of_lane(x, shape, moved, bounded, indices, lane, blocks)
+    for lane, blocks in _own_blocks(lanes, _clipped_shape(shape, x), cores):
+        start, limits = _lane_indices(x, shape, start_dims, bound_dims, indices, lane, blocks)
         _store_blocks(x, tiles, lane, start, limits, blocks, accumulate=accumulate)
     return result
 
 
-def _as_matrix(x: Any) -> Any:
+def _at_least_2d(x: Tensor) -> Tensor:
     return x.reshape((1, x.size)) if len(x.shape) == 1 else x
 
 
-def _in_words(x: Any) -> Any:
+def _as_words(x: Tensor) -> Tensor:
     """The engines cannot hold an int64, so each moves as a last dimension of two words."""
     return x.view(nl.int32).reshape((*x.shape, 2)) if x.dtype == nl.int64 else x
 
 
 def _store_blocks(
-    x: Any,
-    tiles: Any,
+    x: Tensor,
+    tiles: Tensor,
     lane: int,
-    start: Sequence[Integer],
-    limits: Sequence[Integer],
-    blocks: Sequence[tuple[Dims, Block]],
+    start: Sequence[Index],
+    limits: Sequence[Index],
+    blocks: Sequence[tuple[Shape, Block]],
     *,
     accumulate: bool,
 ) -> None:
@@ -149,20 +160,20 @@ def _store_blocks(
     for at, limit, size, extent in zip(start, limits, tiles.shape[1:], x.shape, strict=True):
         corner.append(clip(at, 0, extent - min(size, extent)))
         in_tile.append(subtract(corner[-1], at))
-        is_whole = is_static(limit) and limit == extent
+        is_whole = isinstance(limit, int) and limit == extent
         tile_limits.append(size if is_whole else clip(subtract(limit, at), 0, size))
     for origin, block in blocks:
         at, source = (list(map(add, each, origin)) for each in (corner, in_tile))
-        update(
+        write_in_bounds(
             x, at, block, tiles, [lane, *source], [lane + 1, *tile_limits], accumulate=accumulate
         )
 
 
-def _inside(shape: Sequence[int], x: Any) -> Dims:
+def _clipped_shape(shape: Sequence[int], x: Tensor) -> Shape:
     return tuple(map(min, shape, x.shape))
 
 
-def _tile_block(x: Any, shape: Sequence[int]) -> Block:
+def _tile_block(x: Tensor, shape: Sequence[int]) -> Block:
     axis = len(x.shape) - len(shape)
     if axis < 0 or not min(2, len(x.shape)) <= len(shape) <= 1 + _FREE_DIMS:
         raise ValueError(
@@ -172,10 +183,14 @@ def _tile_block(x: Any, shape: Sequence[int]) -> Block:
     return Block((1,) * axis + tuple(shape), axis)
 
 
-def _clamped(
-    x: Any, start: Sequence[Any], bounds: Sequence[Any] | None, shape: Dims, partitions: int
-) -> tuple[list[Integer], list[Integer]]:
-    """The same tile's start and limits, brought close enough to `x` that no sum overflows."""
+def _clamp_indices(
+    x: Tensor,
+    start: Sequence[IndexLike],
+    bounds: Sequence[IndexLike | None] | None,
+    shape: Shape,
+    partitions: int,
+) -> tuple[list[Index], list[Index]]:
+    """Clamps a tile's start and bounds so that no sum overflows. They select the same data."""
     bounds = [None] * len(x.shape) if bounds is None else bounds
     if len(start) != len(x.shape) or len(bounds) != len(x.shape):
         raise ValueError(
@@ -183,36 +198,36 @@ def _clamped(
             f"for each dimension of x, whose shape is {tuple(x.shape)}"
         )
     starts = [
-        clip(spread(at, partitions), -size, extent)
+        clip(as_index(at, partitions), -size, extent)
         for at, size, extent in zip(start, shape, x.shape, strict=True)
     ]
     limits = [
-        extent if bound is None else clip(spread(bound, partitions), 0, extent)
+        extent if bound is None else clip(as_index(bound, partitions), 0, extent)
         for bound, extent in zip(bounds, x.shape, strict=True)
     ]
     return starts, limits
 
 
-def _of_lane(
-    x: Any,
-    shape: Dims,
-    moved: Dims,
-    bounded: Dims,
-    indices: Sequence[Any],
+def _lane_indices(
+    x: Tensor,
+    shape: Shape,
+    start_dims: tuple[int, ...],
+    bound_dims: tuple[int, ...],
+    indices: Sequence[Tensor],
     lane: int,
-    blocks: Sequence[tuple[Dims, Block]],
-) -> tuple[list[Integer], list[Integer]]:
+    blocks: Sequence[tuple[Shape, Block]],
+) -> tuple[list[Index], list[Index]]:
     own = (index[:, lane : lane + 1] for index in indices)
-    start = [next(own) if dim in moved else 0 for dim in range(len(shape))]
-    bounds = [next(own) if dim in bounded else None for dim in range(len(shape))]
-    return _clamped(x, start, bounds, shape, max(block.partitions for _, block in blocks))
+    start = [next(own) if dim in start_dims else 0 for dim in range(len(shape))]
+    bounds = [next(own) if dim in bound_dims else None for dim in range(len(shape))]
+    return _clamp_indices(x, start, bounds, shape, max(block.partitions for _, block in blocks))
 
 
 def _own_blocks(
-    lanes: int, shape: Dims, cores: int
-) -> Iterator[tuple[int, list[tuple[Dims, Block]]]]:
-    """For each lane, the blocks that fall to this core when they are dealt out to `cores`."""
-    blocks = _blocks(shape)
+    lanes: int, shape: Shape, cores: int
+) -> Iterator[tuple[int, list[tuple[Shape, Block]]]]:
+    """Yields this core's blocks for each lane. The cores take the blocks in turn."""
+    blocks = _split_into_blocks(shape)
     core = nl.program_id(0)
     for lane in range(lanes):
         numbered = enumerate(blocks, start=lane * len(blocks))
@@ -220,12 +235,12 @@ def _own_blocks(
             yield lane, own
 
 
-def _blocks(shape: Dims) -> list[tuple[Dims, Block]]:
+def _split_into_blocks(shape: Shape) -> list[tuple[Shape, Block]]:
     """Blocks that fit SBUF and cover `shape` once, each with its origin."""
     last = len(shape) - 1
-    axis = max(range(last), key=lambda dim: min(shape[dim], _PARTITIONS))
+    axis = max(range(last), key=lambda dim: min(shape[dim], PARTITIONS))
     steps = [1] * len(shape)
-    steps[axis] = min(shape[axis], _PARTITIONS)
+    steps[axis] = min(shape[axis], PARTITIONS)
     # The last dimension comes first, since it makes each transfer contiguous.
     others = sorted(set(range(last)) - {axis}, key=lambda dim: -shape[dim])
     room = _COLUMNS
@@ -239,7 +254,7 @@ def _blocks(shape: Dims) -> list[tuple[Dims, Block]]:
     ]
 
 
-def _set(tile: Any, value: float) -> None:
+def _fill(tile: Tensor, value: float) -> None:
     """Fills a tile. Of the two ways, only `iota` is documented as exact for all of int32."""
     if tile.dtype in (nl.int32, nl.uint32) and abs(value) > 2**24:
         signed = (int(value) + 2**31) % 2**32 - 2**31

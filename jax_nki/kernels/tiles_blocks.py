@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nki.isa as nisa
 import nki.language as nl
 
-from .tiles_integers import Integer, add, clip, counting, is_static, scale, subtract
+from .lib.dtypes import DType, Shape, Tensor
+from .lib.sbuf import partition_iota
+from .tiles_indices import Index, add, clip, scale, subtract
 
 _INT32_MAX = 2**31 - 1
 
 
 class Block(NamedTuple):
-    """A box of a tensor, held in SBUF with dimension `axis` over the partitions."""
+    """The shape of part of a tensor in SBUF, whose dimension `axis` lies across the partitions."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     axis: int
 
     @property
@@ -41,19 +43,21 @@ class Block(NamedTuple):
     def column_stride(self, dim: int) -> int:
         return math.prod(self.shape[later] for later in self.free_dims if later > dim)
 
-    def allocate(self, dtype: Any) -> Any:
+    def allocate(self, dtype: DType) -> Tensor:
         return nl.ndarray((self.partitions, self.columns), dtype=dtype, buffer=nl.sbuf)
 
 
-def hbm_view(x: Any, corner: Sequence[Integer], block: Block, *, gather: bool = False) -> Any:
+def block_view(x: Tensor, corner: Sequence[Index], block: Block, *, gather: bool = False) -> Tensor:
     """The block of `x` at `corner`, which must be wholly inside it.
 
     With `gather`, `corner[block.axis]` names each partition's own position.
     """
     strides = [math.prod(x.shape[dim + 1 :]) for dim in range(len(x.shape))]
     free = [[strides[dim], block.shape[dim]] for dim in block.free_dims] or [[1, 1]]
-    offset = sum(at * stride for at, stride in zip(corner, strides, strict=True) if is_static(at))
-    dynamic = [dim for dim, at in enumerate(corner) if not is_static(at)]
+    offset = sum(
+        at * stride for at, stride in zip(corner, strides, strict=True) if isinstance(at, int)
+    )
+    dynamic = [dim for dim, at in enumerate(corner) if not isinstance(at, int)]
     if not dynamic:
         return x.ap([[strides[block.axis], block.partitions], *free], offset=offset)
 
@@ -64,10 +68,11 @@ def hbm_view(x: Any, corner: Sequence[Integer], block: Block, *, gather: bool = 
             f"a tensor of shape {tuple(x.shape)} has too many positions for the chip's 32-bit "
             "index; split it, or start its last dimensions at a constant 0"
         )
-    index: Integer = 0
+    index: Index = 0
     for dim in dynamic:
         index = add(index, scale(corner[dim], strides[dim] // unit))
     units = x.reshape((x.size // unit, unit))
+    assert not isinstance(index, int)
     if gather:
         pattern = [[unit, block.partitions], *free]
         return units.ap(pattern, offset=offset, vector_offset=index, indirect_dim=0)
@@ -75,8 +80,8 @@ def hbm_view(x: Any, corner: Sequence[Integer], block: Block, *, gather: bool = 
     return units.ap(pattern, offset=offset, scalar_offset=index[0:1, :], indirect_dim=0)
 
 
-def overlay(
-    dst: Any, x: Any, start: Sequence[Integer], limits: Sequence[Integer], block: Block
+def read_in_bounds(
+    dst: Tensor, x: Tensor, start: Sequence[Index], limits: Sequence[Index], block: Block
 ) -> None:
     """Sets `dst[i] = x[start + i]` where `0 <= start + i < limits`, and leaves the rest of `dst`.
 
@@ -84,56 +89,60 @@ def overlay(
     """
     keep = _in_bounds(start, limits, block)
     if keep is None:
-        nisa.dma_copy(dst=dst, src=hbm_view(x, start, block))
+        nisa.dma_copy(dst=dst, src=block_view(x, start, block))
     else:
         nisa.tensor_copy_predicated(dst=dst, src=_read_inside(x, start, block), predicate=keep)
 
 
-def _read_inside(x: Any, start: Sequence[Integer], block: Block) -> Any:
+def _read_inside(x: Tensor, start: Sequence[Index], block: Block) -> Tensor:
     """A tile that holds `x[start + i]` where that is inside `x`, and anything elsewhere."""
     partitions, columns, axis = block.partitions, block.columns, block.axis
     sizes = [min(pair) for pair in zip(block.shape, x.shape, strict=True)]
     first = start[axis]
-    gather = partitions > 1 and not (is_static(first) and 0 <= first <= x.shape[axis] - partitions)
+    gather = partitions > 1 and not (
+        isinstance(first, int) and 0 <= first <= x.shape[axis] - partitions
+    )
     corner = []
     for dim, at in enumerate(start):
         if gather and dim == axis:  # Partitions cannot be shifted, so each clamps its own row.
-            rows = clip(add(at, counting(partitions)), 0, x.shape[dim] - 1)
-            corner.append(counting(partitions, rows, step=0) if is_static(rows) else rows)
+            rows = clip(add(at, partition_iota((partitions, 1))), 0, x.shape[dim] - 1)
+            corner.append(
+                partition_iota((partitions, 1), rows, step=0) if isinstance(rows, int) else rows
+            )
         else:
             corner.append(clip(at, 0, x.shape[dim] - sizes[dim]))
     sizes[axis] = partitions
     window = Block(tuple(sizes), axis)
-    source = hbm_view(x, corner, window, gather=gather)
+    source = block_view(x, corner, window, gather=gather)
 
-    shift: Integer = 0
+    shift: Index = 0
     for dim in block.free_dims:
         shift = add(shift, scale(subtract(start[dim], corner[dim]), block.column_stride(dim)))
-    margin = 0 if is_static(shift) and shift == 0 else columns
+    margin = 0 if isinstance(shift, int) and shift == 0 else columns
 
-    # Laid out with the block's strides, the window is one flat shift from its place.
+    # If the window is given the block's strides, one shift along the partition aligns it.
     width = columns + 2 * margin
-    frame = nl.ndarray((partitions, width), dtype=x.dtype, buffer=nl.sbuf)
+    padded = nl.ndarray((partitions, width), dtype=x.dtype, buffer=nl.sbuf)
     free = [[block.column_stride(dim), sizes[dim]] for dim in window.free_dims] or [[1, 1]]
-    nisa.dma_copy(dst=frame.ap([[width, partitions], *free], offset=margin), src=source)
+    nisa.dma_copy(dst=padded.ap([[width, partitions], *free], offset=margin), src=source)
     if not margin:
-        return frame
+        return padded
     first = clip(add(shift, margin), 0, 2 * margin)  # Beyond that, nothing is in bounds.
-    if is_static(first):
-        return frame[:, first : first + columns]
+    if isinstance(first, int):
+        return padded[:, first : first + columns]
     shifted = block.allocate(x.dtype)
     pattern = [[width, partitions], [1, columns]]
-    moved = frame.ap(pattern, offset=0, scalar_offset=first[0:1, :], indirect_dim=1)
+    moved = padded.ap(pattern, offset=0, scalar_offset=first[0:1, :], indirect_dim=1)
     nisa.tensor_copy(dst=shifted, src=moved, engine=nisa.engine.vector)
     return shifted
 
 
-def _in_bounds(start: Sequence[Integer], limits: Sequence[Integer], block: Block) -> Any:
+def _in_bounds(start: Sequence[Index], limits: Sequence[Index], block: Block) -> Tensor | None:
     """A predicate tile of `0 <= start + i < limits` in every dimension; None if that is certain."""
     free = [block.shape[dim] for dim in block.free_dims] or [1]
     keep = None
     for dim, (at, limit) in enumerate(zip(start, limits, strict=True)):
-        if is_static(at) and is_static(limit) and 0 <= at <= limit - block.shape[dim]:
+        if isinstance(at, int) and isinstance(limit, int) and 0 <= at <= limit - block.shape[dim]:
             continue
         mask = _between(subtract(0, at), subtract(limit, at), block, dim)
         own = [block.shape[each] if each == dim else 1 for each in block.free_dims] or [1]
@@ -149,7 +158,7 @@ def _in_bounds(start: Sequence[Integer], limits: Sequence[Integer], block: Block
     return None if keep is None else keep.reshape((block.partitions, block.columns))
 
 
-def _between(low: Integer, high: Integer, block: Block, dim: int) -> Any:
+def _between(low: Index, high: Index, block: Block, dim: int) -> Tensor:
     """`low <= i < high` for each position `i` of the block along `dim`.
 
     Positions are small, so rounding a large `low` or `high` to float32 changes no comparison.
@@ -160,7 +169,7 @@ def _between(low: Integer, high: Integer, block: Block, dim: int) -> Any:
     nisa.iota(dst=position, pattern=[[1, shape[1]]], offset=0, channel_multiplier=step)
     mask = nl.ndarray(shape, dtype=nl.uint8, buffer=nl.sbuf)
     nisa.tensor_scalar(dst=mask, data=position, op0=nl.less, operand0=_as_float(high, block))
-    if not (is_static(low) and low <= 0):
+    if not (isinstance(low, int) and low <= 0):
         nisa.scalar_tensor_tensor(
             dst=mask,
             data=position,
@@ -172,29 +181,29 @@ def _between(low: Integer, high: Integer, block: Block, dim: int) -> Any:
     return mask
 
 
-def _as_float(value: Integer, block: Block) -> Any:
-    if is_static(value):
+def _as_float(value: Index, block: Block) -> float | Tensor:
+    if isinstance(value, int):
         return float(value)
     column = nl.ndarray((block.partitions, 1), dtype=nl.float32, buffer=nl.sbuf)
     nisa.tensor_copy(dst=column, src=value[0 : block.partitions, :])
     return column
 
 
-def update(
-    x: Any,
-    corner: Sequence[Integer],
+def write_in_bounds(
+    x: Tensor,
+    corner: Sequence[Index],
     block: Block,
-    tiles: Any,
-    start: Sequence[Integer],
-    limits: Sequence[Integer],
+    tiles: Tensor,
+    start: Sequence[Index],
+    limits: Sequence[Index],
     *,
     accumulate: bool = False,
 ) -> None:
-    """Overlays the block of `x` at `corner` with `tiles` at `start`, or adds that to it.
+    """Sets `x[corner + i] = tiles[start + i]`, or adds it, where `0 <= start + i < limits`.
 
     `tiles` is in HBM, and may have more leading dimensions than `x`.
     """
-    window = hbm_view(x, corner, block)
+    window = block_view(x, corner, block)
     values = block.allocate(x.dtype)
     nisa.dma_copy(dst=values, src=window)
     extra = len(tiles.shape) - len(x.shape)
@@ -202,8 +211,8 @@ def update(
     if accumulate:
         addend = block.allocate(x.dtype)
         nisa.memset(dst=addend, value=0)
-        overlay(addend, tiles, start, limits, source)
+        read_in_bounds(addend, tiles, start, limits, source)
         nisa.tensor_tensor(dst=values, data1=values, data2=addend, op=nl.add)
     else:
-        overlay(values, tiles, start, limits, source)
+        read_in_bounds(values, tiles, start, limits, source)
     nisa.dma_copy(dst=window, src=values)

@@ -16,7 +16,14 @@ ALLOWED = {
     "ir": ("jax_nki.ir", *NUMPY),
     "lang": ("jax_nki.lang", "jax_nki.ir", *NUMPY),
     "kernels": ("jax_nki.kernels", "nki"),
-    "codegen": ("jax_nki.codegen", "jax_nki.lang", "jax_nki.ir", "jax", *NUMPY),
+    "codegen": (
+        "jax_nki.codegen",
+        "jax_nki.kernels.lib",
+        "jax_nki.lang",
+        "jax_nki.ir",
+        "jax",
+        *NUMPY,
+    ),
     "backends": ("jax_nki.backends", "jax_nki.lang", "jax_nki.ir", "jax", "scipy", *NUMPY),
 }
 
@@ -57,7 +64,11 @@ def test_nothing_private_is_imported_from_jax():
 
 
 def test_only_kernels_import_nki_by_that_name():
-    folders = {file.parent.name for file, name in imports(PACKAGE) if is_under(name, ["nki"])}
+    folders = {
+        file.relative_to(PACKAGE).parts[0]
+        for file, name in imports(PACKAGE)
+        if is_under(name, ["nki"])
+    }
     assert folders == {"kernels"}
 
 

@@ -1,0 +1,1 @@
+"""The tile library, which our kernels and the loop compiler's generated code share."""

@@ -1,0 +1,83 @@
+"""Exact arithmetic on indices, each a Python int or an `int32[partitions, 1]` tile.
+
+Python ints are folded while tracing. Tiles go only through `tensor_tensor` and `iota`, the
+instructions that AWS documents as exact at 32 bits: the others round through float32.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import TypeAlias
+
+import nki.isa as nisa
+import nki.language as nl
+
+from .lib.dtypes import Tensor
+from .lib.sbuf import load, partition_iota
+
+Index: TypeAlias = "int | Tensor"
+IndexLike: TypeAlias = "int | Tensor | nisa.NkiScalar"
+
+
+def as_index(value: IndexLike, partitions: int) -> Index:
+    """Leaves an int as it is, and copies any other index to every partition."""
+    if isinstance(value, int | numbers.Integral):
+        return int(value)
+    if not hasattr(value, "buffer"):
+        value = _in_sbuf(value)
+    if value.dtype != nl.int32 or value.size != 1:
+        raise ValueError(f"an index is {value}; pass an int32 tensor of one element")
+    if not nl.is_hbm(value.buffer):  # Only HBM can be read with a stride of 0 over partitions.
+        in_hbm = nl.ndarray((1, 1), dtype=nl.int32, buffer=nl.private_hbm)
+        nisa.dma_copy(dst=in_hbm, src=value)
+        value = in_hbm
+    return load(value.reshape((1, 1)).broadcast(0, partitions))
+
+
+def _in_sbuf(scalar: object) -> Tensor:
+    cell = nl.ndarray((1, 1), dtype=nl.int32, buffer=nl.sbuf)
+    if isinstance(scalar, nisa.NkiScalar):
+        nisa.scalar_store(cell, scalar)
+    elif isinstance(scalar, nisa.VirtualRegister):
+        nisa.register_store(cell, scalar)
+    else:
+        raise TypeError(f"an index is {scalar!r}; pass an int, an NkiScalar or an int32 tensor")
+    return cell
+
+
+def _compute(op: Callable[..., Tensor], a: Index, b: Index) -> Index:
+    partitions = min(each.shape[0] for each in (a, b) if not isinstance(each, int))
+    a, b = (
+        partition_iota((partitions, 1), each, step=0)
+        if isinstance(each, int)
+        else each[0:partitions, :]
+        for each in (a, b)
+    )
+    result = nl.ndarray((partitions, 1), dtype=nl.int32, buffer=nl.sbuf)
+    nisa.tensor_tensor(dst=result, data1=a, data2=b, op=op)
+    return result
+
+
+def add(a: Index, b: Index) -> Index:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    if isinstance(a, int):
+        a, b = b, a
+    return a if isinstance(b, int) and b == 0 else _compute(nl.add, a, b)
+
+
+def subtract(a: Index, b: Index) -> Index:
+    return add(a, -b) if isinstance(b, int) else _compute(nl.subtract, a, b)
+
+
+def scale(a: Index, factor: int) -> Index:
+    if isinstance(a, int):
+        return a * factor
+    return a if factor == 1 else _compute(nl.multiply, a, factor)
+
+
+def clip(a: Index, low: int, high: int) -> Index:
+    if isinstance(a, int):
+        return min(max(a, low), high)
+    return low if low == high else _compute(nl.minimum, _compute(nl.maximum, a, low), high)

@@ -56,4 +56,4 @@ def _value(node: Node, names: Names) -> str:
     if isinstance(node.op, LoopResult):
         return f"LoopResult({names(node.op.carry.node)})"
     operands = (names(x) if x in node.reads else str(x.value) for x in node.operands)
-    return f"{node.op} {', '.join(operands)}".rstrip()
+    return f"{node.op} {', '.join(operands)}".replace(", is_exact=False", "").rstrip()

@@ -1,1 +1,1 @@
-"""Arrays and their operations, spelled in the graph's nodes. Nothing here knows of jaxprs."""
+"""Builds graph nodes for operations on arrays. The rules call these; they know no jaxprs."""

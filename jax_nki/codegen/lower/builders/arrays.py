@@ -1,7 +1,7 @@
-"""`Array`: an n-dimensional array held in a matrix, and the changes of layout that it needs.
+"""Makes arrays, changes their shapes, and applies elementwise functions to them.
 
-Broadcasting, transposing and most reshaping only relabel axes. Elements move when an operation
-asks for particular axes in the rows and columns, and then they stay on the chip if they fit there.
+Broadcasting, transposing and most reshaping only relabel axes, and cost nothing. Elements move only
+when an operation needs particular axes in the rows and the columns.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def without(axes: Iterable[int], dropped: Iterable[int]) -> Axes:
 
 
 def default_split(order: Axes) -> tuple[Axes, Axes]:
-    """The last axis goes in the columns, but a vector is a column, as the tensor engine wants."""
+    """Puts the last axis in the columns. A vector is one column, as the tensor engine wants it."""
     return (order[:-1], order[-1:]) if len(order) > 1 else (order, ())
 
 
@@ -50,6 +50,7 @@ def grouped(x: Array, leading: int) -> Node:
 
 
 def default_layout(shape: Shape) -> Shape2D:
+    """The matrix that holds an array of this shape, unless an operation needs another."""
     rows, columns = (math.prod(shape[a] for a in axes) for axes in default_split(long_axes(shape)))
     if columns == 1 and rows > tuning.LONG_VECTOR:  # DMA is quicker with rows of many elements.
         widths = range(min(rows // PARTITIONS, tuning.TILE_ELEMENTS), 0, -1)
@@ -60,11 +61,11 @@ def default_layout(shape: Shape) -> Shape2D:
 
 
 def cut(xs: Sequence[Array], order: Axes, rows: int) -> tuple[list[Array], Axes, Axes]:
-    """Splits `order` after the fewest elements that make `rows`, dividing an axis if need be.
+    """Splits `order` so that the leading axes make about `rows` rows, dividing an axis if need be.
 
     Returns:
-      `xs`, which have one shape, with the outer part of a divided axis as a new last axis; and
-      the axes on each side of the cut.
+      `xs`, which have one shape, with the outer part of a divided axis as a new last axis; then the
+      axes for the rows; then those for the columns.
     """
     first = xs[0]
     at = next((i for i in range(len(order)) if first.extent(order[: i + 1]) > rows), len(order))
@@ -86,7 +87,11 @@ def _with_outer(order: Axes, axis: int, outer: int) -> Axes:
 
 
 def choose_layout(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[Array], Axes, Axes]:
-    """As `cut`, at this split unless that is awkward, and then where the first of `xs` is cut."""
+    """Chooses the axes for the rows and the columns of `xs`, and returns them as `cut` does.
+
+    It keeps the requested split, unless that would leave most partitions idle or make many tiny
+    tiles. Then it reuses the layout of `xs[0]`, or divides an axis to fill the partitions.
+    """
     first = xs[0]
     shape2d, present = (first.extent(rows), first.extent(columns)), first.node.rows
     size = shape2d[0] * shape2d[1]
@@ -104,7 +109,7 @@ def choose_layout(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[
 
 
 def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:
-    """The array in `node`, whose axes are by default in their own order."""
+    """Views `node` as an array. By default its elements are in row-major order."""
     if node.is_constant:
         return Array(shape, matrices.fill(node.value, node.dtype))
     order = long_axes(shape) if order is None else tuple(a for a in order if shape[a] > 1)
@@ -112,7 +117,7 @@ def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:
 
 
 def stored(shape: Shape, node: Node) -> Array:
-    """The array whose elements lie in order in `node`, in HBM."""
+    """Views a node in HBM as an array in row-major order, in the default layout."""
     return of(shape, matrices.concat_flat([(node, 0, node.size)], default_layout(shape)))
 
 
@@ -128,17 +133,17 @@ def iota(shape: Shape, axis: int) -> Array:
 
 
 def relabel(x: Array, shape: Shape, new_axes: Sequence[int] | dict[int, int]) -> Array:
-    """`x` with each axis `a` as `new_axes[a]` of `shape`, and broadcast along the rest."""
+    """Makes each axis `a` of `x` the axis `new_axes[a]` of `shape`, and broadcasts the rest."""
     return Array(shape, x.node, tuple(new_axes[axis] for axis in x.order))
 
 
 def renamed(x: Array, shape: Shape, old: int, new: int) -> Array:
-    """`relabel`, for one axis."""
+    """Like `relabel`, but only the axis `old` changes, to `new`."""
     return Array(shape, x.node, tuple(new if axis == old else axis for axis in x.order))
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
-    """For a scalar, or an array of the same rank."""
+    """Broadcasts a scalar, or an array of the same rank as `shape`."""
     return Array(shape, x.node, x.order)
 
 
@@ -169,7 +174,7 @@ def reshape(x: Array, shape: Sequence[int]) -> Array:
 
 
 def arrange(x: Array, rows: Axes, columns: Axes) -> Node:
-    """`x` as an operand of an elementwise node with these axes: no larger than it must be."""
+    """Lays out an elementwise operand. It leaves to the instruction any broadcast that can."""
     if x.node.is_constant:
         return x.node
     if not set(columns) & set(x.order):
@@ -184,19 +189,19 @@ def arrange(x: Array, rows: Axes, columns: Axes) -> Node:
 
 
 def matrix(x: Array, rows: Axes, columns: Axes) -> Node:
-    """`x` with these axes in the rows and columns. It must be constant along the others."""
+    """Lays `x` out in full with these axes. It must be constant along any others."""
     rows, columns = (tuple(a for a in axes if x.shape[a] > 1) for axes in (rows, columns))
     return matrices.broadcast(arrange(x, rows, columns), (x.extent(rows), x.extent(columns)))
 
 
 def in_order(x: Array, order: Axes | None = None, shape2d: Shape2D | None = None) -> Node:
-    """A matrix of the elements of `x` with its axes in `order`, by default their own."""
+    """A matrix with all the elements of `x`, with its axes in `order` or else row-major."""
     order = x.axes if order is None else order
     if not x.order:
         shape2d = shape2d or default_layout(tuple(x.shape[axis] for axis in order))
         return matrices.broadcast(_spread(x.node, shape2d), shape2d)
     node = x.node
-    if x.order != order:  # Straight into `shape2d` if that divides the axes, and is not awkward.
+    if x.order != order:  # Go straight to `shape2d` if the axes divide into it and it is not tall.
         (y,), rows, columns = cut([x], order, shape2d[0]) if shape2d else ([x], (), ())
         if not shape2d or y.extent(rows) != shape2d[0] or (layout.is_tall(shape2d) and y is not x):
             (y,), rows, columns = choose_layout([x], *default_split(order))
@@ -209,7 +214,11 @@ def _spread(scalar: Node, shape2d: Shape2D) -> Node:
 
 
 def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
-    """Moves the elements by regrouping, transposing, and walking the columns in any order."""
+    """Moves the elements so that these axes lie in the rows and the columns.
+
+    On the chip it can regroup rows, transpose, and copy columns in any order. It goes through HBM
+    only if `x` is already there, or if those steps would need a matrix that is too large.
+    """
     order, shape2d = rows + columns, (x.extent(rows), x.extent(columns))
     if order == x.order:
         return matrices.regroup(x.node, shape2d)
@@ -250,13 +259,13 @@ def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
 
 
 def _transposed(x: Array, rows: Axes, columns: Axes) -> Array:
-    """With `rows`, which lead in `x`, as the columns, and `columns` as the rows."""
+    """Exchanges `rows`, which must be the leading axes of `x`, with `columns`."""
     node = matrices.columns(grouped(x, len(rows)), 0, x.dims(columns))
     return Array(x.shape, matrices.transpose(node), columns + rows)
 
 
 def _via_two_transposes(x: Array, rows: Axes, columns: Axes) -> Node | None:
-    """`_relayout`, if no axis changes sides: the rows are put in order while they are columns."""
+    """If no axis changes sides: transposes, reorders what were the rows, and transposes back."""
     top = without(x.order, columns)
     if x.order[: len(top)] != top:
         return None
@@ -266,7 +275,7 @@ def _via_two_transposes(x: Array, rows: Axes, columns: Axes) -> Node | None:
 
 
 def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
-    """`_relayout` for each position of a short axis that leads before or after, if one does."""
+    """If the old or the new leading axis is short: lays out each of its slices, and joins them."""
     shape2d = x.extent(rows), x.extent(columns)
     (x, target), top, rest = cut([x, x._replace(order=rows + columns)], x.order, x.node.rows)
     first, last = x.order[0], target.order[0]
@@ -277,8 +286,8 @@ def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
         if axis not in x.order:
             return x._replace(shape=shape)
         if axis != first:
-            walk = x.dims(without(rest, [axis]))
-            return Array(shape, matrices.columns(grouped(x, len(top)), start, walk), order)
+            dims = x.dims(without(rest, [axis]))
+            return Array(shape, matrices.columns(grouped(x, len(top)), start, dims), order)
         width = x.node.columns if size % x.node.columns == 0 else size
         return Array(
             shape, matrices.concat_flat([(x.node, start, size)], (size // width, width)), order
@@ -302,9 +311,9 @@ def _in_pieces(x: Array, rows: Axes, columns: Axes) -> Node | None:
 
 
 def _via_split_axis(x: Array, rows: Axes, columns: Axes) -> Node:
-    """`_relayout`, by way of matrices that all have many rows, if the axes divide well enough.
+    """Divides axes so that every matrix on the way has enough rows to fill the partitions.
 
-    The axes that must end in the rows are brought together in the columns, and turned.
+    The axes that must end in the rows are brought together in the columns, and then transposed.
     """
 
     def enough(size: int) -> int:
@@ -340,7 +349,7 @@ def elementwise(
 ) -> Array:
     """Applies `function` to operands that broadcast together.
 
-    The layout is `split` if given, and otherwise that of the full operand that changes most often.
+    Unless `split` gives the layout, the unbroadcast operand of the innermost loop keeps its own.
     """
     shape = max((x.shape for x in operands), key=len)
     if any(x.shape not in ((), shape) for x in operands):
@@ -371,7 +380,7 @@ def _layout_priority(x: Array) -> tuple[int, bool, int]:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    """The chip's cast, which rounds."""
+    """Casts as the chip does, which rounds to nearest even for integers too."""
     return elementwise(lambda value: value.to(dtype), x)
 
 

@@ -1,7 +1,7 @@
-"""Functions of float32 values, over the whole range, from the few that the engines have.
+"""Builds functions of float32 values, valid everywhere, from the few that the engines have.
 
-The scalar engine's log, roots, sine and arctangent are valid only on part of the line, so their
-arguments are brought into it whatever they are, NaN included.
+The scalar engine's log, roots, sine and arctangent are valid only on a limited range. So every
+argument, even a NaN, is first reduced to that range.
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ def divide(x: Value, y: Value) -> Value:
     # Products of 12-bit halves are exact, and so is what they leave of x.
     head, y_head = _upper_half(quotient), _upper_half(y)
     refined = head + (x - head * y_head - head * (y - y_head)) * inverse * scale
-    # It strays only if something was zero or not finite, or underflowed.
+    # The correction is large only if something was zero, was not finite, or underflowed.
     is_sound = magnitude(refined - quotient) * 2.0**21 < magnitude(quotient)
     return select(is_sound, refined, quotient)
 
@@ -211,7 +211,7 @@ def rsqrt(x: Value) -> Value:
 def cbrt(x: Value) -> Value:
     size = magnitude(x)
     root = power(size, x.like(1 / 3))
-    step = (size * reciprocal(root * root) - root) * (1 / 3)  # Newton's: 1/3 is not a float.
+    step = (size * reciprocal(root * root) - root) * (1 / 3)  # Newton's step, as 1/3 is inexact.
     return _flipped(select(magnitude(step) < root, root + step, root), x)
 
 
@@ -272,7 +272,7 @@ def _turns(size: Value) -> _Turns:
 
 
 def _sine_of_turns(turns: _Turns, quarters: int) -> Value:
-    """The sine, after so many more quarter turns."""
+    """The sine of the angle plus so many quarter turns."""
     fine = turns.fine.view(int32)
     # What is above `fine`, in units of 2**-28. Rounding off the overlap removes the coarse error.
     whole = (turns.coarse + (quarters * 2**30 + 16) - ((turns.fine ^ _SIGN) >> 28)) >> 4

@@ -1,7 +1,7 @@
-"""Reading at positions known only when the kernel runs.
+"""Gathers: reading an array at positions that are known only when the kernel runs.
 
 An array that fits in SBUF is indexed there, by `nc_n_gather`, so that a loop does not touch HBM.
-A larger one stays in HBM, and only the part concerned moves. Every position that reaches these
+A larger one stays in HBM, and only the rows wanted move. Every position that reaches these
 functions has been clamped, so none can fault.
 """
 
@@ -30,7 +30,7 @@ def is_small(x: Array) -> bool:
 
 
 def stays_on_chip(x: Array) -> bool:
-    """Outside loops, there is nothing to gain from loading an array to take a part of it."""
+    """Whether to index `x` in SBUF. Outside loops, it is not worth loading only for that."""
     is_read_once = not graph().scope.depth and matrices.is_in_hbm(x.node)
     return x.node.size * x.dtype.itemsize <= graph().budget.indexed_total and not is_read_once
 
@@ -52,7 +52,7 @@ def flat_position(x: Array, axes: Axes, positions: Mapping[int, Array], shape: S
 
 
 def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]) -> Array:
-    """The array of `shape` that has `x` at the given positions.
+    """Gathers the elements of `x` at the given positions into an array of `shape`.
 
     Args:
       positions: For some axes of `x`, an int32 array that broadcasts to `shape`.
@@ -80,7 +80,7 @@ def take(x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[i
 
 
 def progression(position: Array) -> tuple[int, int] | None:
-    """The start and step of positions that are evenly spaced along their one axis."""
+    """If the positions are evenly spaced along their one axis, their start and step."""
     node = position.node
     stages: tuple[ops.ScalarStage, ...] = ()
     while isinstance(node.op, ops.WithScalars) and node.dtype is int32 and Value(node).is_small:
@@ -104,7 +104,7 @@ def progression(position: Array) -> tuple[int, int] | None:
 def _without_progressions(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
 ) -> tuple[Array, Mapping[int, Array], Mapping[int, int]]:
-    """Slices each axis whose positions rise evenly, which leaves it kept."""
+    """Turns evenly rising positions into a slice, after which that axis counts as kept."""
     for axis in without(x.order, kept):
         start, step = progression(positions[axis]) or (0, 0)
         if step > 0 and (along := positions[axis].order[0]) not in kept.values():
@@ -115,11 +115,11 @@ def _without_progressions(
 def _take_in_partitions(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
 ) -> Array:
-    """`take`, where each partition has all the elements that it chooses among."""
+    """Gathers within each partition, which must hold all the elements that it chooses among."""
     indexed = without(x.order, kept)
     along = without(x.order, indexed)
     position = flat_position(x, indexed, positions, shape)
-    if layout.is_tall((x.extent(along), x.extent(indexed))):  # Longer rows, with offsets.
+    if layout.is_tall((x.extent(along), x.extent(indexed))):  # Index within longer rows.
         count = next(i for i in range(len(along) + 1) if x.extent(along[:i]) >= PARTITIONS)
         if x.extent(along[count:] + indexed) * x.dtype.itemsize <= tuning.WIDE_BYTES:
             along = along[:count]
@@ -154,7 +154,7 @@ def _take_node(table: Node, chosen: Node, rows: int) -> Node:
 def _take_in_stages(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int]
 ) -> Array:
-    """`take` along one axis, for every position of the others, and then along those."""
+    """Gathers along one indexed axis while keeping the others whole, and then along those."""
     indexed = without(x.order, kept)
     spanned = {kept[axis] for axis in x.order if axis in kept}
 
@@ -184,7 +184,7 @@ def _take_in_stages(
 
 
 def _take_from_long_axis(x: Array, shape: Shape, position: Array, kept: Mapping[int, int]) -> Array:
-    """`take` along an axis too long for a partition, which is folded into two."""
+    """Gathers along an axis that is too long for a partition, by folding it into two."""
     (axis,) = without(x.order, kept)
     x = fold(x, axis)
     height, width = x.shape[axis : axis + 2]
@@ -198,27 +198,27 @@ def is_long(x: Array, axis: int) -> bool:
 
 
 def fold(x: Array, axis: int) -> Array:
-    """With two axes in place of one, which is padded if it does not divide well."""
+    """Reshapes one axis into two, after padding it if its size does not divide well."""
     height, width = folded(x.shape[axis], layout.ample_rows(x.shape[axis]))
     x = slicing.pad_axis(x, arrays.full((), 0, x.dtype), axis, 0, height * width - x.shape[axis])
     return arrays.reshape(x, (*x.shape[:axis], height, width, *x.shape[axis + 1 :]))
 
 
 def folded(size: int, rows: int) -> Shape2D:
-    """About so many rows, with room for `size` elements and if possible no more."""
+    """A shape of about so many rows that holds `size` elements, exactly if possible."""
     height = layout.parts_for(rows, size)
     height = height if height <= 4 * rows else rows
     return height, -(-size // height)
 
 
 def quotient_and_remainder(x: Array, divisor: int, limit: int) -> tuple[Array, Array]:
-    """For `x` from 0 to below `divisor * limit`."""
+    """`divmod(x, divisor)`, where `0 <= x < divisor * limit`."""
     high = elementwise(lambda v: clamp_index(integers.divide(v, v.like(divisor)), limit - 1), x)
     return high, elementwise(lambda v, q: clamp_index(v - q * divisor, divisor - 1), x, high)
 
 
 def _take_one(x: Array, axes: Axes, positions: Mapping[int, Array]) -> Array:
-    """One position, in any layout: all else is zeroed, and the bits are merged."""
+    """Reads one position with no change of layout, by zeroing the rest and ORing the bits."""
     bits = elementwise(lambda value: value.view(_UNSIGNED[x.dtype.itemsize]), x)
     for axis in axes:
         wanted = Array((), positions[axis].node)
@@ -231,10 +231,10 @@ def _take_one(x: Array, axes: Axes, positions: Mapping[int, Array]) -> Array:
 def row_numbers(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int], varying: Axes
 ) -> tuple[Array, Axes]:
-    """Sees `x` as a table with the longest rows that are taken whole.
+    """Views `x` as a table whose rows are the longest runs that are gathered whole.
 
     Returns:
-      Each position's row, and the axes of the result that run along a row.
+      The row number of each position, and the axes of the result that run along a row.
     """
     leading = x.order
     while leading and leading[-1] in kept and kept[leading[-1]] not in varying:

@@ -1,4 +1,4 @@
-"""Windows at positions known only when the kernel runs, and other operations made of gathers."""
+"""Dynamic slices and updates, `top_k` and reversal, which are all made of gathers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from jax_nki.ir.dtypes import int32, uint8
 
 
 def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
-    """`take_along`, where each axis's positions vary along that axis alone."""
+    """Gathers a grid: the positions for each axis vary along that axis alone."""
     if x.extent(positions) * x.dtype.itemsize <= graph().budget.indexed_bytes:
         return take_along(x, shape, positions)
     for axis, position in positions.items():  # Together they are too long for a partition.
@@ -50,7 +50,7 @@ def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
 
 def reverse(x: Array, axes: Sequence[int]) -> Array:
     for axis in set(axes) & set(x.order):
-        if spacing := gathers.progression(x):  # It stays one, which a scatter can invert.
+        if spacing := gathers.progression(x):  # Keep it evenly spaced, which scatters exploit.
             last = spacing[0] + spacing[1] * (x.shape[axis] - 1)
             steps = gathers.weighted_sum(x.shape, [(arrays.iota(x.shape, axis), -spacing[1])])
             return gathers.add(steps, arrays.full((), last, int32))
@@ -104,7 +104,7 @@ def dynamic_slice(
 
 
 def _window_of_long_axis(x: Array, axis: int, start: Array, count: int) -> Array:
-    """With the axis folded, the rows that the window touches, and then a shift along them."""
+    """Folds the axis into rows, gathers those that the window touches, and shifts along them."""
     y = gathers.fold(x, axis)
     height, width = y.shape[axis : axis + 2]
     first, shift = gathers.quotient_and_remainder(start, width, height)
@@ -163,5 +163,5 @@ def dynamic_update(
 
 
 def filled_out(x: Array) -> Array:
-    """`x` with an element for every position, ready to be written to."""
+    """Materializes any broadcast in `x`, so that each position can be written separately."""
     return x if len(x.order) == len(x.axes) else Array(x.shape, arrays.in_order(x), x.axes)

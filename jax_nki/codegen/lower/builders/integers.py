@@ -1,4 +1,4 @@
-"""Integer operations that the engines lack, with XLA's results in every corner."""
+"""Integer operations that the engines lack. Each gives XLA's result, in edge cases too."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def widened(x: Value) -> Value:
 
 
 def wrapped(x: Value, dtype: DType) -> Value:
-    """One integer type as another, keeping the low bits."""
+    """Casts between integer types, keeping the low bits."""
     if x.dtype is dtype:
         return x
     if dtype.itemsize == 4:

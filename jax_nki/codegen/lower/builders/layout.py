@@ -1,4 +1,8 @@
-"""Judges a layout: a matrix with few rows wastes SBUF, and one with few columns instructions."""
+"""Chooses which of an array's axes lie in the rows of its matrix, and which in the columns.
+
+A wide matrix, with few rows, leaves partitions idle and fills the rest. A tall one, with few
+columns, takes many small instructions.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +29,17 @@ def lacks_rows(shape2d: Shape2D, dtype: DType) -> bool:
 
 
 def is_wide(shape2d: Shape2D, dtype: DType) -> bool:
-    """Whether it lacks rows, and SBUF has room for the copies that giving it more would take."""
+    """Whether a matrix lacks rows, and SBUF has room for the copy that would give it more."""
     return lacks_rows(shape2d, dtype) and could_fit(2 * shape2d[0] * shape2d[1], dtype)
 
 
 def is_tall(shape2d: Shape2D) -> bool:
-    """Whether moving it between partitions takes many small instructions, one for each block."""
+    """Whether transposing a matrix would take many small instructions, one for each block."""
     return shape2d[0] > tuning.TALL_ROWS and shape2d[1] < tuning.TALL_COLUMNS
 
 
 def ample_rows(size: int) -> int:
-    """How many rows use every partition, and leave each about a tile long at most."""
+    """Enough rows for `size` elements to use every partition, with at most a tile in each row."""
     return max(PARTITIONS, size // tuning.TILE_ELEMENTS)
 
 
@@ -45,9 +49,9 @@ def _divisors(size: int) -> list[int]:
 
 
 def parts_for(rows: int, size: int, present: int = 1) -> int:
-    """Into how many parts to divide `size`, so that `present` rows become about `rows`.
+    """A divisor of `size` that, times `present`, gives about `rows` rows.
 
-    It is the fewest that give that many, unless those would leave a block half empty.
+    It is the least that gives so many, unless one nearby fills the blocks of rows better.
     """
     divisors = _divisors(size)
     fewest = next((d for d in divisors if present * d >= rows), size)

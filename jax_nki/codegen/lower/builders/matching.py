@@ -1,7 +1,7 @@
 """Finds which of a scatter's updates land where, by comparing their keys.
 
 A key is the place that an update is for, or -1 if it is dropped. Keys are listed along one axis,
-and each position of the other axes is a problem of its own.
+and each position of the other axes is a separate scatter.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from jax_nki.ir.dtypes import float16, float32, int32, uint32
 
 
 def combined(op: str, x: Array, y: Array) -> Array:
-    """`x` with the update `y`, which may be of a wider type."""
+    """Combines the update `y`, which may be of a wider type, into `x`."""
 
     def combine(old: Value, new: Value) -> Value:
         if old.is_float:
@@ -92,7 +92,7 @@ def _over_pairs(
 
 
 def _last_alike(keys: Array, axis: int, *, earlier: bool) -> Array:
-    """For each key, the number of the last that equals it, or the last `earlier` one or -1."""
+    """For each key, the index of the last equal key; with `earlier`, the last before it or -1."""
     shape, twin = (*keys.shape, keys.shape[axis]), len(keys.shape)
 
     def candidate(mine: Value, key: Value, number: Value, other: Value) -> Value:
@@ -108,11 +108,11 @@ def _last_alike(keys: Array, axis: int, *, earlier: bool) -> Array:
 def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: int) -> Array:
     """For each position of the axis `places`, the number of the last key that names it, or -1.
 
-    The result is wanted in rows of `width`.
+    If it can, it lays the result out in rows of `width`, as the caller's array is.
     """
     shape, numbers = keys.shape, arrays.iota(keys.shape, axis)
-    problems = without(keys.order, [axis])
-    if shape[places] <= tuning.TILE_ELEMENTS or keys.extent(problems) > tuning.FEW_PIECES:
+    batch = without(keys.order, [axis])
+    if shape[places] <= tuning.TILE_ELEMENTS or keys.extent(batch) > tuning.FEW_PIECES:
         return _over_pairs(
             "maximum",
             lambda place, key, number: select(place.equals(key), number, -1),
@@ -124,7 +124,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
     if not is_unique:
         last = _last_alike(keys, axis, earlier=False)
         wins = gathers.both(wins, elementwise(Value.equals, last, numbers))
-    # The places are folded into a matrix, and the tensor engine marks a row times a column.
+    # Fold the places into a matrix. A matmul of one-hot rows and columns then marks each key's.
     size = shape[places]
     suits = size % width == 0 and max(width, size // width) <= tuning.TILE_ELEMENTS
     height, width = (size // width, width) if suits else gathers.folded(size, math.isqrt(size))
@@ -137,15 +137,15 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
         return elementwise(
             lambda a, b, value: select(a.equals(b), value.to(float16), 0),
             *(arrays.broadcast(x, larger) for x in (part, arrays.iota(larger, along), mark)),
-            split=((axis,), (*problems, along)),
+            split=((axis,), (*batch, along)),
         )
 
     rows = one_hot(parts[0], row, arrays.cast(marks, float16))
     columns = one_hot(parts[1], column, arrays.full((), 1, float16))
     found = reductions.contract(rows, columns, (axis,))
     found = elementwise(lambda mark: (mark - 1.0).to(int32), found)
-    node = arrays.in_order(found, (*problems, row, column))
-    found = arrays.of(slicing.resized(shape, places, height * width), node, (*problems, places))
+    node = arrays.in_order(found, (*batch, row, column))
+    found = arrays.of(slicing.resized(shape, places, height * width), node, (*batch, places))
     return slicing.slice_axis(found, places, 0, shape[places])
 
 
@@ -154,7 +154,7 @@ def _neutral(op: str, x: Array) -> float:
 
 
 def _totals(op: str, wanted: Array, keys: Array, updates: Array, axes: tuple[int, int]) -> Array:
-    """For each of `wanted`, the updates that have that key, combined."""
+    """For each key in `wanted`, combines the updates that have it."""
     dtype = updates.dtype
     if op not in ("maximum", "minimum") or not dtype.is_integer or dtype.itemsize < 4:
 
@@ -180,12 +180,12 @@ def _totals(op: str, wanted: Array, keys: Array, updates: Array, axes: tuple[int
 
 
 def totals_at_places(op: str, keys: Array, updates: Array, axis: int, places: int) -> Array:
-    """For each position of the axis `places`, all its updates combined."""
+    """For each position of the axis `places`, combines all of its updates."""
     return _totals(op, arrays.iota(keys.shape, places), keys, updates, (places, axis))
 
 
 def totals_in_pairs(op: str, keys: Array, updates: Array, axis: int) -> Array:
-    """Each update combined with all the others that have its key."""
+    """Combines each update with all the others that have its key, by comparing every pair."""
     shape, twin = (*keys.shape, keys.shape[axis]), len(keys.shape)
     others, entries = (arrays.renamed(x, shape, axis, twin) for x in (keys, updates))
     totals = _totals(op, arrays.broadcast(keys, shape), others, entries, (axis, twin))
@@ -193,7 +193,7 @@ def totals_in_pairs(op: str, keys: Array, updates: Array, axis: int) -> Array:
 
 
 def totals_in_rounds(op: str, keys: Array, updates: Array, axis: int) -> Array:
-    """Each update combined with the earlier ones that have its key."""
+    """Combines each update with the earlier ones that have its key, by following chains."""
     earlier = _last_alike(keys, axis, earlier=True)
     rows = without(dict.fromkeys((*updates.order, *keys.order)), [axis])
     updates = arrays.of(updates.shape, arrays.matrix(updates, rows, (axis,)), (*rows, axis))
@@ -203,7 +203,7 @@ def totals_in_rounds(op: str, keys: Array, updates: Array, axis: int) -> Array:
 def chained_totals(op: str, updates: Array, earlier: Array, axis: int) -> Array:
     """Combines into each update the chain of those that `earlier` points to, which ends at -1.
 
-    Every round doubles the length of the jump.
+    This is pointer jumping: every round doubles the length of the links.
     """
     count = updates.shape[axis]
     totals = updates if updates.dtype.is_integer else arrays.cast(updates, float32)

@@ -1,4 +1,4 @@
-"""Reductions, running totals and products of matrices."""
+"""Reductions, cumulative reductions and contractions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def combine(op: str, x: Value, y: Value) -> Value:
 
 
 def _total_bounds(op: str, x: Node, count: int) -> Bounds | None:
-    """The bounds of a reduction of integers, if float32 holds every step of it."""
+    """The bounds of a reduction of integers, or None if float32 could round some step of it."""
     low, high = x.bounds
     if op == "add":
         low, high = min(low, low * count), max(high, high * count)
@@ -55,14 +55,14 @@ def _reduce_matrix(kind: type[ops.Reduction], op: str, x: Node, runs: int = 1) -
 
 
 def reduce_runs(op: str, x: Node, runs: int) -> Node:
-    """Reduces each of so many equal runs in every row. Extremes of integers must be small."""
+    """Reduces each of `runs` equal parts of every row. A maximum or minimum must fit float32."""
     return _reduce_matrix(ops.ReduceColumns, op, x, runs)
 
 
 def _reduce_rows(op: str, x: Node) -> Node:
-    """A column with an entry for each column of `x`."""
-    turned = matrices.transpose(_reduce_matrix(ops.ReduceBlocks, op, x))
-    return _reduce_matrix(ops.ReduceColumns, op, turned)
+    """Reduces over the rows. The result is a column, with an entry for each column of `x`."""
+    transposed = matrices.transpose(_reduce_matrix(ops.ReduceBlocks, op, x))
+    return _reduce_matrix(ops.ReduceColumns, op, transposed)
 
 
 def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
@@ -84,7 +84,7 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
         (y,), top, rest = arrays.choose_layout([x], rows, columns)
-        if not rest:  # No cut would do.
+        if not rest:  # No other layout leaves anything in the columns.
             y, top, rest = x, rows, columns
         runs = y.extent(rest) // x.extent(columns)
         node = reduce_runs(op, arrays.matrix(y, top, rest), runs or 1)
@@ -97,7 +97,7 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
 
 
 def _extreme_integer(op: str, x: Array, axes: Axes) -> Array:
-    """Float32 is exact on each half of the bits: the high halves decide, then the low ones."""
+    """Compares the high 16 bits and then the low ones, since float32 holds each half exactly."""
     flip = 2**31 if x.dtype is int32 else 0
     ordered = elementwise(lambda value: value.view(uint32) ^ flip, x)
     high = _reduce_keeping(op, elementwise(lambda value: value >> 16, ordered), axes)
@@ -158,16 +158,14 @@ def running(op: str, x: Array, axis: int) -> Array:
 def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> Array:
     rows = without(x.order, [axis])
     shape2d = x.extent(rows), x.shape[axis]
-    if (
-        layout.is_tall(shape2d) and x.node.columns > shape2d[1]
-    ):  # The few slices are added as they lie.
+    if layout.is_tall(shape2d) and x.node.columns > shape2d[1]:  # Add the few slices in turn.
         x = arrays.cast(x, dtype)
         slices = (slicing.slice_axis(x, axis, at, 1) for at in range(x.shape[axis]))
         step = functools.partial(elementwise, functools.partial(combine, op))
         return slicing.concatenate(list(itertools.accumulate(slices, step)), axis)
     if layout.lacks_rows(shape2d, dtype):
         (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
-        if rest and y is not x:  # Each piece of a row by itself, and then what precedes it.
+        if rest and y is not x:  # Scan each piece of a row, then add the pieces before it.
             within, outer = _scan(op, y, axis, dtype, bounds), top[-1]
             ends = slicing.slice_axis(within, axis, y.shape[axis] - 1, 1)
             neutral = arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
@@ -191,7 +189,7 @@ def running_by_doubling(
 
 
 def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, most: int) -> Array:
-    """`contract`, for `most` positions of `axis` at a time. Joining two spreads them out."""
+    """Contracts `most` positions of `axis` at a time. Each join spreads them over more rows."""
     if len(part) <= most:
         x, y = (slicing.slice_axis(each, axis, part.start, len(part)) for each in (x, y))
         return contract(x, y, axes)
@@ -203,7 +201,7 @@ def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, 
 def contract(x: Array, y: Array, axes: Axes) -> Array:
     """The sum of `x * y` along `axes`, in float32, with those left at size 1.
 
-    The two have one shape, being broadcast along each other's free axes.
+    The two must have one shape, so each is broadcast along the other's free axes.
     """
     inner = tuple(a for a in dict.fromkeys((*x.order, *y.order, *axes)) if a in axes)
     batch = tuple(axis for axis in x.order if axis in y.order and axis not in axes)
@@ -223,7 +221,7 @@ def contract(x: Array, y: Array, axes: Axes) -> Array:
         and layout.is_wide((few, many), float32)
         and partition_bytes((few, many), float32) > graph().budget.large_bytes
     ):
-        # The tensor engine wants these few rows, so there must be few columns at a time.
+        # The tensor engine fixes these few rows, so only a few columns fit in SBUF at a time.
         axis = max(batch + right, key=x.shape.__getitem__)
         most = max(1, x.shape[axis] * tuning.WIDE_BYTES // partition_bytes((few, many), float32))
         with graph().no_hoist_or_cse([x.node, y.node]):

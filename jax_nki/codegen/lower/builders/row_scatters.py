@@ -1,4 +1,4 @@
-"""Scatters into an array too large for SBUF, of which only the rows concerned move."""
+"""Scatters into an array that is too large for SBUF, moving only the rows that change."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def whole_axes(
 def _apply_hits(
     op: str | None, x: Array, updates: Array, hits: Array, axis: int, is_unique: bool
 ) -> Array:
-    """`updates` and `hits` have the axes of `x`, and then `axis`, which counts the updates."""
+    """Applies the updates that `hits` marks. Both have the axes of `x`, and then `axis`."""
     dtype = x.dtype
     split = (x.axes, (axis,)) if updates.shape[axis] > 1 else None
     if op is None or (is_unique and split):
@@ -67,15 +67,15 @@ def scatter(
 ) -> Array:
     """Reads, changes and writes back a partition's worth of rows at a time.
 
-    Each copy of a row that occurs twice gets all its updates, so the order of the writes is no
-    matter, and an update that is not valid writes back what a valid one or the table has.
+    If a row is named twice, each copy gets all of that row's updates, so the order of the writes
+    does not matter. For the same reason, an update that is out of bounds can write its row too.
     """
     x, shape = filled_out(x), updates.shape
     varying = tuple(axis for each in (valid, *positions.values()) for axis in each.order)
     whole = whole_axes(x.order, positions, kept, valid)
     leading = without(x.order, whole)
     if leading + whole != x.order and tuning.TRANSPOSING_SHARE * updates.size >= x.size:
-        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # Longer rows.
+        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # For longer DMAs.
     numbers, within = row_numbers(x, shape, positions, kept, varying)
     picks = without(range(len(shape)), within)
     count, width = updates.extent(picks), updates.extent(within)

@@ -1,7 +1,7 @@
-"""Scatters, turned inside out: each element of the array asks which update is its own.
+"""Scatters, computed by finding for each element of the array which update lands on it.
 
-That makes a gather of the updates and a select, which need no HBM. Axes whose positions do not
-depend on each other, as in `x.at[::2, ids]`, are dealt with one after another.
+The scatter is then a gather from the updates and a select, neither of which needs HBM. Axes whose
+positions do not depend on each other, as in `x.at[::2, ids]`, are dealt with one after another.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class Addresses(NamedTuple):
     Attributes:
       positions, kept: As for `gathers.take`.
       checks: For each start, whether its window was in bounds before it was clamped.
-      windows: For the positions that are a start plus a count along some axis, those two.
+      windows: For the positions that count up from a start: that start, and the axis they count on.
     """
 
     positions: Mapping[int, Array]
@@ -48,7 +48,7 @@ class Addresses(NamedTuple):
         return functools.reduce(both, self.checks, arrays.full(shape, 1, uint8))
 
     def part(self, axis: int, start: int, count: int) -> Addresses:
-        """Those of a slice of the updates."""
+        """The addresses of a slice of the updates."""
 
         def cut(x: Array) -> Array:
             return slicing.slice_axis(x, axis, start, count)
@@ -59,7 +59,7 @@ class Addresses(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Axes of the array, the axes of the updates that their positions vary along, and checks."""
+    """Axes of the array (`targets`) whose positions vary along the same axes of the updates."""
 
     targets: Axes
     picks: Axes
@@ -107,7 +107,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
 
 
 def _most_binned(count: int) -> int:
-    """Many updates are shared among the partitions, which takes a count that divides well."""
+    """How many updates to bin at once. To share many among partitions, the count must divide."""
     shares = layout.parts_for(layout.ample_rows(count), count)
     if count <= tuning.TILE_ELEMENTS or shares <= 4 * layout.ample_rows(count):
         return count
@@ -115,7 +115,7 @@ def _most_binned(count: int) -> int:
 
 
 def _with_counters_kept(x: Array, at: Addresses) -> Addresses:
-    """An axis indexed by `arange` of its whole length is a batch axis."""
+    """Treats each axis that is indexed by `arange` of its whole length as a batch axis."""
     positions, kept = dict(at.positions), dict(at.kept)
     for axis, position in at.positions.items():
         is_counter = gathers.progression(position) == (0, 1)
@@ -126,7 +126,7 @@ def _with_counters_kept(x: Array, at: Addresses) -> Addresses:
 
 
 def _groups(x: Array, updates: Array, at: Addresses) -> list[_Group]:
-    """The smallest groups that share no axis of the updates, other than those kept."""
+    """Divides the indexed axes into the smallest groups that can be scattered separately."""
     counters = {along for _, along in at.windows.values()}
     picks = sorted(without(updates.axes, at.kept.values()), key=lambda axis: axis in counters)
     groups = [_Group((), (axis,), ()) for axis in picks]
@@ -151,16 +151,16 @@ def _is_run(group: _Group, at: Addresses) -> bool:
     return is_window or gathers.progression(at.positions[axis]) is not None
 
 
-def _problems(at: Addresses, group: _Group) -> set[int]:
+def _batch_axes(at: Addresses, group: _Group) -> set[int]:
     """The kept axes of the updates along which the group's positions differ."""
     members = (*group.checks, *(at.positions[axis] for axis in group.targets))
     return {axis for each in members for axis in each.order} - set(group.picks)
 
 
 def _is_worth_pairing(updates: Array, at: Addresses, group: _Group, places: int) -> bool:
-    """Whether to try every update on so many places, rather than find the repeats by key."""
+    """Whether to compare each update with all `places`, rather than chain the repeated keys."""
     count = updates.extent(group.picks)
-    width = updates.size // count // updates.extent(_problems(at, group))
+    width = updates.size // count // updates.extent(_batch_axes(at, group))
     keys = min(count, tuning.MOST_KEYS)
     is_cheaper = width * places <= keys + places + 4 * width * keys.bit_length()
     is_few = updates.size * places <= tuning.FEW_PAIRS
@@ -168,9 +168,9 @@ def _is_worth_pairing(updates: Array, at: Addresses, group: _Group, places: int)
 
 
 def _is_worth_binning(x: Array, updates: Array, at: Addresses, group: _Group) -> bool:
-    """Whether to total the updates of every place, including those that have none."""
+    """Whether to sum the updates for every element, as a histogram does, even if most get none."""
     places, count = x.extent(group.targets), updates.extent(group.picks)
-    is_narrow = updates.size == count * updates.extent(_problems(at, group))
+    is_narrow = updates.size == count * updates.extent(_batch_axes(at, group))
     is_dense = is_narrow or places <= 2 * count or updates.size * places <= tuning.FEW_PAIRS
     return (
         places <= tuning.TILE_ELEMENTS
@@ -186,8 +186,8 @@ class _Spreading:
     become axes of `x`.
 
     Attributes:
-      new: The updates, so far spread.
-      hits: Masks, which together say where `new` counts.
+      new: The updates, moved to their positions along the axes that have been dealt with.
+      hits: Masks. An element is updated if it is set in all of them.
     """
 
     def __init__(
@@ -257,7 +257,7 @@ class _Spreading:
         shape, axis, places = (*self.shape, count, size), len(self.shape), len(self.shape) + 1
 
         def listed(y: Array) -> Array:
-            """With one axis for all the picks."""
+            """Flattens the group's axes of the updates into one."""
             y = arrays.broadcast(y, shape)
             if not set(picks) & set(y.order):
                 return y

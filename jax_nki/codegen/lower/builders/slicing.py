@@ -16,7 +16,7 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Array:
-    """`count` positions of one axis."""
+    """Takes `count` positions of one axis."""
     shape = resized(x.shape, axis, count)
     if count == x.shape[axis] or axis not in x.order or not count:
         return Array(shape, x.node, x.order) if count else arrays.full(shape, 0, x.dtype)
@@ -38,29 +38,29 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     elif is_in_hbm or partition_bytes(passing, x.dtype) > graph().budget.large_bytes:
         rows, columns = arrays.default_split(tuple(a for a in x.order if shape[a] > 1))
         node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
-    elif at == 0 and columns and axis in rows:  # A step over partitions: turn them into columns.
-        turned = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
-        return slice_axis(turned, axis, start, count, step)
+    elif at == 0 and columns and axis in rows:  # Only columns can be read with a step.
+        transposed = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
+        return slice_axis(transposed, axis, start, count, step)
     elif layout.is_tall(passing) and x.node.columns % passing[1] == 0:  # It keeps its longer rows.
-        walk = (x.node.columns // passing[1], passing[1]), *dims(x.order[leading:])
-        node = matrices.columns(x.node, start * stride, walk)
+        pattern = (x.node.columns // passing[1], passing[1]), *dims(x.order[leading:])
+        node = matrices.columns(x.node, start * stride, pattern)
     else:
         node = matrices.columns(arrays.grouped(x, leading), start * stride, dims(x.order[leading:]))
     return arrays.of(shape, node, x.order)
 
 
 def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
-    """A slice by DMA, of an array with too few elements before `axis` to fill the partitions."""
+    """Slices by DMA, for an array with too few elements before `axis` to fill the partitions."""
     stride, size = x.stride(axis), x.shape[axis]
     firsts = range(start * stride, x.node.size, size * stride)
     shape = tuple(count if a == axis else x.shape[a] for a in x.order)
     if step == 1 or count == 1:
         runs = [(x.node, first, count * stride) for first in firsts]
         return matrices.concat_flat(runs, arrays.default_layout(shape))
-    if layout.lacks_rows((len(firsts) * count, step * stride), x.dtype):  # Few, so one by one.
+    if layout.lacks_rows((len(firsts) * count, step * stride), x.dtype):  # Copy these few singly.
         runs = [(x.node, f + i * step * stride, stride) for f in firsts for i in range(count)]
         return matrices.concat_flat(runs, arrays.default_layout(shape))
-    # Rows of whole steps are made, and then thinned. What lies past the end is never used.
+    # Copy rows of whole steps, then keep the start of each step. The padding is never used.
     span = step * stride
     steps = 1 if len(firsts) > 1 else min(count, max(1, x.node.columns // span))
     rows = -(-count // steps)
@@ -74,7 +74,7 @@ def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
 
 
 def padded(run: matrices.Part, size: int) -> list[matrices.Part]:
-    """A run, and as many of its matrix's elements again as make up `size`."""
+    """Pads a run to `size`, with arbitrary elements of its own matrix."""
     node, _, count = run
     fillers = range(count, size, node.size)
     return [run, *((node, 0, min(node.size, size - at)) for at in fillers)]
@@ -87,7 +87,7 @@ def block(x: Array, starts: Sequence[int], shape: Shape, steps: Sequence[int] = 
 
 
 def pick(x: Array, axis: int, position: int) -> Array:
-    """One position of an axis, which is dropped."""
+    """Takes one position of an axis, and drops the axis."""
     return arrays.reshape(slice_axis(x, axis, position, 1), x.shape[:axis] + x.shape[axis + 1 :])
 
 

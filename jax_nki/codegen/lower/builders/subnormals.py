@@ -2,7 +2,7 @@
 
 The vector engine keeps them, and flushing every result would triple the instructions. So a value
 is flushed only where the difference could grow: in a comparison, a product, a quotient, or a
-function that jumps at zero. What is known of a node often shows that there is no need.
+function that jumps at zero. Often the operations that made a node show that it has none.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def flushed(x: Value) -> Value:
 
 
 def flushed_array(x: Array) -> Array:
-    """`flushed`, in the array's own dtype."""
+    """Flushes an array's subnormals, and keeps its dtype."""
     if _is_never_subnormal(x.node):
         return x
     return elementwise(lambda value: flushed(value).to(x.dtype), x)
@@ -52,28 +52,28 @@ def flushed_array(x: Array) -> Array:
 def _is_computed(x: Array) -> bool:
     """Whether `x` may hold subnormals, and any that it holds are results that XLA would flush.
 
-    One that is only moved about keeps its bits.
+    XLA does not flush a value that is only copied or selected.
     """
     return not _is_never_subnormal(x.node) and _is_never_moved_subnormal(x.node)
 
 
 def is_worth_flushing(result: Array) -> bool:
-    """For a kernel's result. One too large for SBUF is not worth another pass over HBM."""
+    """Whether to flush a kernel's result. One that SBUF cannot hold is not worth another pass."""
     return layout.could_fit(result.size, result.dtype) and result.size > 0 and _is_computed(result)
 
 
 def flushed_if_small(x: Array) -> Array:
-    """For a factor of a matmul. A pass over a large one would cost as much as the matmul."""
+    """Flushes a matmul's operand, unless it is so large that this would rival the matmul."""
     return flushed_array(x) if x.node.size <= tuning.TILE_SIZE else x
 
 
 def flushed_if_computed(x: Array) -> Array:
-    """For where a value's bits can be seen."""
+    """Flushes what XLA would have, before an operation that exposes a value's bits."""
     return flushed_array(x) if _is_computed(x) else x
 
 
 def ready_to_mix(xs: Sequence[Array]) -> list[Array]:
-    """Arrays to choose among. Afterwards, computed subnormals could not be told from moved ones."""
+    """Flushes the cases of a select, if afterwards computed and copied ones would be mixed."""
     is_uniform = all(_is_never_moved_subnormal(x.node) for x in xs)
     return list(xs) if is_uniform else list(map(flushed_if_computed, xs))
 
@@ -84,7 +84,7 @@ def flushed_where(condition: Value, x: Value) -> Value:
 
 
 def product(x: Value, y: Value) -> Value:
-    """A factor is flushed unless the other is too small to make a normal number of it."""
+    """Multiplies. A factor is flushed unless the other is too small to lift it to normal."""
     if x.node is y.node:
         return x * y
     a = x if _is_within_one(y.node) else flushed(x)
@@ -127,7 +127,7 @@ def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
     if node.is_constant:
         return not 0 < abs(node.value) < SMALLEST_NORMAL
     op, constant = _operators(node)[-1]
-    # What a sum leaves of a constant is zero, or at least the last place of that constant.
+    # A sum with a constant is either zero or no smaller than that constant's last bit.
     if op == "flush" or (op in _SUMS and abs(constant or 0) > SMALLEST_NORMAL * 2**25):
         return True
     sources = _sources(node) if depth else ()

@@ -1,8 +1,8 @@
-"""`Value`: a matrix with Python's operators, each one instruction or a few.
+"""`Value`: a matrix with Python's operators, each of which is one instruction or a few.
 
-Floats compute in float32. Integers are int32 or uint32, wrap, and are exact: the engines round
-them through float32 except in `tensor_tensor`'s add, subtract and multiply, so a shorter way is
-taken only where a value's bounds show that nothing is lost. Truth values are uint8, 0 or 1.
+Floats are computed in float32, and truth values are uint8, 0 or 1. Integers are exact and wrap.
+The engines round them through float32, except in the slower add, subtract and multiply of
+`tensor_tensor`. So the quick way is taken only where a value's bounds show that nothing is lost.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _ON_CONSTANTS = _COMPARISONS | _ARITHMETIC | {"maximum": np.maximum, "minimum": 
 
 
 class Value:
-    """A node. The other operand of an operator may be a Python number."""
+    """Wraps a node. The other operand of an operator may be a Python number."""
 
     __slots__ = ("node",)
 
@@ -58,6 +58,7 @@ class Value:
 
     @property
     def is_small(self) -> bool:
+        """Whether float32 holds every integer within its bounds."""
         return _are_small(self.node.bounds)
 
     @property
@@ -95,7 +96,7 @@ class Value:
         return bitwise("bitwise_xor", self, self.like(other))
 
     def __lshift__(self, other: Operand) -> Value:
-        """By 0 to 31 places."""
+        """A shift by 0 to 31 places."""
         return bitwise("left_shift", self, self.like(other))
 
     def __rshift__(self, other: Operand) -> Value:
@@ -124,7 +125,7 @@ class Value:
         raise TypeError("a Value is not known until the kernel runs")
 
     def to(self, dtype: DType) -> Value:
-        """The chip's cast: through float32, rounding to even, and saturating."""
+        """Casts as the chip does: through float32, rounding to even, and saturating."""
         node = self.node
         if dtype is node.dtype:
             return self
@@ -225,7 +226,7 @@ def in_float32(op: str, x: Value, y: Value, dtype: DType, bounds: Bounds | None 
 
 
 def unary(name: str, x: Value) -> Value:
-    """An activation, whose valid range the caller minds, or the vector engine's reciprocal."""
+    """An activation or the reciprocal. The caller must keep `x` within the valid range."""
     if x.constant is not None and name in ("abs", "reciprocal"):
         with np.errstate(all="ignore"):
             return constant(getattr(np, name)(np.float32(x.constant)), float32)
@@ -299,8 +300,8 @@ def compare(op: str, x: Value, other: Operand) -> Value:
 def _signed_like_difference(x: Value, y: Value) -> Value:
     """A float with the sign of `x - y`.
 
-    The rounded difference is zero or right. The wrapped one is right unless it wraps, and then
-    the rounded one, scaled, outweighs it.
+    In float32 the difference has the right sign, or is zero. In integers it is right unless it
+    wraps, and then it is so large that the float32 one, scaled up, outweighs it.
     """
     return (x.to(float32) - y.to(float32)) * 4.0 + (x - y).view(int32).to(float32)
 
@@ -329,7 +330,7 @@ def select(predicate: Value, on_true: Operand, on_false: Operand) -> Value:
 
 
 def extremum(op: str, x: Value, other: Operand) -> Value:
-    """`op` is "maximum" or "minimum". NaN wins."""
+    """The "maximum" or the "minimum". It is NaN if either operand is."""
     y = x.like(other)
     if x.is_float:
         return in_float32(op, x, y, float32)
@@ -354,7 +355,7 @@ def minimum(x: Value, y: Operand) -> Value:
 
 
 def clamp_index(x: Value, highest: int) -> Value:
-    """An int32 from 0 to `highest`, from an integer of any type."""
+    """Clamps an integer of any type to an int32 from 0 to `highest`."""
     if x.dtype.itemsize < 4:
         x = x.to(int32)
     if highest < EXACT and x.bounds[0] < 0 < highest:

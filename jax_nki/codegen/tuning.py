@@ -26,6 +26,7 @@ FOR_SMALL = FOR_TILES + 8 * SMALL_BYTES  # Only those, and small matrices, may t
 
 # Layout.
 WIDE_BYTES = 2 * TILE_BYTES  # A matrix with longer rows is worth spreading over idle partitions.
+CROWDED_BYTES = 5 * TILE_BYTES  # With longer ones still, even if that takes many instructions.
 TALL_ROWS, TALL_COLUMNS = 16 * PARTITIONS, 32  # One with more rows and fewer columns is tall.
 LONG_VECTOR = PARTITIONS * PARTITIONS  # A vector with more elements is folded into a matrix.
 FEW_PARTITIONS = PARTITIONS // 4  # A transpose with fewer rows or columns is mostly overhead.
@@ -49,7 +50,6 @@ class Budget(NamedTuple):
 
     Attributes:
       large_bytes: A larger matrix is expected to live in HBM.
-      crowded_bytes: Three larger matrices, such as two operands and a result, do not fit at once.
       indexed_bytes: The longest row that is gathered from within SBUF.
       indexed_total: The largest array that is, in bytes over all partitions.
       stream_bytes: The most that tiles loaded ahead of their use may take.
@@ -57,7 +57,6 @@ class Budget(NamedTuple):
     """
 
     large_bytes: int
-    crowded_bytes: int
     indexed_bytes: int
     indexed_total: int
     stream_bytes: int
@@ -66,16 +65,13 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, chip: Chip) -> Budget:
-        # Models' sizes are mostly powers of two, so a share in between would only leave slack.
-        def share(parts: int) -> int:
-            return 1 << ((chip.sbuf_bytes // parts).bit_length() - 1)
-
+        # A power of two divides most models' sizes, and so leaves no remainder.
+        sixth = 1 << (chip.sbuf_bytes // 6).bit_length() - 1
         return cls(
-            large_bytes=share(3),
-            crowded_bytes=share(3) * 5 // 8,
-            indexed_bytes=share(6),
-            indexed_total=PARTITIONS * share(6),
-            stream_bytes=share(3),
-            chunked_size=PARTITIONS * share(6) // 4,
-            chunk_size=PARTITIONS * share(12) // 4,
+            large_bytes=chip.sbuf_bytes // 3,
+            stream_bytes=chip.sbuf_bytes // 3,
+            indexed_bytes=sixth,
+            indexed_total=PARTITIONS * sixth,
+            chunked_size=PARTITIONS * sixth // 4,
+            chunk_size=PARTITIONS * sixth // 8,
         )

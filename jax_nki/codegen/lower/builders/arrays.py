@@ -100,10 +100,7 @@ def choose_layout(xs: Sequence[Array], rows: Axes, columns: Axes) -> tuple[list[
         return list(xs), rows, columns
     kept = present, size // present
     is_sound = not layout.is_tall(kept) and not layout.is_wide(kept, float32)
-    if (
-        not (is_sound or grows_tall)
-        and partition_bytes(shape2d, float32) <= graph().budget.crowded_bytes
-    ):
+    if not (is_sound or grows_tall) and partition_bytes(shape2d, float32) <= tuning.CROWDED_BYTES:
         return list(xs), rows, columns
     return cut(xs, rows + columns, present if is_sound else layout.ample_rows(size))
 
@@ -234,7 +231,7 @@ def _relayout(x: Array, rows: Axes, columns: Axes) -> Node:
     if passing == shape2d and leading + rest == order:
         return matrices.columns(grouped(x, len(leading)), 0, x.dims(rest))
     ways = [passing] if leading + rest == order else [passing, passing[::-1]]
-    crowded = [way for way in ways if partition_bytes(way, x.dtype) > graph().budget.crowded_bytes]
+    crowded = [way for way in ways if partition_bytes(way, x.dtype) > tuning.CROWDED_BYTES]
     if any(layout.is_wide(way, x.dtype) for way in crowded) and not layout.is_wide(
         shape2d, x.dtype
     ):

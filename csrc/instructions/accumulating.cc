@@ -4,11 +4,11 @@
 #include <limits>
 #include <utility>
 
-#include "activations.h"
-#include "blocks.h"
-#include "instruction.h"
-#include "simd.h"
-#include "stages.h"
+#include "instructions/row_chunks.h"
+#include "instructions/stages.h"
+#include "numerics/activations.h"
+#include "program/instruction.h"
+#include "support/simd.h"
 
 namespace jax_nki {
 namespace {
@@ -54,11 +54,11 @@ class Accumulation {
     return totals;
   }
 
-  void Add(float* totals, const Block& block, const float* values) const {
+  void Add(float* totals, const RowChunk& chunk, const float* values) const {
     if (!reduces_) return;
     float parts[kPartitions];
-    op_->reduce(values, parts, block.rows, block.columns);
-    op_->pairwise(totals + block.row, parts, totals + block.row, block.rows);
+    op_->reduce(values, parts, chunk.rows, chunk.columns);
+    op_->pairwise(totals + chunk.row, parts, totals + chunk.row, chunk.rows);
   }
 
   void End(Core& core, const float* totals) const {
@@ -77,49 +77,47 @@ class Accumulation {
   std::optional<View> result_;
 };
 
-// `begin(core, dst, blocks)` loads what else is needed, and returns `compute(block, in, out)`.
-// `out` may be `in`.
+// Runs an elementwise function and its reduction in one pass. `begin(core, dst, chunks)` loads any
+// other operands, and returns the function as `compute(chunk, in, out)`. `out` may be `in`.
 template <class Begin>
-Step Fused(const View& dst, const View& data, const Accumulation& accumulation, Begin begin) {
+Handler Fused(const View& dst, const View& data, const Accumulation& accumulation, Begin begin) {
   RequireSameTile(data, dst);
   return [=](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(data, to);
-    Blocks blocks(dst, core.scratch);
-    const auto compute = begin(core, to, blocks);
-    float *totals = accumulation.Begin(core), *buffer = blocks.Buffer<float>();
-    blocks.ForEach([&](const Block& block) {
-      float* out = Destination(to, block, buffer);
-      compute(block, Read(from, block, buffer), out);
-      accumulation.Add(totals, block, out);
-      Write(to, block, out);
+    const MemRef to = core.Resolve(dst), from = core.Source(data, to);
+    RowChunks chunks(dst, core.scratch);
+    const auto compute = begin(core, to, chunks);
+    float* totals = accumulation.Begin(core);
+    chunks.Produce<float>(to, [&](const RowChunk& chunk, float* out, float* buffer) {
+      compute(chunk, Read(from, chunk, buffer), out);
+      accumulation.Add(totals, chunk, out);
     });
     accumulation.End(core, totals);
   };
 }
 
-// Up to two stages, and then a function, if any.
-Step Pipeline(const View& dst, const View& data, const std::vector<Stage<float>>& stages,
-              std::string_view function, const Accumulation& accumulation,
-              const Value& slope = {}) {
+// Applies up to two binary operators, and then the activation named `function`, if any.
+Handler Pipeline(const View& dst, const View& data, const std::vector<Stage<float>>& stages,
+                 std::string_view function, const Accumulation& accumulation,
+                 const Value& slope = {}) {
   const bool is_copy = function.empty() || (function == "copy" && !stages.empty());
   const Activation activate = is_copy ? nullptr : ActivationNamed(function);
   const PerRow<float> slope_operand(slope, dst.rows());
   const bool has_slope = function == "prelu";
-  return Fused(dst, data, accumulation, [=](Core& core, const Region&, Blocks&) {
+  return Fused(dst, data, accumulation, [=](Core& core, const MemRef&, RowChunks&) {
     const Chain<float> chain(stages, core);
     const float* slopes = has_slope ? slope_operand.Load(core) : nullptr;
-    return [chain, activate, slopes](const Block& block, const float* in, float* out) {
-      in = chain.Apply(block, in, out);
-      for (int64_t row = 0; slopes && row < block.rows; ++row) {
-        const auto leak = [by = slopes[block.row + row]](float x) { return x < 0 ? x * by : x; };
-        Map(block.columns, leak, out + row * block.columns, in + row * block.columns);
+    return [chain, activate, slopes](const RowChunk& chunk, const float* in, float* out) {
+      in = chain.Apply(chunk, in, out);
+      for (int64_t row = 0; slopes && row < chunk.rows; ++row) {
+        const auto leak = [by = slopes[chunk.row + row]](float x) { return x < 0 ? x * by : x; };
+        Map(chunk.columns, leak, out + row * chunk.columns, in + row * chunk.columns);
       }
-      if (activate && !slopes) activate(in, out, block.size);
+      if (activate && !slopes) activate(in, out, chunk.size);
     };
   });
 }
 
-Step Activate(const Arguments& args, std::string_view command) {
+Handler Activate(const Arguments& args, std::string_view command) {
   const View dst = args.view("dst");
   std::vector<Stage<float>> stages;
   if (!PerRow<float>(args["scale"], dst.rows(), 1).is_constant(1)) {
@@ -169,14 +167,14 @@ NKI_INSTRUCTION(scalar_tensor_tensor) {
                            args["reverse0"].flag());
   const auto second = FloatOperator(args["op1"].text()).pairwise;
   const bool reverse = args["reverse1"].flag();
-  const auto begin = [=](Core& core, const Region& to, Blocks& blocks) {
-    const Region with = core.Source(other, to);
+  const auto begin = [=](Core& core, const MemRef& to, RowChunks& chunks) {
+    const MemRef with = core.Source(other, to);
     const float* operand = first.operand.Load(core);
-    float *partial = blocks.Buffer<float>(), *buffer = blocks.Buffer<float>();
-    return [=, &first](const Block& block, const float* in, float* out) {
-      ApplyByRow(*first.op, first.reverse, block, in, operand, partial);
-      const float* tile = Read(with, block, buffer);
-      second(reverse ? tile : partial, reverse ? partial : tile, out, block.size);
+    float *partial = chunks.Buffer<float>(), *buffer = chunks.Buffer<float>();
+    return [=, &first](const RowChunk& chunk, const float* in, float* out) {
+      ApplyByRow(*first.op, first.reverse, chunk, in, operand, partial);
+      const float* tile = Read(with, chunk, buffer);
+      second(reverse ? tile : partial, reverse ? partial : tile, out, chunk.size);
     };
   };
   return Fused(dst, args.view("data"), {kVectorEngine, args, "add"}, begin);
@@ -195,7 +193,7 @@ NKI_INSTRUCTION(tensor_scalar_cumulative) {
   const Pattern by_column = {{rows, 1}, {columns, rows}};
   return [=](Core& core) {
     float* values = core.scratch.Take<float>(dst.size());
-    const Region transposed = {reinterpret_cast<std::byte*>(values), &kFloat32, by_column};
+    const MemRef transposed = {reinterpret_cast<std::byte*>(values), &kFloat32, by_column};
     Copy(transposed, core.Resolve(src));
     const float* operand = first.operand.Load(core);
     float* totals = accumulation.Begin(core);
@@ -213,20 +211,20 @@ NKI_INSTRUCTION(range_select) {
   const Stage<float> first(args["comp_op0"].text(), args["bound0"], dst.rows());
   const Stage<float> second(args["comp_op1"].text(), args["bound1"], dst.rows());
   const float start = args["range_start"].number();
-  const auto begin = [=](Core& core, const Region&, Blocks& blocks) {
+  const auto begin = [=](Core& core, const MemRef&, RowChunks& chunks) {
     const float *bounds0 = first.operand.Load(core), *bounds1 = second.operand.Load(core);
-    float *passes0 = blocks.Buffer<float>(), *passes1 = blocks.Buffer<float>();
+    float *passes0 = chunks.Buffer<float>(), *passes1 = chunks.Buffer<float>();
     float* positions = core.scratch.Take<float>(dst.columns());
     for (int64_t i = 0; i < dst.columns(); ++i) positions[i] = start + static_cast<float>(i);
-    return [=, &first, &second](const Block& block, const float* in, float* out) {
+    return [=, &first, &second](const RowChunk& chunk, const float* in, float* out) {
       const auto select = [](float a, float b, float value) {
         return a * b != 0 ? value : std::numeric_limits<float>::lowest();
       };
-      for (int64_t i = 0, at = 0; i < block.rows; ++i, at += block.columns) {
-        first.op->by_row(positions, bounds0 + block.row + i, passes0 + at, 1, block.columns);
-        second.op->by_row(positions, bounds1 + block.row + i, passes1 + at, 1, block.columns);
+      for (int64_t i = 0, at = 0; i < chunk.rows; ++i, at += chunk.columns) {
+        first.op->by_row(positions, bounds0 + chunk.row + i, passes0 + at, 1, chunk.columns);
+        second.op->by_row(positions, bounds1 + chunk.row + i, passes1 + at, 1, chunk.columns);
       }
-      VectorMap(block.size, select, out, passes0, passes1, in);
+      VectorMap(chunk.size, select, out, passes0, passes1, in);
     };
   };
   return Fused(dst, args.view("on_true_tile"), {kVectorEngine, args, "maximum"}, begin);
@@ -237,17 +235,17 @@ NKI_INSTRUCTION(select_reduce) {
   RequireSameTile(predicate, dst);
   const PerRow<float> on_false(args["on_false"], dst.rows());
   const bool reverse = args["reverse_pred"].flag();
-  const auto begin = [=](Core& core, const Region& to, Blocks& blocks) {
-    const Region mask = core.Source(predicate, to);
+  const auto begin = [=](Core& core, const MemRef& to, RowChunks& chunks) {
+    const MemRef mask = core.Source(predicate, to);
     const float* fills = on_false.Load(core);
-    float* buffer = blocks.Buffer<float>();
-    return [=](const Block& block, const float* in, float* out) {
-      const float* flags = Read(mask, block, buffer);
-      for (int64_t i = 0, at = 0; i < block.rows; ++i, at += block.columns) {
-        const auto select = [reverse, fill = fills[block.row + i]](float flag, float value) {
+    float* buffer = chunks.Buffer<float>();
+    return [=](const RowChunk& chunk, const float* in, float* out) {
+      const float* flags = Read(mask, chunk, buffer);
+      for (int64_t i = 0, at = 0; i < chunk.rows; ++i, at += chunk.columns) {
+        const auto select = [reverse, fill = fills[chunk.row + i]](float flag, float value) {
           return (flag != 0) != reverse ? value : fill;
         };
-        VectorMap(block.columns, select, out + at, flags + at, in + at);
+        VectorMap(chunk.columns, select, out + at, flags + at, in + at);
       }
     };
   };

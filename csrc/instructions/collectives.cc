@@ -1,7 +1,7 @@
 // Every collective is encoded as the first of these, and every rank query as the second.
 
-#include "collective.h"
-#include "instruction.h"
+#include "program/instruction.h"
+#include "runtime/collective.h"
 
 namespace jax_nki {
 namespace {

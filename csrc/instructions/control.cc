@@ -1,10 +1,9 @@
-// What the encoder turns loops, branches, strands and allocations into. None of these is an NKI
-// call.
+// The ops for loops, branches, parallel regions and allocations. None of these is an NKI call.
 
 #include <algorithm>
 
-#include "instruction.h"
-#include "reached.h"
+#include "program/instruction.h"
+#include "runtime/psum_coverage.h"
 
 namespace jax_nki {
 namespace {
@@ -54,18 +53,19 @@ NKI_INSTRUCTION(for_next) {
 }
 
 NKI_INSTRUCTION(fork) {
-  Fork fork;
+  ParallelRegion parallel;
   for (const Value& bound : args["bounds"].list()) {
-    const int64_t least = fork.bounds.empty() ? args.position + 1 : fork.bounds.back();
-    Require(least <= bound.integer() && bound.integer() <= args.code_size, "a strand is misplaced");
-    fork.bounds.push_back(bound.integer());
+    const int64_t least = parallel.bounds.empty() ? args.position + 1 : parallel.bounds.back();
+    Require(least <= bound.integer() && bound.integer() <= args.code_size, "a task is misplaced");
+    parallel.bounds.push_back(bound.integer());
   }
-  Require(fork.bounds.size() > 1, "it has no strand");
-  return fork;
+  Require(parallel.bounds.size() > 1, "it has no task");
+  return parallel;
 }
 
 NKI_INSTRUCTION(fill_fresh) {
-  return [dst = args.view("dst")](Core& core) { Fill(core.Resolve(dst), dst.dtype->fresh); };
+  return
+      [dst = args.view("dst")](Core& core) { Fill(core.Resolve(dst), dst.dtype->uninitialized); };
 }
 
 NKI_INSTRUCTION(fill_constant) {
@@ -73,12 +73,12 @@ NKI_INSTRUCTION(fill_constant) {
   const std::string_view bytes = args["bytes"].text();
   Require(static_cast<int64_t>(bytes.size()) == dst.nbytes(), "a constant has the wrong size");
   return [=](Core& core) {
-    Copy(core.Resolve(dst), Region::Dense(const_cast<char*>(bytes.data()), *dst.dtype, dst.size()));
+    Copy(core.Resolve(dst), MemRef::Dense(const_cast<char*>(bytes.data()), *dst.dtype, dst.size()));
   };
 }
 
 NKI_INSTRUCTION(start_accumulation) {
-  return [tensor = args.view("dst").tensor](Core& core) { Reached::Reset(core, *tensor); };
+  return [tensor = args.view("dst").tensor](Core& core) { PsumCoverage::Reset(core, *tensor); };
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Instructions between the two cores of an LNC2 device.
 
-#include "blocks.h"
-#include "instruction.h"
+#include "instructions/row_chunks.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
@@ -11,9 +11,9 @@ Rendezvous Exchange(const Arguments& args, const Operator<float>* op) {
   const View src = args.view("src"), dst = args.view("dst");
   RequireSameTile(src, dst);
   const auto accept = [=, sender = args["recv_from_rank"].integer()](Core& core,
-                                                                     const Region& offered) {
-    const Region to = core.Resolve(dst), own = core.Source(src, to);
-    const Region& arrival = sender == core.state.index ? own : offered;
+                                                                     const MemRef& offered) {
+    const MemRef to = core.Resolve(dst), own = core.Source(src, to);
+    const MemRef& arrival = sender == core.state.index ? own : offered;
     if (arrival.size() != to.size() || arrival.dtype != src.dtype) {
       Throw<Fault>("core ", core.state.index, " expects ", to.size(), " elements of ",
                    src.dtype->name, ", but the other sends ", arrival.size(), " of ",

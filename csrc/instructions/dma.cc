@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "instruction.h"
-#include "simd.h"
+#include "program/instruction.h"
+#include "support/simd.h"
 
 namespace jax_nki {
 namespace {
@@ -13,18 +13,18 @@ OutOfBounds Mode(const Arguments& args) {
   return args["oob_mode"].text() == "skip" ? OutOfBounds::kSkip : OutOfBounds::kFault;
 }
 
-void CountSkipped(Core& core, const View& dst, const View& src, int64_t elements) {
-  for (const View* view : {&dst, &src}) {
+// Keeps the HBM bytes that `oob_mode.skip` did not move out of the profile.
+void CountSkipped(Core& core, std::initializer_list<const View*> views, int64_t elements) {
+  for (const View* view : views) {
     if (view->tensor->space != Space::kHbm) continue;
     core.device.skipped_hbm_bytes += elements * view->dtype->itemsize;
   }
 }
-
-Step CopyStep(const View& dst, const View& src, OutOfBounds mode) {
+Handler CopyHandler(const View& dst, const View& src, OutOfBounds mode) {
   Require(dst.size() == src.size(), "dst and src differ in size");
   return [=](Core& core) {
-    const Region to = core.Resolve(dst, mode);
-    CountSkipped(core, dst, src, Copy(to, core.Source(src, to, mode)));
+    const MemRef to = core.Resolve(dst, mode);
+    CountSkipped(core, {&dst, &src}, Copy(to, core.Source(src, to, mode)));
   };
 }
 
@@ -53,7 +53,7 @@ View WithIndicesByColumn(View view) {
   return view;
 }
 
-NKI_INSTRUCTION(dma_copy) { return CopyStep(args.view("dst"), args.view("src"), Mode(args)); }
+NKI_INSTRUCTION(dma_copy) { return CopyHandler(args.view("dst"), args.view("src"), Mode(args)); }
 
 NKI_INSTRUCTION(dma_transpose) {
   const View dst = args.view("dst");
@@ -61,17 +61,17 @@ NKI_INSTRUCTION(dma_transpose) {
   const OutOfBounds mode = Mode(args);
   if (!src.has_index_per_row()) {
     src.layout = WithEndsSwapped(src.layout->dims);
-    return CopyStep(dst, src, mode);
+    return CopyHandler(dst, src, mode);
   }
   src = WithIndicesByColumn(src);
   // The rows are gathered over a transposed copy of dst, so that skipped ones leave it as it was.
   const Pattern transposed = WithEndsSwapped(RowMajor(src.layout->dims))->whole;
   return [=](Core& core) {
-    const Region to = core.Resolve(dst, mode);
-    const Region rows = Region::Temporary(core.scratch, *dst.dtype, src.size());
-    const Region columns = {rows.base, rows.dtype, transposed};
+    const MemRef to = core.Resolve(dst, mode);
+    const MemRef rows = MemRef::Temporary(core.scratch, *dst.dtype, src.size());
+    const MemRef columns = {rows.base, rows.dtype, transposed};
     if (mode == OutOfBounds::kSkip) Copy(columns, to);
-    CountSkipped(core, dst, src, Copy(rows, core.Resolve(src, mode)));
+    CountSkipped(core, {&dst, &src}, Copy(rows, core.Resolve(src, mode)));
     Copy(to, columns);
   };
 }
@@ -88,16 +88,12 @@ NKI_INSTRUCTION(dma_compute) {
   return [=, mode = Mode(args), n = dst.size()](Core& core) {
     float *total = core.scratch.Take<float>(n), *term = core.scratch.Take<float>(n);
     std::fill_n(total, n, -0.0f);
-    const auto count_skipped = [&](const View& view, int64_t elements) {
-      if (view.tensor->space != Space::kHbm) return;
-      core.device.skipped_hbm_bytes += elements * view.dtype->itemsize;
-    };
     for (const auto& [src, scale] : terms) {
       std::fill_n(term, n, -0.0f);  // What a skipped row adds.
-      count_skipped(src, Copy(Region::Dense(term, kFloat32, n), core.Resolve(src, mode)));
+      CountSkipped(core, {&src}, Copy(MemRef::Dense(term, kFloat32, n), core.Resolve(src, mode)));
       VectorMap(n, [by = scale](float a, float b) { return a + b * by; }, total, total, term);
     }
-    count_skipped(dst, Copy(core.Resolve(dst, mode), Region::Dense(total, kFloat32, n)));
+    CountSkipped(core, {&dst}, Copy(core.Resolve(dst, mode), MemRef::Dense(total, kFloat32, n)));
   };
 }
 

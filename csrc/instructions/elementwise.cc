@@ -1,9 +1,9 @@
 // Instructions that make each element of a tile from the same element of others.
 
-#include "activations.h"
-#include "blocks.h"
-#include "instruction.h"
-#include "stages.h"
+#include "instructions/row_chunks.h"
+#include "instructions/stages.h"
+#include "numerics/activations.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
@@ -14,12 +14,12 @@ bool IsWordInSbuf(const View& view) {
 }
 
 template <class T>
-Step TensorTensor(const Arguments& args, const Operator<T>* op, bool as_bits) {
+Handler TensorTensor(const Arguments& args, const Operator<T>* op, bool as_bits) {
   const View dst = args.view("dst"), first = args.view("data1"), second = args.view("data2");
   RequireSameTile(first, dst);
   RequireSameTile(second, dst);
   return [=](Core& core) {
-    const Region to = core.Resolve(dst), a = core.Source(first, to), b = core.Source(second, to);
+    const MemRef to = core.Resolve(dst), a = core.Source(first, to), b = core.Source(second, to);
     Combine(*op, to, as_bits ? a.Bits() : a, as_bits ? b.Bits() : b, core.scratch);
   };
 }
@@ -30,7 +30,7 @@ void KeepLowWord(int64_t* values, int64_t n) {
 }
 
 template <class T, class Find>
-Step TensorScalar(const Arguments& args, Find find) {
+Handler TensorScalar(const Arguments& args, Find find) {
   const View dst = args.view("dst"), data = args.view("data");
   RequireSameTile(data, dst);
   std::vector<Stage<T>> stages;
@@ -44,21 +44,18 @@ Step TensorScalar(const Arguments& args, Find find) {
   void (*after_each)(T*, int64_t) = nullptr;
   if constexpr (kIsBitwise) after_each = data.dtype->itemsize <= 4 ? KeepLowWord : nullptr;
   return [=, rows = dst.rows()](Core& core) {
-    const Region to = core.Resolve(dst), source = core.Source(data, to);
+    const MemRef to = core.Resolve(dst), source = core.Source(data, to);
     const Chain<T> chain(stages, core);
     if constexpr (!kIsBitwise) {
-      // Blocks keep values in cache between passes, which one pass in place has no need of.
+      // Chunks keep values in cache between passes. A single pass in place does not need them.
       if (to.writable && to.floats() && source.floats() && chain.is_one_pass()) {
         chain.Apply({0, rows, to.size() / rows, 0, to.size()}, source.floats(), to.floats());
         return;
       }
     }
-    const Region from = kIsBitwise ? source.Bits() : source;
-    Blocks blocks(dst, core.scratch);
-    T* buffer = blocks.Buffer<T>();
-    blocks.ForEach([&](const Block& block) {
-      T* out = Destination(to, block, buffer);
-      Write(to, block, chain.Apply(block, Read(from, block, buffer), out, after_each));
+    const MemRef from = kIsBitwise ? source.Bits() : source;
+    RowChunks(dst, core.scratch).Produce<T>(to, [&](const RowChunk& chunk, T* out, T* buffer) {
+      chain.Apply(chunk, Read(from, chunk, buffer), out, after_each);
     });
   };
 }
@@ -67,7 +64,7 @@ NKI_INSTRUCTION(tensor_copy) {
   const View dst = args.view("dst"), src = args.view("src");
   RequireSameTile(src, dst);
   return [=](Core& core) {
-    const Region to = core.Resolve(dst);
+    const MemRef to = core.Resolve(dst);
     Copy(to, core.Source(src, to));
   };
 }
@@ -95,14 +92,11 @@ NKI_INSTRUCTION(reciprocal) {
   const View dst = args.view("dst"), data = args.view("data");
   RequireSameTile(data, dst);
   return [=, function = ActivationNamed("reciprocal")](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(data, to);
-    Blocks blocks(dst, core.scratch);
-    float* buffer = blocks.Buffer<float>();
-    blocks.ForEach([&](const Block& block) {
-      float* out = Destination(to, block, buffer);
-      function(Read(from, block, buffer), out, block.size);
-      Write(to, block, out);
-    });
+    const MemRef to = core.Resolve(dst), from = core.Source(data, to);
+    RowChunks(dst, core.scratch)
+        .Produce<float>(to, [&](const RowChunk& chunk, float* out, float* in) {
+          function(Read(from, chunk, in), out, chunk.size);
+        });
   };
 }
 

@@ -1,19 +1,19 @@
-// The calls of `nki.language` that a program keeps whole.
+// The calls of `nki.language` that a program keeps as single instructions.
 
 #include <cmath>
 #include <cstdio>
 #include <string>
 
-#include "instruction.h"
-#include "whole_tile.h"
+#include "instructions/whole_tile.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
 
 // A constant or a tile. Doubles hold every 32-bit integer and every float exactly.
-class Operand {
+class TileOrConstant {
  public:
-  Operand(const Value& value, const View& like) : size_(like.size()) {
+  TileOrConstant(const Value& value, const View& like) : size_(like.size()) {
     if (value.is_view()) {
       RequireSameTile(view_.emplace(value.view()), like);
     } else {
@@ -54,18 +54,18 @@ void StoreRounded(Core& core, const View& dst, const double* values) {
   Store(core, dst, whole);
 }
 
-Step Unary(const Arguments& args, double (*function)(double)) {
+Handler Unary(const Arguments& args, double (*function)(double)) {
   const View dst = args.view("dst");
-  return [=, x = Operand(args["x"], dst)](Core& core) {
+  return [=, x = TileOrConstant(args["x"], dst)](Core& core) {
     double* values = x.Values(core);
     std::transform(values, values + dst.size(), values, function);
     StoreRounded(core, dst, values);
   };
 }
 
-Step Binary(const Arguments& args, double (*function)(double, double)) {
+Handler Binary(const Arguments& args, double (*function)(double, double)) {
   const View dst = args.view("dst");
-  return [=, x = Operand(args["x"], dst), y = Operand(args["y"], dst)](Core& core) {
+  return [=, x = TileOrConstant(args["x"], dst), y = TileOrConstant(args["y"], dst)](Core& core) {
     double* values = x.Values(core);
     std::transform(values, values + dst.size(), y.Values(core), values, function);
     StoreRounded(core, dst, values);
@@ -90,8 +90,8 @@ NKI_INSTRUCTION(divide) { return Binary(args, Divide); }
 NKI_INSTRUCTION(mod) { return Binary(args, Modulo); }
 NKI_INSTRUCTION(fmod) { return Binary(args, ::fmod); }
 
-// With the fewest digits that give the same float back.
-std::string Spelled(float value) {
+// Uses the fewest digits that read back as the same float.
+std::string Format(float value) {
   char text[32];
   for (int digits = 6; digits <= 9; ++digits) {
     std::snprintf(text, sizeof(text), "%.*g", digits, std::isnan(value) ? NAN : value);
@@ -100,7 +100,7 @@ std::string Spelled(float value) {
   return text;
 }
 
-std::string Spelled(int64_t value) { return std::to_string(value); }
+std::string Format(int64_t value) { return std::to_string(value); }
 
 // Nested brackets, as NumPy prints, with a line for each position of the outer dimensions.
 template <class T>
@@ -116,7 +116,7 @@ void AppendNested(std::string& text, const std::vector<Dim>& dims, const T* valu
     const size_t opened = boundaries_at(i);
     if (opened > 0) text += "\n" + std::string(dims.size() - opened, ' ');
     text += opened > 0 ? std::string(opened, '[') : " ";
-    text += Spelled(values[i]) + std::string(boundaries_at(i + 1), ']');
+    text += Format(values[i]) + std::string(boundaries_at(i + 1), ']');
   }
 }
 

@@ -1,17 +1,10 @@
 // Instructions that rearrange a tile's elements on the chip, bit for bit.
 
-#include "instruction.h"
-#include "whole_tile.h"
+#include "instructions/whole_tile.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
-
-// The bits of `src` in the dtype of `like`, which differs only where the checks were relaxed.
-const int64_t* BitsAs(Core& core, const View& src, const View& like) {
-  const Region copy = Region::Temporary(core.scratch, *like.dtype, src.size());
-  Copy(copy, core.Resolve(src));
-  return Load<int64_t>(core, copy.Bits());
-}
 
 void CheckIndex(const View& data, int64_t row, int64_t index, int64_t length) {
   if (0 <= index && index <= data.columns() - length) return;
@@ -24,7 +17,7 @@ NKI_INSTRUCTION(nc_n_gather) {
   RequireSameTile(indices, dst);
   RequireTile(data, dst.rows(), data.columns());
   return [=](Core& core) {
-    const int64_t* values = BitsAs(core, data, dst);
+    const int64_t* values = LoadBitsAs(core, data, dst);
     int64_t* picked = Load<int64_t>(core, indices);
     for (int64_t i = 0; i < dst.size(); ++i) {
       const int64_t row = i / dst.columns();
@@ -46,7 +39,7 @@ NKI_INSTRUCTION(local_gather) {
           "its operands do not suit one another");
   const int64_t length = dst.columns() / count;
   return [=](Core& core) {
-    const int64_t *values = BitsAs(core, src, dst), *indices = Load<int64_t>(core, index);
+    const int64_t *values = LoadBitsAs(core, src, dst), *indices = Load<int64_t>(core, index);
     int64_t* picked = core.scratch.Take<int64_t>(dst.size());
     for (int64_t row = 0; row < dst.rows(); ++row) {
       for (int64_t i = 0; i < count; ++i) {
@@ -71,10 +64,10 @@ NKI_INSTRUCTION(nc_stream_shuffle) {
     Require(0 <= mask.back() && mask.back() <= kKeep, "shuffle_mask holds ", mask.back());
   }
   return [=](Core& core) {
-    const int64_t* values = BitsAs(core, src, dst);
+    const int64_t* values = LoadBitsAs(core, src, dst);
     int64_t* undefined = core.scratch.Take<int64_t>(n);
-    std::fill_n(undefined, n, dst.dtype->fresh);
-    const Region to = core.Resolve(dst).Bits();
+    std::fill_n(undefined, n, dst.dtype->uninitialized);
+    const MemRef to = core.Resolve(dst).Bits();
     for (int64_t row = 0; row < dst.rows(); ++row) {
       if (mask[row % kQuadrant] == kKeep) continue;
       const int64_t from = row - row % kQuadrant + mask[row % kQuadrant];

@@ -1,39 +1,34 @@
 // Instructions of the tensor engine.
 
-#include "blocks.h"
-#include "instruction.h"
-#include "microscaling.h"
-#include "products.h"
-#include "reached.h"
+#include "instructions/microscaling.h"
+#include "instructions/row_chunks.h"
+#include "numerics/gemm.h"
+#include "program/instruction.h"
+#include "runtime/psum_coverage.h"
 
 namespace jax_nki {
 namespace {
 
-// The region itself, if it is a matrix of `dtype`, whose elements are T.
+// Returns `memref` as a matrix of T without copying, if it is row-major and has that `dtype`.
 template <class T>
-std::optional<Matrix<T>> InPlace(const Region& region, const DType& dtype, int64_t rows,
+std::optional<Matrix<T>> InPlace(const MemRef& memref, const DType& dtype, int64_t rows,
                                  int64_t columns) {
-  const Pattern& pattern = region.pattern;
-  if (region.dtype != &dtype || region.starts || region.size() != rows * columns) return {};
-  T* data = reinterpret_cast<T*>(region.base);
-  if (pattern.is_dense()) return Matrix<T>{data, rows, columns, columns};
-  const bool has_rows = pattern.rank() == 2 && pattern[1].stride == 1 &&
-                        pattern[1].count == columns && pattern[0].stride >= columns;
-  if (!has_rows) return {};
-  return Matrix<T>{data, rows, columns, pattern[0].stride};
+  if (memref.dtype != &dtype || memref.starts || memref.size() != rows * columns) return {};
+  const std::optional<int64_t> pitch = memref.pattern.RowPitch(columns);
+  if (!pitch || *pitch < columns) return {};
+  return Matrix<T>{reinterpret_cast<T*>(memref.base), rows, columns, *pitch};
 }
 
 template <class T = float>
-Matrix<T> AsMatrix(const Region& region, int64_t rows, int64_t columns, Scratch& scratch,
+Matrix<T> AsMatrix(const MemRef& memref, int64_t rows, int64_t columns, Scratch& scratch,
                    const DType& dtype = kFloat32) {
-  if (const auto matrix = InPlace<T>(region, dtype, rows, columns)) return *matrix;
-  const Region copy = Region::Temporary(scratch, dtype, rows * columns);
-  Copy(copy, region);
-  return *InPlace<T>(copy, dtype, rows, columns);
+  if (const auto matrix = InPlace<T>(memref, dtype, rows, columns)) return *matrix;
+  Require(memref.size() == rows * columns, "an operand does not suit the product");
+  return *InPlace<T>(CastCopy(memref, dtype, scratch), dtype, rows, columns);
 }
 
 // On the tensor engine, 32 partitions share the offsets of an indirect operand.
-View Operand(const Arguments& args, std::string_view name) {
+View MatmulView(const Arguments& args, std::string_view name) {
   View view = args.view(name);
   if (view.has_index_per_column()) {
     const auto addressing = std::make_shared<Addressing>(*view.addressing);
@@ -43,17 +38,17 @@ View Operand(const Arguments& args, std::string_view name) {
   return view;
 }
 
-// A transpose is a move: a product with the identity would spread NaN.
-Step Transpose(const View& dst, const View& data, bool accumulate) {
+// A transpose only moves elements. Multiplying by the identity instead would spread NaN.
+Handler Transpose(const View& dst, const View& data, bool accumulate) {
   RequireTile(dst, data.columns(), data.rows());
   const bool is_gathered = data.has_index_per_column();
   const Pattern by_column = {{data.columns(), 1}, {data.rows(), data.columns()}};
   return [=, source = is_gathered ? data : data.Transposed()](Core& core) {
-    const Region to = core.Resolve(dst);
-    Region from = core.Source(source, to);
-    if (is_gathered) from = {Staged(from, core.scratch).base, from.dtype, by_column};
+    const MemRef to = core.Resolve(dst);
+    MemRef from = core.Source(source, to);
+    if (is_gathered) from = {DenseCopy(from, core.scratch).base, from.dtype, by_column};
     if (accumulate) {
-      from = Staged(from, core.scratch);  // Only a copy transposes quickly.
+      from = DenseCopy(from, core.scratch);  // Only a copy transposes quickly.
       Combine(FloatOperator("add"), to, to, from, core.scratch);
     } else {
       Copy(to, from);
@@ -61,26 +56,26 @@ Step Transpose(const View& dst, const View& data, bool accumulate) {
   };
 }
 
-// `factors(core)` gives the stationary and moving operands, and `product` takes them, the result,
-// whether to add to that, and some scratch.
+// `factors(core)` returns the stationary and moving operands `a` and `b`, and
+// `product(a, b, c, accumulate, scratch)` multiplies them into `c`.
 template <class Factors, class Product>
-Step Multiply(const View& dst, const Value& accumulate, Factors factors, Product product) {
+Handler Multiply(const View& dst, const Value& accumulate, Factors factors, Product product) {
   Require(dst.tensor->writable, "dst is read-only");
-  return [=, is_inferred = accumulate.is_none(), adds = accumulate.flag()](Core& core) {
+  return [=, is_automatic = accumulate.is_none(), adds = accumulate.flag()](Core& core) {
     const int64_t m = dst.rows(), n = dst.columns();
-    const Region to = core.Resolve(dst);
+    const MemRef to = core.Resolve(dst);
     const auto [a, b] = factors(core);
-    Reached reached(core, dst, to);
-    const Reached::Extent extent = is_inferred ? reached.Query() : Reached::kNone;
-    if (extent == Reached::kSome) reached.ZeroTheRest();
+    PsumCoverage coverage(core, dst, to);
+    const PsumCoverage::Extent extent = is_automatic ? coverage.Query() : PsumCoverage::kNone;
+    if (extent == PsumCoverage::kSome) coverage.ZeroTheRest();
     const Matrix<float> c = AsMatrix(to, m, n, core.scratch);
-    product(a, b, c, adds || extent != Reached::kNone, core.scratch);
+    product(a, b, c, adds || extent != PsumCoverage::kNone, core.scratch);
     if (!InPlace<float>(to, kFloat32, m, n)) Write(to, 0, m * n, c.data);
-    reached.Mark();
+    coverage.Mark();
   };
 }
 
-void MultiplyRegions(const Region& a, const Region& b, const Matrix<float>& c, bool adds,
+void MultiplyMemRefs(const MemRef& a, const MemRef& b, const Matrix<float>& c, bool adds,
                      Scratch& scratch) {
   const int64_t depth = a.size() / c.rows;
   if (a.dtype->name == "bfloat16" && b.dtype == a.dtype &&
@@ -94,8 +89,8 @@ void MultiplyRegions(const Region& a, const Region& b, const Matrix<float>& c, b
 }
 
 NKI_INSTRUCTION(nc_matmul) {
-  const View dst = Operand(args, "dst"), stationary = Operand(args, "stationary");
-  const View moving = Operand(args, "moving");
+  const View dst = MatmulView(args, "dst"), stationary = MatmulView(args, "stationary");
+  const View moving = MatmulView(args, "moving");
   if (args["is_transpose"].flag() && dst.columns() == stationary.rows()) {
     return Transpose(dst, stationary, args["accumulate"].flag());
   }
@@ -105,18 +100,18 @@ NKI_INSTRUCTION(nc_matmul) {
   RequireTile(moving, stationary.rows(), n * per_partition);
   const auto factors = [=, written = dst.tensor](Core& core) {
     const auto factor = [&](const View& view) {
-      const Region region = core.Resolve(view);
-      return view.tensor == written ? Staged(region, core.scratch) : region;
+      const MemRef memref = core.Resolve(view);
+      return view.tensor == written ? DenseCopy(memref, core.scratch) : memref;
     };
     return std::pair{factor(stationary), factor(moving)};
   };
-  return Multiply(dst, args["accumulate"], factors, MultiplyRegions);
+  return Multiply(dst, args["accumulate"], factors, MultiplyMemRefs);
 }
 
 NKI_INSTRUCTION(nc_matmul_mx) {
-  const View dst = Operand(args, "dst");
-  const View a = Operand(args, "stationary"), a_scales = Operand(args, "stationary_scale");
-  const View b = Operand(args, "moving"), b_scales = Operand(args, "moving_scale");
+  const View dst = MatmulView(args, "dst");
+  const View a = MatmulView(args, "stationary"), a_scales = MatmulView(args, "stationary_scale");
+  const View b = MatmulView(args, "moving"), b_scales = MatmulView(args, "moving_scale");
   RequireMicroscaled(a, a_scales);
   RequireMicroscaled(b, b_scales);
   RequireTile(dst, a.columns(), b.columns());

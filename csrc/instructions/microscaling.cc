@@ -1,11 +1,11 @@
-#include "microscaling.h"
+#include "instructions/microscaling.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "instruction.h"
-#include "minifloat.h"
-#include "whole_tile.h"
+#include "instructions/whole_tile.h"
+#include "numerics/minifloat.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
@@ -76,7 +76,7 @@ NKI_INSTRUCTION(quantize_mx) {
   return [=](Core& core) {
     const float* values = Load<float>(core, src);
     int64_t *words = core.scratch.Take<int64_t>(dst.size()), *codes = core.scratch.Take<int64_t>(n);
-    const Region scales_to = core.Resolve(scales).Bits();
+    const MemRef scales_to = core.Resolve(scales).Bits();
     for (int64_t top = 0; top < dst.rows(); top += kGroupRows) {
       for (int64_t i = 0; i < n; ++i) {
         const auto element = [&](int64_t row) { return values + ((top + row) * n + i) * kPacked; };

@@ -1,8 +1,8 @@
 // The MX formats, as `jax_nki/ir/instructions/microscaling.py` describes them.
 #pragma once
 
-#include "blas.h"
-#include "core.h"
+#include "numerics/gemm.h"
+#include "runtime/core.h"
 
 namespace jax_nki {
 

@@ -1,9 +1,9 @@
 // Random numbers. They have the chip's distributions, but not its sequences: a partition's words
 // are a counter and a key, and each number is a hash of them.
 
-#include "blocks.h"
-#include "instruction.h"
-#include "whole_tile.h"
+#include "instructions/row_chunks.h"
+#include "instructions/whole_tile.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
@@ -100,9 +100,7 @@ NKI_INSTRUCTION(dropout) {
   return [=, engine = Engine(false, dst)](Core& core) {
     const float* chances = prob.Load(core);
     const int64_t* bits = engine.Draw(core, dst.columns());
-    const Region copy = Region::Temporary(core.scratch, *dst.dtype, dst.size());
-    Copy(copy, core.Resolve(data));
-    int64_t* values = Load<int64_t>(core, copy.Bits());
+    int64_t* values = LoadBitsAs(core, data, dst);
     for (int64_t i = 0; i < dst.size(); ++i) {
       if (Uniform(bits[i]) < chances[i / dst.columns()]) values[i] = 0;
     }

@@ -1,24 +1,24 @@
 // Reductions and scans along the free dimensions of a tile.
 
-#include "blocks.h"
-#include "instruction.h"
+#include "instructions/row_chunks.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
 
 // The reduced dimensions are the last, so each element of dst comes from one run of data.
 template <class T>
-Step Reduce(const View& dst, const View& data, const Operator<T>* op, bool negate) {
+Handler Reduce(const View& dst, const View& data, const Operator<T>* op, bool negate) {
   Require(op->reduce != nullptr, op->name, " does not reduce");
   Require(dst.rows() == data.rows() && data.size() % dst.size() == 0, "dst does not suit data");
   return [=](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Resolve(data);
+    const MemRef to = core.Resolve(dst), from = core.Resolve(data);
     T* totals = core.scratch.Take<T>(dst.size());
-    Blocks blocks(dst.size(), data.size() / dst.size(), core.scratch);
-    T* buffer = blocks.Buffer<T>();
-    blocks.ForEach([&](const Block& block) {
-      const T* in = Read(std::is_integral_v<T> ? from.Bits() : from, block, buffer);
-      op->reduce(in, totals + block.row, block.rows, block.columns);
+    RowChunks chunks(dst.size(), data.size() / dst.size(), core.scratch);
+    T* buffer = chunks.Buffer<T>();
+    chunks.ForEach([&](const RowChunk& chunk) {
+      const T* in = Read(std::is_integral_v<T> ? from.Bits() : from, chunk, buffer);
+      op->reduce(in, totals + chunk.row, chunk.rows, chunk.columns);
     });
     for (int64_t i = 0; negate && i < dst.size(); ++i) totals[i] = -totals[i];
     Write(to, 0, dst.size(), totals);
@@ -45,7 +45,7 @@ NKI_INSTRUCTION(tensor_tensor_scan) {
   const Pattern by_column = {{rows, 1}, {columns, rows}};
   return [=](Core& core) {
     const auto transposed = [&](float* values) {
-      return Region{reinterpret_cast<std::byte*>(values), &kFloat32, by_column};
+      return MemRef{reinterpret_cast<std::byte*>(values), &kFloat32, by_column};
     };
     float *a = core.scratch.Take<float>(dst.size()), *b = core.scratch.Take<float>(dst.size());
     Copy(transposed(a), core.Resolve(first));

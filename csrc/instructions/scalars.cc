@@ -1,21 +1,21 @@
 // Instructions on registers and NkiScalars.
 
-#include "instruction.h"
-#include "operators.h"
+#include "numerics/operators.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
 
 // A float goes to and from a register as its bits.
-Region AsInteger(const Region& region) {
-  return region.dtype->is_integer() ? region : region.Bits();
+MemRef AsInteger(const MemRef& memref) {
+  return memref.dtype->is_integer() ? memref : memref.Bits();
 }
 
-Step Move(Register dst, Scalar src) {
+Handler Move(Register dst, Scalar src) {
   return [=](Core& core) { core.Set(dst, core.Get(src)); };
 }
 
-Step Load(Register dst, const View& src) {
+Handler Load(Register dst, const View& src) {
   Require(src.size() == 1, src.name, " is not one element");
   return [=](Core& core) {
     int64_t value;
@@ -23,7 +23,7 @@ Step Load(Register dst, const View& src) {
   };
 }
 
-Step Store(const View& dst, Register src) {
+Handler Store(const View& dst, Register src) {
   Require(dst.size() == 1, dst.name, " is not one element");
   return [=](Core& core) {
     const int64_t value = core.Get(src);

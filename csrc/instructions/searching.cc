@@ -3,8 +3,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "instruction.h"
-#include "whole_tile.h"
+#include "instructions/whole_tile.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
@@ -100,7 +100,7 @@ NKI_INSTRUCTION(topk) {
       // The chip writes whole columns, so the rest of the last one is undefined.
       for (int64_t j = 0; j < slots; ++j) {
         values[SnakePosition(top, j, k)] = j < k ? value(order[j]) : NAN;
-        indices[SnakePosition(top, j, k)] = j < k ? order[j] : idx_dst.dtype->fresh;
+        indices[SnakePosition(top, j, k)] = j < k ? order[j] : idx_dst.dtype->uninitialized;
       }
     }
     Store(core, val_dst, values);
@@ -115,7 +115,7 @@ NKI_INSTRUCTION(nonzero_with_count) {
   RequireTile(dst, src.rows(), n + 1);
   return [=](Core& core) {
     const float* values = Load<float>(core, src);
-    const Region to = core.Resolve(dst);
+    const MemRef to = core.Resolve(dst);
     int64_t* found = core.scratch.Take<int64_t>(n + 1);
     for (int64_t row = 0; row < src.rows(); row += kGpsimdPartitions) {
       std::fill_n(found, n, padding);
@@ -129,7 +129,7 @@ NKI_INSTRUCTION(nonzero_with_count) {
 }
 
 template <class T>
-Step SequenceBounds(const View& dst, const View& segment_ids) {
+Handler SequenceBounds(const View& dst, const View& segment_ids) {
   const int64_t n = segment_ids.columns();
   RequireTile(dst, segment_ids.rows(), 2 * n);
   return [=](Core& core) {

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "blocks.h"
-#include "instruction.h"
-#include "simd.h"
-#include "stages.h"
+#include "instructions/row_chunks.h"
+#include "instructions/stages.h"
+#include "program/instruction.h"
+#include "support/simd.h"
 
 namespace jax_nki {
 namespace {
@@ -15,18 +15,15 @@ class IndexPattern {
  public:
   IndexPattern(const Arguments& args, const View& dst)
       : offset_(args["offset"].integer()), multiplier_(args["channel_multiplier"].integer()) {
-    std::vector<Dim> dims;
-    for (const Value& pair : args["pattern"].list()) {
-      dims.push_back({pair.list(2)[1].integer(), static_cast<int32_t>(pair.list()[0].integer())});
-    }
-    Require(dims.size() <= Pattern::kMaxRank, "pattern has too many dimensions");
     int64_t left = dst.columns();
-    for (const Dim& dim : dims) {
-      Require(dim.count >= 1 && left % dim.count == 0, "pattern does not suit dst");
-      left /= dim.count;
+    for (const Value& pair : args["pattern"].list()) {
+      const int64_t count = pair.list(2)[1].integer();
+      Require(count >= 1 && left % count == 0, "pattern does not suit dst");
+      left /= count;
+      dims_.push_back({count, static_cast<int32_t>(pair.list()[0].integer())});
     }
+    Require(dims_.size() <= Pattern::kMaxRank, "pattern has too many dimensions");
     Require(left == 1, "pattern does not suit dst");
-    dims_ = std::move(dims);
   }
 
   const uint32_t* FirstRow(int64_t columns, Scratch& scratch) const {
@@ -40,21 +37,21 @@ class IndexPattern {
     return row;
   }
 
-  void Generate(const uint32_t* first_row, const Block& block, float* out) const {
-    Vectorized([=, multiplier = multiplier_] { Rows(first_row, multiplier, block, out); });
+  void Generate(const uint32_t* first_row, const RowChunk& chunk, float* out) const {
+    Vectorized([=, multiplier = multiplier_] { Rows(first_row, multiplier, chunk, out); });
   }
 
-  void Generate(const uint32_t* first_row, const Block& block, int64_t* out) const {
-    Rows(first_row, multiplier_, block, out);
+  void Generate(const uint32_t* first_row, const RowChunk& chunk, int64_t* out) const {
+    Rows(first_row, multiplier_, chunk, out);
   }
 
  private:
   template <class T>
-  static void Rows(const uint32_t* first_row, uint32_t multiplier, Block block, T* out) {
-    for (int64_t i = 0; i < block.rows; ++i) {
-      const uint32_t shift = static_cast<uint32_t>(block.row + i) * multiplier;
+  static void Rows(const uint32_t* first_row, uint32_t multiplier, RowChunk chunk, T* out) {
+    for (int64_t i = 0; i < chunk.rows; ++i) {
+      const uint32_t shift = static_cast<uint32_t>(chunk.row + i) * multiplier;
       const auto value = [=](uint32_t index) { return T(static_cast<int32_t>(index + shift)); };
-      Map(block.columns, value, out + i * block.columns, first_row);
+      Map(chunk.columns, value, out + i * chunk.columns, first_row);
     }
   }
 
@@ -63,16 +60,12 @@ class IndexPattern {
 };
 
 template <class T>
-Step Iota(const View& dst, const IndexPattern& pattern) {
+Handler Iota(const View& dst, const IndexPattern& pattern) {
   return [=](Core& core) {
-    const Region to = core.Resolve(dst);
+    const MemRef to = core.Resolve(dst);
     const uint32_t* first_row = pattern.FirstRow(dst.columns(), core.scratch);
-    Blocks blocks(dst, core.scratch);
-    T* buffer = blocks.Buffer<T>();
-    blocks.ForEach([&](const Block& block) {
-      T* out = Destination(to, block, buffer);
-      pattern.Generate(first_row, block, out);
-      Write(to, block, out);
+    RowChunks(dst, core.scratch).Produce<T>(to, [&](const RowChunk& chunk, T* out, T*) {
+      pattern.Generate(first_row, chunk, out);
     });
   };
 }
@@ -90,18 +83,16 @@ NKI_INSTRUCTION(affine_select) {
   const Operator<float>* compare = &FloatOperator(args["cmp_op"].text());
   const PerRow<float> zero(Value{}, dst.rows());
   return [=, on_false = args["on_false_value"].number()](Core& core) {
-    const Region to = core.Resolve(dst), from = core.Source(on_true, to);
+    const MemRef to = core.Resolve(dst), from = core.Source(on_true, to);
     const uint32_t* first_row = pattern.FirstRow(dst.columns(), core.scratch);
     const float* zeros = zero.Load(core);
     const auto select = [on_false](float keep, float value) { return keep ? value : on_false; };
-    Blocks blocks(dst, core.scratch);
-    float *mask = blocks.Buffer<float>(), *buffer = blocks.Buffer<float>();
-    blocks.ForEach([&](const Block& block) {
-      pattern.Generate(first_row, block, mask);
-      ApplyByRow(*compare, false, block, mask, zeros, mask);
-      float* out = Destination(to, block, buffer);
-      VectorMap(block.size, select, out, mask, Read(from, block, buffer));
-      Write(to, block, out);
+    RowChunks chunks(dst, core.scratch);
+    float* mask = chunks.Buffer<float>();
+    chunks.Produce<float>(to, [&](const RowChunk& chunk, float* out, float* buffer) {
+      pattern.Generate(first_row, chunk, mask);
+      ApplyByRow(*compare, false, chunk, mask, zeros, mask);
+      VectorMap(chunk.size, select, out, mask, Read(from, chunk, buffer));
     });
   };
 }
@@ -113,23 +104,20 @@ NKI_INSTRUCTION(tensor_copy_predicated) {
   if (src) RequireSameTile(*src, dst);
   const int64_t constant = src ? 0 : args["src"].bits(*dst.dtype);
   return [=, reverse = args["reverse_pred"].flag()](Core& core) {
-    const Region to = core.Resolve(dst), mask = core.Source(predicate, to);
-    Region from = src ? core.Source(*src, to) : to;
-    if (from.dtype != to.dtype) {
-      const Region cast = Region::Temporary(core.scratch, *to.dtype, to.size());
-      Copy(cast, std::exchange(from, cast));
-    }
-    const auto select = [reverse](float flag, int64_t fresh, int64_t old) {
-      return (flag != 0) != reverse ? fresh : old;
+    const MemRef to = core.Resolve(dst), mask = core.Source(predicate, to);
+    MemRef from = src ? core.Source(*src, to) : to;
+    if (from.dtype != to.dtype) from = CastCopy(from, *to.dtype, core.scratch);
+    const auto select = [reverse](float flag, int64_t value, int64_t old) {
+      return (flag != 0) != reverse ? value : old;
     };
-    Blocks blocks(dst, core.scratch);
-    float* flags = blocks.Buffer<float>();
-    int64_t *chosen = blocks.Buffer<int64_t>(), *kept = blocks.Buffer<int64_t>();
-    blocks.ForEach([&](const Block& block) {
-      if (!src) std::fill_n(chosen, block.size, constant);
-      VectorMap(block.size, select, kept, Read(mask, block, flags),
-                src ? Read(from.Bits(), block, chosen) : chosen, Read(to.Bits(), block, kept));
-      Write(to.Bits(), block, kept);
+    RowChunks chunks(dst, core.scratch);
+    float* flags = chunks.Buffer<float>();
+    int64_t *chosen = chunks.Buffer<int64_t>(), *kept = chunks.Buffer<int64_t>();
+    chunks.ForEach([&](const RowChunk& chunk) {
+      if (!src) std::fill_n(chosen, chunk.size, constant);
+      VectorMap(chunk.size, select, kept, Read(mask, chunk, flags),
+                src ? Read(from.Bits(), chunk, chosen) : chosen, Read(to.Bits(), chunk, kept));
+      Write(to.Bits(), chunk, kept);
     });
   };
 }

@@ -1,18 +1,18 @@
 // Means and variances of a tile's partitions, and reductions across them.
 
-#include "instruction.h"
-#include "operators.h"
-#include "whole_tile.h"
+#include "instructions/whole_tile.h"
+#include "numerics/operators.h"
+#include "program/instruction.h"
 
 namespace jax_nki {
 namespace {
 
 template <class T>
-Step PartitionReduce(const View& dst, const View& data, const Operator<T>* op, bool averages) {
+Handler PartitionReduce(const View& dst, const View& data, const Operator<T>* op, bool averages) {
   RequireTile(dst, 1, data.columns());
   return [=](Core& core) {
-    const Region from = core.Resolve(data);
-    T* rows = Load<T>(core, std::is_integral_v<T> ? from.Bits() : from);
+    const MemRef from = core.Resolve(data);
+    T* rows = ReadCopy<T>(std::is_integral_v<T> ? from.Bits() : from, data.size(), core.scratch);
     const int64_t n = data.columns();
     for (int64_t row = 1; row < data.rows(); ++row) op->pairwise(rows, rows + row * n, rows, n);
     for (int64_t i = 0; averages && i < n; ++i) rows[i] /= data.rows();

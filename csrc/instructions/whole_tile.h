@@ -1,32 +1,29 @@
-// For instructions in which any element of a result may depend on any element of an operand.
+// Loads and stores whole tiles, for instructions in which any element of the result may depend on
+// any element of an operand.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
-#include "core.h"
+#include "runtime/core.h"
 
 namespace jax_nki {
 
-// A copy of a view's elements, so that the instruction may go on to overwrite them.
-template <class T>
-T* Load(Core& core, const Region& region) {
-  T* values = core.scratch.Take<T>(region.size());
-  const T* read = Read(region, 0, region.size(), values);
-  if (read != values) std::copy_n(read, region.size(), values);
-  return values;
-}
-
+// Returns a copy of a view's elements, so that the instruction may go on to overwrite them.
 template <class T>
 T* Load(Core& core, const View& view) {
-  return Load<T>(core, core.Resolve(view));
+  return ReadCopy<T>(core.Resolve(view), view.size(), core.scratch);
 }
-
 inline int64_t* LoadBits(Core& core, const View& view) {
-  return Load<int64_t>(core, core.Resolve(view).Bits());
+  return ReadCopy<int64_t>(core.Resolve(view).Bits(), view.size(), core.scratch);
 }
 
+// The same, after a cast to the dtype of `like`. It differs only if the recorder's checks are off.
+inline int64_t* LoadBitsAs(Core& core, const View& view, const View& like) {
+  const MemRef cast = CastCopy(core.Resolve(view), *like.dtype, core.scratch);
+  return ReadCopy<int64_t>(cast.Bits(), view.size(), core.scratch);
+}
 template <class T>
 void Store(Core& core, const View& view, const T* values) {
   Write(core.Resolve(view), 0, view.size(), values);
@@ -36,7 +33,7 @@ inline void StoreBits(Core& core, const View& view, const int64_t* values) {
   Write(core.Resolve(view).Bits(), 0, view.size(), values);
 }
 
-// What each of the gpsimd engine's eight processors is wired to.
+// Each of the gpsimd engine's eight processors is wired to this many partitions.
 inline constexpr int64_t kGpsimdPartitions = 16;
 inline constexpr int64_t kQuadrant = 32;
 

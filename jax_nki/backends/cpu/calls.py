@@ -32,7 +32,7 @@ _STOPPED = -2
 
 
 class _Command(enum.IntEnum):
-    """As in `csrc/machine.h`."""
+    """As in `csrc/runtime/machine.h`."""
 
     START = 0
     RECEIVE = 1
@@ -47,7 +47,7 @@ def _order(
     trial: Sequence[ArrayLike] = (0, 0),
     absent: Sequence[ArrayLike] = (0, 0, 0, 0),
 ) -> ArrayLike:
-    """An `Order` of `csrc/machine.h`."""
+    """An `Order` of `csrc/runtime/machine.h`."""
     fields = [command, *trial, *absent]
     is_static = all(isinstance(field, int) for field in fields)
     return np.array(fields, np.int32) if is_static else jnp.array(fields, np.int32)

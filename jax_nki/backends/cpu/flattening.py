@@ -230,7 +230,7 @@ class Core:
 
 
 def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tuple[Any, ...]:
-    """As `csrc/collective.cc` reads it."""
+    """As `csrc/runtime/collective.cc` reads it."""
     first, second = (*transfer.sources, None)[:2]
     parts = len(transfer.route.groups[0]) if transfer.fold else 1
     operators = transfer.combine, transfer.fold
@@ -238,7 +238,7 @@ def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tupl
 
 
 def _counts(transfer: Transfer) -> tuple[Any, ...] | None:
-    """As `csrc/stretches.cc` reads it."""
+    """As `csrc/runtime/collective.cc` reads it."""
     if transfer.counts is None:
         return None
     slots = transfer.payload_bytes // transfer.slot_bytes

@@ -1,4 +1,4 @@
-"""The compiled executor, loaded on first use. Its side of these calls is `csrc/c_api.cc`."""
+"""The compiled executor, loaded on first use. Its side of these calls is `csrc/api/c_api.cc`."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def take_faults() -> list[bytes]:
 
 
 def take_segments(keep_recording: bool) -> bytes:
-    """What has run since the last call, as `csrc/journal.h` lays it out."""
+    """What has run since the last call, as `csrc/runtime/journal.h` lays it out."""
     return _call(_load().functions, "jax_nki_take_segments", keep_recording)[1][0]
 
 

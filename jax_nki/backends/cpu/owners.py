@@ -73,6 +73,6 @@ def current_owner() -> Owner:
 
 
 def owner_attribute() -> dict[str, np.int64]:
-    """The owner of a call of the executor that is lowered now, as `csrc/ffi.cc` reads it."""
+    """The owner of a call of the executor that is lowered now, as `csrc/api/ffi.cc` reads it."""
     thread, is_exclusive = current_owner()
     return {"owner": np.int64(2 * thread + is_exclusive)}

@@ -1,4 +1,4 @@
-"""The run-time checks that are added to a program's code. Their ops are in `csrc/probes.cc`."""
+"""The run-time checks that are added to a program's code. Their ops are in `csrc/instructions/instrumentation.cc`."""
 
 from __future__ import annotations
 

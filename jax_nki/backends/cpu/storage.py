@@ -17,7 +17,7 @@ from jax_nki.ir.values import Shape, Tensor
 ALIGNMENT = 64
 # The arenas: one that threads share, and one of which each thread has its own.
 SHARED, PRIVATE, _FIRST_BUFFER = range(3)
-_REACHED_HEADER_BYTES = 64  # As in `csrc/view.h`.
+_REACHED_HEADER_BYTES = 64  # As in `csrc/memory/view.h`.
 
 
 class Buffer(NamedTuple):

@@ -24,7 +24,7 @@ from jax_nki.ir.program import Program
 Trial = Callable[[ArrayLike, ArrayLike], tuple[list[jax.Array], jax.Array]]
 Piece = str | jax.Array
 
-_FILLS = 2  # They count from 1, as in `csrc/probes.cc`.
+_FILLS = 2  # They count from 1, as in `csrc/instructions/instrumentation.cc`.
 
 
 def checked(
@@ -101,7 +101,7 @@ def checked(
 
 
 class _Message:
-    """Text with run-time numbers in it, as `Spell` in `csrc/ffi.cc` reads it."""
+    """Text with run-time numbers in it, as `Spell` in `csrc/api/ffi.cc` reads it."""
 
     def __init__(self) -> None:
         self._texts: Table[str] = Table()

@@ -1,4 +1,4 @@
-"""The bytes that carry a program to `csrc/program.cc`.
+"""The bytes that carry a program to `csrc/program/program.cc`.
 
 They end up in JAX's compilation cache, so they depend on nothing but the program, and any change
 of layout or meaning needs a new `VERSION`.
@@ -53,7 +53,7 @@ _NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = map(int, Tag)
 
 
 class Op(NamedTuple):
-    """A call of the function of this name in `csrc/instructions/` or `csrc/probes.cc`."""
+    """A call of the function of this name in `csrc/instructions/` or `csrc/instructions/instrumentation.cc`."""
 
     name: str
     location: Location

@@ -59,3 +59,8 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.chip.name} at LNC{self.lnc}"
+
+
+def partition_alignment(rows: int) -> int:
+    """An engine's operand of this many partitions must start at a multiple of the result."""
+    return 32 if rows <= 32 else 64 if rows <= 64 else PARTITIONS

@@ -7,17 +7,22 @@ import enum
 import math
 import numbers
 from collections.abc import Callable, Collection
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from jax_nki.ir import dtypes, enums, operators
-from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.chips import PARTITIONS, partition_alignment
 from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings, forbidden, meaningless
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import Groups, Register, View
+
+# One argument of an instruction, as a program holds it.
+Argument: TypeAlias = (
+    "View | Register | int | float | str | enum.Enum | tuple[Argument, ...] | None"
+)
 
 
 class Mismatch(Exception):
@@ -25,7 +30,7 @@ class Mismatch(Exception):
 
 
 class Kind:
-    def normalize(self, value: Any) -> Any:
+    def normalize(self, value: object) -> Argument:
         """The form in which a program holds `value`, or a `Mismatch`."""
         raise NotImplementedError
 
@@ -68,7 +73,7 @@ class Operand(Kind):
     or_number: bool = False
     dma: bool = False
 
-    def normalize(self, value: Any) -> View | int | float:
+    def normalize(self, value: object) -> View | int | float:
         if (view := as_view(value)) is not None:
             return view
         if self.or_number:
@@ -94,7 +99,7 @@ class Operand(Kind):
                 f"{name} is {view} but must be in {allowed}; "
                 f"allocate it there, or move it with nisa.{mover}"
             )
-        if view.index is not None and view.index.per_row and not self.dma:
+        if view.has_index_per_row and not self.dma:
             yield meaningless(f"{name} has a vector_offset; gather it with nisa.dma_copy first")
         if view.dtype is dtypes.int64 and not self.dma:
             yield forbidden(f"{name} is int64, which only DMA and scalars can hold; use int32")
@@ -108,7 +113,7 @@ class Operand(Kind):
                 "split its first dimension into tiles"
             )
         elif view.offset and not self.dma:
-            alignment = 32 if view.rows <= 32 else 64 if view.rows <= 64 else PARTITIONS
+            alignment = partition_alignment(view.rows)
             if view.first_partition % alignment:
                 yield forbidden(
                     f"{name} starts at partition {view.first_partition}, but an engine takes "
@@ -123,7 +128,7 @@ class Many(Kind):
 
     item: Kind
 
-    def normalize(self, value: Any) -> tuple[Any, ...]:
+    def normalize(self, value: object) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple | range):
             raise Mismatch("a list")
         try:
@@ -133,24 +138,24 @@ class Many(Kind):
 
 
 class Number(Kind):
-    def normalize(self, value: Any) -> int | float:
+    def normalize(self, value: object) -> int | float:
         return _number(value, "a constant number")
 
 
 class Integer(Kind):
-    def normalize(self, value: Any) -> int:
+    def normalize(self, value: object) -> int:
         if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
             return int(value)
         raise Mismatch("a constant int")
 
 
 class IntegerOrMany(Kind):
-    def normalize(self, value: Any) -> tuple[int, ...]:
+    def normalize(self, value: object) -> tuple[int, ...]:
         return Many(Integer()).normalize([value] if isinstance(value, numbers.Integral) else value)
 
 
 class Boolean(Kind):
-    def normalize(self, value: Any) -> bool:
+    def normalize(self, value: object) -> bool:
         return bool(_number(value, "True or False"))
 
 
@@ -160,23 +165,23 @@ class HostCallback(str):
     It passes the tensor's bytes to `receive`, a JAX function, instead.
     """
 
-    receive: Callable[[Any], None]
+    receive: Callable[..., None]
 
-    def __new__(cls, prefix: str, receive: Callable[[Any], None]) -> HostCallback:
+    def __new__(cls, prefix: str, receive: Callable[..., None]) -> HostCallback:
         callback = super().__new__(cls, prefix)
         callback.receive = receive
         return callback
 
 
 class Text(Kind):
-    def normalize(self, value: Any) -> str:
+    def normalize(self, value: object) -> str:
         if isinstance(value, str):
             return value if isinstance(value, HostCallback) else str(value)
         raise Mismatch("a string")
 
 
 class ElementType(Kind):
-    def normalize(self, value: Any) -> dtypes.DType:
+    def normalize(self, value: object) -> dtypes.DType:
         try:
             return dtypes.as_dtype(value)
         except KernelError:
@@ -189,7 +194,7 @@ class Member(Kind):
 
     enumeration: type[enum.Enum]
 
-    def normalize(self, value: Any) -> enum.Enum:
+    def normalize(self, value: object) -> enum.Enum:
         for member in self.enumeration:
             if member is value or member == value or member.value == value:
                 return member
@@ -203,7 +208,7 @@ class OneOf(Kind):
 
     allowed: Collection[Operator]
 
-    def normalize(self, value: Any) -> Operator:
+    def normalize(self, value: object) -> Operator:
         name = getattr(value, "__name__", "")
         name = operators.ALIASES.get(name, name)
         if name in self.allowed:
@@ -217,7 +222,7 @@ class Scalar(Kind):
 
     or_int: bool = False
 
-    def normalize(self, value: Any) -> Register | int:
+    def normalize(self, value: object) -> Register | int:
         if isinstance(value, Register):
             return value
         if self.or_int and isinstance(value, numbers.Integral):
@@ -226,7 +231,7 @@ class Scalar(Kind):
 
 
 class ReplicaGroups(Kind):
-    def normalize(self, value: Any) -> Groups:
+    def normalize(self, value: object) -> Groups:
         groups: Groups | None = getattr(value, "_groups", None)
         if groups is None:
             raise Mismatch("an ncc.ReplicaGroup")

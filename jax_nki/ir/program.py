@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from jax_nki.ir import liveness
 from jax_nki.ir.chips import Target
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime, Peak
 from jax_nki.ir.statements import Block, Instruction, Statement, walk
+from jax_nki.ir.transfers import Pattern
 from jax_nki.ir.values import Groups, Tensor, View
 
 
@@ -77,15 +79,16 @@ class Program:
         """Each way in which the kernel depends on other ranks, and where it first does."""
         uses: dict[RankUse, Location] = {}
         for each in self.instructions():
-            if each.spec.module == "collectives":
-                pairs = each.arguments.get("source_target_pairs")
-                use = RankUse(pairs or each.arguments.get("replica_group"), pairs is not None)
-                uses.setdefault(use, each.location)
+            if each.spec.rank_query is not None:
+                query = each.spec.rank_query(**each.arguments)
+                uses.setdefault(RankUse(query.groups), each.location)
+            for pattern, groups, _ in (transfer.route for transfer in each.transfers()):
+                uses.setdefault(RankUse(groups, pattern is Pattern.PAIRS), each.location)
         return uses
 
     @functools.cached_property
     def communicates(self) -> bool:
-        return any(each.spec.transfers is not None for each in self.instructions())
+        return any(each.has(Effect.COLLECTIVE) for each in self.instructions())
 
     @functools.cached_property
     def size(self) -> int:

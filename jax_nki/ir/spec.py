@@ -20,14 +20,14 @@ from typing import Any, NamedTuple
 
 from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.indirection import indirection_rules
-from jax_nki.ir.kinds import Access, Kind, Many, Mismatch, Operand
-from jax_nki.ir.transfers import Transfer
+from jax_nki.ir.kinds import Argument, Kind, Many, Mismatch, Operand
+from jax_nki.ir.transfers import RankQuery, Transfer
 from jax_nki.ir.values import View
 
-Arguments = Mapping[str, Any]
 REQUIRED = inspect.Parameter.empty
 SPECS: dict[str, Spec] = {}
 
@@ -50,28 +50,35 @@ class Parameter(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Spec:
-    """One NKI instruction.
+    """The description of one NKI instruction.
+
+    Each attribute that is a function receives the call's arguments by keyword, as `describe` does,
+    and ignores those it does not need with `**_`.
 
     Attributes:
       describe: The generator function that was decorated.
       module: Its namespace under `nki`.
       engine: Where it runs unless its `engine` argument says otherwise.
+      effects: What it does besides reading and writing its operands.
       work: Its cost; by default, one cycle for each element in a partition of its widest operand.
-      keeps: Whether a call's `WRITE` operands are in fact only updated.
-      limits: Checks that need the target.
+      limits: Checks that depend on the target, which is passed first.
       transfers: For a collective, what it sends and receives.
+      rank_query: For an instruction that returns a rank, which rank that is.
       returns_tile: Whether NKI allocates `dst` and returns it, instead of taking it.
+      refuses_kernel_io: Whether no operand may be an input or an output of the kernel.
       indirect: The operands that may be `NkiTensor.indirect` views.
     """
 
     describe: Callable[..., Findings]
     module: str
     engine: enums.engine
-    work: Callable[[Arguments], Work] | None = None
-    keeps: Callable[[Arguments], bool] | None = None
-    limits: Callable[[Arguments, Target], Findings] | None = None
-    transfers: Callable[[Arguments], list[Transfer]] | None = None
+    effects: Effect | Callable[..., Effect] = Effect.NONE
+    work: Callable[..., Work] | None = None
+    limits: Callable[..., Findings] | None = None
+    transfers: Callable[..., list[Transfer]] | None = None
+    rank_query: Callable[..., RankQuery] | None = None
     returns_tile: bool = False
+    refuses_kernel_io: bool = False
     indirect: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -90,7 +97,7 @@ class Spec:
     def __repr__(self) -> str:
         return f"nki.{self.module}.{self.name}"
 
-    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> dict[str, Any]:
+    def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Argument]:
         """The arguments of a call, complete and in the form that a program holds."""
         given = dict(zip(self._defaults, args, strict=False), **kwargs)
         if (
@@ -114,7 +121,7 @@ class Spec:
                 ) from None
         return arguments
 
-    def operands(self, arguments: Arguments) -> Iterator[tuple[str, Operand, View]]:
+    def operands(self, arguments: Mapping[str, Argument]) -> Iterator[tuple[str, Operand, View]]:
         """Each view among the arguments, with its parameter's name and kind."""
         for name, kind in self._operands:
             value = arguments[name]
@@ -123,32 +130,15 @@ class Spec:
             elif type(value) is tuple:
                 yield from ((name, kind, view) for view in _flatten(value))
 
-    def accesses(self, arguments: Arguments) -> list[tuple[View, Access]]:
-        keeps = self.keeps is not None and self.keeps(arguments)
-        found = []
-        for _, kind, view in self.operands(arguments):
-            for each in (view.index, *view.guards):
-                if each is not None and type(each.source) is View:
-                    found.append((each.source, Access.READ))
-            is_kept = keeps and kind.access is Access.WRITE
-            found.append((view, Access.UPDATE if is_kept else kind.access))
-        return found
-
-    def check(self, arguments: Arguments, target: Target) -> Findings:
+    def check(self, arguments: Mapping[str, Argument], target: Target) -> Findings:
         for name, kind, view in self.operands(arguments):
             yield from kind.check(name, view)
-            if view.index is not None and view.index.columns:
-                unit = chosen_engine(arguments, self.engine)
+            if view.is_indirect:
+                unit = chosen_engine(arguments.get("engine"), self.engine)
                 yield from indirection_rules(name, view, self.indirect, unit)
         yield from self.describe(**arguments)
         if self.limits is not None:
-            yield from self.limits(arguments, target)
-
-    def cost(self, arguments: Arguments) -> Work:
-        if self.work is not None:
-            return self.work(arguments)
-        widest = max((view.columns for _, _, view in self.operands(arguments)), default=1)
-        return Work(chosen_engine(arguments, self.engine), widest)
+            yield from self.limits(target, **arguments)
 
 
 def instruction(
@@ -163,9 +153,11 @@ def instruction(
     return register
 
 
-def chosen_engine(arguments: Arguments, default: enums.engine) -> enums.engine:
-    chosen = arguments.get("engine")
-    return default if chosen is None or chosen is enums.engine.unknown else chosen
+def chosen_engine(argument: Argument, default: enums.engine) -> enums.engine:
+    """Returns the engine that an `engine=` argument names, or `default` if it names none."""
+    if isinstance(argument, enums.engine) and argument is not enums.engine.unknown:
+        return argument
+    return default
 
 
 def _parameter(hint: Any, default: Any) -> Parameter:

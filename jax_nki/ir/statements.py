@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+from jax_nki.ir.effects import KEEPS_DESTINATION, Effect
 from jax_nki.ir.errors import Location
-from jax_nki.ir.kinds import Access, Operand
-from jax_nki.ir.spec import Spec
+from jax_nki.ir.kinds import Access, Argument, Operand
+from jax_nki.ir.spec import Spec, Work, chosen_engine
+from jax_nki.ir.transfers import Transfer
 from jax_nki.ir.values import Register, Tensor, View
 
 
@@ -37,19 +38,49 @@ class Allocate(Statement):
 
 @dataclasses.dataclass(slots=True)
 class Instruction(Statement):
-    """A call of `spec`, with every argument present, by name, in AWS's order.
+    """A call of the instruction `spec`, with every argument present, by name, in AWS's order.
 
     Attributes:
-      accesses: Each view that it touches, index tiles included, and how.
+      effects: What this call does besides reading and writing its operands.
+      accesses: Each view that it touches, including index tiles, and how it does.
     """
 
     spec: Spec
-    arguments: dict[str, Any]
+    arguments: dict[str, Argument]
     result: Register | None = None
+    effects: Effect = dataclasses.field(init=False, compare=False, repr=False)
     accesses: list[tuple[View, Access]] = dataclasses.field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.accesses = self.spec.accesses(self.arguments)
+        declared = self.spec.effects
+        self.effects = declared if isinstance(declared, Effect) else declared(**self.arguments)
+        if self.spec.transfers is not None:
+            self.effects |= Effect.COLLECTIVE
+        self.accesses = []
+        for _, kind, view in self.operands():
+            for each in (view.index, *view.guards):
+                if each is not None and type(each.source) is View:
+                    self.accesses.append((each.source, Access.READ))
+            is_update = kind.access is Access.WRITE and self.has(KEEPS_DESTINATION)
+            self.accesses.append((view, Access.UPDATE if is_update else kind.access))
+
+    def has(self, effects: Effect) -> bool:
+        """Returns whether it has any of these effects."""
+        return self.effects is not Effect.NONE and bool(self.effects & effects)
+
+    def view(self, name: str) -> View:
+        value = self.arguments[name]
+        assert isinstance(value, View)
+        return value
+
+    def transfers(self) -> list[Transfer]:
+        return self.spec.transfers(**self.arguments) if self.spec.transfers else []
+
+    def work(self) -> Work:
+        if self.spec.work is not None:
+            return self.spec.work(**self.arguments)
+        widest = max((view.columns for _, _, view in self.operands()), default=1)
+        return Work(chosen_engine(self.arguments.get("engine"), self.spec.engine), widest)
 
     def operands(self) -> Iterator[tuple[str, Operand, View]]:
         """Yields each view among the arguments, with its parameter's name and kind."""

@@ -24,6 +24,14 @@ class Route(NamedTuple):
     channel: int = 0
 
 
+class RankQuery(NamedTuple):
+    """Asks whose data is here after `hops` hops of a ring, or with no `groups`, for this rank."""
+
+    groups: Groups | None = None
+    channel: int = 0
+    hops: int = 0
+
+
 class Counts(NamedTuple):
     """The run-time lengths and places of the stretches that a `_v` collective moves."""
 

@@ -144,11 +144,26 @@ class View:
             and is_row_major(self.shape, self.strides)
         )
 
+    @property
+    def is_indirect(self) -> bool:
+        """Whether its columns are picked at run time, as `NkiTensor.indirect` does."""
+        return self.index is not None and self.index.columns > 0
+
+    @property
+    def has_index_per_row(self) -> bool:
+        """Whether each row has its own run-time index, as with a `vector_offset`."""
+        return self.index is not None and self.index.per_row
+
     def span(self) -> tuple[int, int]:
         """The lowest and highest element reached when every run-time index is zero."""
-        skip = 1 if self.index is not None and self.index.per_row else 0
+        skip = 1 if self.has_index_per_row else 0
         low, high = _reach(self.shape[skip:], self.strides[skip:])
         return self.offset + low, self.offset + high
+
+    def byte_span(self) -> tuple[int, int]:
+        """Returns the first byte of `span`, and the byte after its last."""
+        low, high = self.span()
+        return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)} in {self.space.name}"

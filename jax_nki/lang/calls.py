@@ -6,13 +6,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jax_nki.ir import instructions
+from jax_nki.ir import instructions  # noqa: F401 (it fills SPECS)
 from jax_nki.ir.findings import hazard
 from jax_nki.ir.spec import SPECS, Spec
 from jax_nki.lang.operations import OPERATIONS
 from jax_nki.lang.recorder import current
-
-assert instructions.__all__  # Imported to fill SPECS.
 
 
 class NkiInstruction:

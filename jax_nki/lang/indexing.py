@@ -57,8 +57,8 @@ def index_tile(view: View, role: str) -> View:
         raise KernelError(is_empty(role, view))
     if view.index is not None:
         raise KernelError(f"{role} has a run-time offset itself; copy it to a tile first")
-    low, high = view.span()
-    if low < 0 or (high + 1) * view.dtype.itemsize > view.tensor.nbytes:
+    low, high = view.byte_span()
+    if low < 0 or high > view.tensor.nbytes:
         raise KernelError(f"{role} reaches outside {view.tensor}; shrink its access pattern")
     if view.space.name != "sbuf":
         current().report(forbidden(f"{role} is {view}; copy it to sbuf first"))
@@ -66,7 +66,7 @@ def index_tile(view: View, role: str) -> View:
 
 
 def refuse_gathered_columns(view: View) -> None:
-    if view.index is not None and view.index.columns:
+    if view.is_indirect:
         raise KernelError("an .indirect() view cannot be viewed again; take the view before it")
 
 
@@ -112,12 +112,7 @@ def index_view(view: View, key: Any) -> View:
             continue
         extent, stride = view.shape[dim], view.strides[dim]
         start, length, step, keeps_dimension = _window(each, extent, dim, view)
-        if (
-            dim == 0
-            and view.index
-            and view.index.per_row
-            and (length < extent or not keeps_dimension)
-        ):
+        if dim == 0 and view.has_index_per_row and (length < extent or not keeps_dimension):
             raise KernelError("the rows of a view with a vector_offset cannot be indexed again")
         if type(start) is int:
             result.offset += start * stride

@@ -191,9 +191,9 @@ class Recorder:
         """Checks and records one call of an instruction."""
         arguments = spec.bind(args, kwargs)
         if self._suffix and arguments.get("name"):
-            arguments["name"] += self._suffix
+            arguments["name"] = f"{arguments['name']}{self._suffix}"
         instruction = Instruction(user_location(), spec, arguments)
-        for name, _, view in spec.operands(arguments):
+        for name, _, view in instruction.operands():
             if view.index is not None or not self.is_in_scope(view.tensor):
                 self.use(view, f"{spec.name}: {name}")
         for finding in spec.check(arguments, self.target):

@@ -160,7 +160,7 @@ class NkiTensor:
     def _has_fixed_rows(self) -> bool:
         """Whether dimension 0 is the partitions, or the positions of a `vector_offset`."""
         view = self._ir
-        return view.tensor.on_chip or (view.index is not None and view.index.per_row)
+        return view.tensor.on_chip or view.has_index_per_row
 
     def _keep_rows(self, call: str, kept: bool) -> None:
         if self._has_fixed_rows and not kept:

@@ -50,7 +50,7 @@ def count(runs: Sequence[Run]) -> dict[int, Counters]:
         counters.ring_bytes += run.sent_bytes
         for _, each, times in run.executed():
             if id(each) not in costs:
-                work, seconds = each.spec.cost(each.arguments), 0.0
+                work, seconds = each.work(), 0.0
                 if len(devices) > 1:  # Otherwise there is no busiest to find.
                     seconds = cost.timings(each, work, run.program.target)[0].seconds
                 costs[id(each)] = work, seconds

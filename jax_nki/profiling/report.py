@@ -31,8 +31,8 @@ class KernelReport:
 
     @functools.cached_property
     def source(self) -> str:
-        """The kernel as it was recorded, as a stand-alone NKI module."""
-        return print_program(self._program)
+        """The kernel as a stand-alone NKI module, with source files and lines in comments."""
+        return print_program(self._program, locations=True)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"

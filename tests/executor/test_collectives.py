@@ -27,7 +27,7 @@ def describe(src: DmaIn, dst: DmaOut, replica_group: Group):
 
 
 def collective(pattern, fold=None):
-    def transfers(given):
+    def transfers(**given):
         route = Route(pattern, given["replica_group"])
         return [Transfer(route, (given["src"],), given["dst"], fold=fold)]
 

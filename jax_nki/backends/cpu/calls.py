@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jax_nki.backends.cpu import library, owners, trials
 from jax_nki.backends.cpu.encoding import Encoding, encode
-from jax_nki.backends.cpu.exchanges import count_ranks, own_rank
+from jax_nki.backends.cpu.exchanges import answers, count_ranks, own_rank
 from jax_nki.backends.cpu.probes import Checks
 from jax_nki.backends.world import World
 from jax_nki.ir.lanes import Lanes
@@ -154,8 +154,8 @@ class _Runner:
         ]
         self._rank_answers: ArrayLike = np.zeros(0, np.int32)
         if encoding.rank_queries:
-            answers = [query.answers(world, ring_seed) for query in encoding.rank_queries]
-            self._rank_answers = jnp.asarray(np.array(answers, np.int32).T)[own_rank(world)]
+            table = [answers(query, world, ring_seed) for query in encoding.rank_queries]
+            self._rank_answers = jnp.asarray(np.array(table, np.int32).T)[own_rank(world)]
 
     def run(self, start: ArrayLike) -> _Pause:
         pause = self._call(start, np.zeros(0, np.uint8), self._operands)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator
 
 from jax_nki.backends.cpu import footprints, library, strands, wire
-from jax_nki.backends.cpu.exchanges import Exchange, RankQuery
+from jax_nki.backends.cpu.exchanges import Exchange
 from jax_nki.backends.cpu.flattening import Core, Numbering
 from jax_nki.backends.cpu.probes import Checks, Probes
 from jax_nki.backends.cpu.storage import Buffer, inferring_tiles, plan
@@ -16,6 +16,7 @@ from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Instruction
+from jax_nki.ir.transfers import RankQuery
 
 _NOWHERE = Location("<start of the kernel>", 0)
 _NO_CHECKS = Checks()

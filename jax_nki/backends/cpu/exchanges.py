@@ -13,8 +13,7 @@ from jax import lax
 
 from jax_nki.backends.cpu.storage import aligned
 from jax_nki.backends.world import World, ring_order
-from jax_nki.ir.transfers import Pattern, Route
-from jax_nki.ir.values import Groups
+from jax_nki.ir.transfers import Pattern, RankQuery, Route
 
 
 class Leg(NamedTuple):
@@ -76,23 +75,16 @@ class Exchange(NamedTuple):
         return list(labels.tolist())
 
 
-class RankQuery(NamedTuple):
-    """The rank whose data is here after `hops` hops of a ring; with no `groups`, this rank."""
-
-    groups: Groups | None
-    channel: int
-    hops: int
-
-    def answers(self, world: World, ring_seed: int | None) -> list[int]:
-        """What it returns on each rank."""
-        if self.groups is None:
-            return list(world.groups(world.manual)[0])
-        answers = {}
-        for group in world.manual_groups(self.groups):
-            order = ring_order(len(group), self.channel, ring_seed)
-            for place, member in enumerate(order):
-                answers[group[member]] = order[(place - self.hops) % len(order)]
-        return [answers[rank] for rank in range(count_ranks(world))]
+def answers(query: RankQuery, world: World, ring_seed: int | None) -> list[int]:
+    """Returns what a rank query gives on each rank."""
+    if query.groups is None:
+        return list(world.groups(world.manual)[0])
+    by_rank = {}
+    for group in world.manual_groups(query.groups):
+        order = ring_order(len(group), query.channel, ring_seed)
+        for place, member in enumerate(order):
+            by_rank[group[member]] = order[(place - query.hops) % len(order)]
+    return [by_rank[rank] for rank in range(count_ranks(world))]
 
 
 def count_ranks(world: World) -> int:

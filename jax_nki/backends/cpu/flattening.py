@@ -9,17 +9,20 @@ import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import jax
+
 from jax_nki.backends.cpu import strands
-from jax_nki.backends.cpu.exchanges import Exchange, Leg, RankQuery
+from jax_nki.backends.cpu.exchanges import Exchange, Leg
 from jax_nki.backends.cpu.probes import Probes
 from jax_nki.backends.cpu.storage import PRIVATE, Storage
-from jax_nki.backends.cpu.wire import Op, Table
+from jax_nki.backends.cpu.wire import Encodable, Op, Table
 from jax_nki.ir import dtypes, liveness
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import HostCallback
 from jax_nki.ir.statements import Block, ForLoop, IfElse, Instruction, NoReorder, WhileLoop
-from jax_nki.ir.transfers import Pattern, Route, Transfer
+from jax_nki.ir.transfers import Pattern, RankQuery, Route, Transfer
 from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 
 
@@ -112,14 +115,14 @@ class Core:
                 case IfElse():
                     self._if(statement)
 
-    def _emit(self, name: str, at: Location, **arguments: Any) -> dict[str, Any]:
+    def _emit(self, name: str, at: Location, **arguments: Encodable) -> dict[str, Encodable]:
         """Returns the arguments, so that a jump's target can be filled in once it is known."""
         self.ops.append(Op(name, at, arguments))
         self.instructions.append(None)
         return arguments
 
     def _instruction(self, call: Instruction) -> None:
-        if self._probes.checks.uninitialized and call.spec.name == "device_print":
+        if self._probes.checks.uninitialized and call.has(Effect.PRINT):
             return
         self._note(call, of_writes=False)
         self.ops.append(self._call(call))
@@ -130,7 +133,7 @@ class Core:
         for op in self._probes.notes(self._index, call, of_writes=of_writes):
             self._emit(op.name, op.location, **op.arguments)
 
-    def _compare_cores(self, name: str, at: Location, **arguments: Any) -> None:
+    def _compare_cores(self, name: str, at: Location, **arguments: Encodable) -> None:
         if self._probes.compares_cores:
             self._emit(name, at, **arguments)
 
@@ -189,27 +192,24 @@ class Core:
 
     def _call(self, call: Instruction) -> Op:
         spec, arguments = call.spec, call.arguments
-        if spec.transfers is not None:
-            self.collectives.append(self._collective(spec.transfers(arguments)))
+        if call.has(Effect.COLLECTIVE):
+            self.collectives.append(self._collective(call.transfers()))
             return Op("collective", call.location, self.collectives[-1])
-        if isinstance(callback := arguments.get("print_prefix"), HostCallback):
+        if call.has(Effect.PRINT) and isinstance(
+            callback := arguments["print_prefix"], HostCallback
+        ):
             # The executor stops for the host as it does for another rank.
-            payload = arguments["tensor"]
+            payload = call.view("tensor")
             echo = Transfer(Route(Pattern.PAIRS, ((0, 0),)), (payload,), payload)
             self.collectives.append(self._collective([echo], callback.receive) | {"sent_bytes": 0})
             return Op("collective", call.location, self.collectives[-1])
-        if spec.module == "collectives":
-            query = RankQuery(
-                arguments.get("replica_group"),
-                arguments.get("channel_id", 0),
-                arguments.get("iteration_id", 0),
-            )
-            number = self._numbering.rank_queries[query]
+        if spec.rank_query is not None:
+            number = self._numbering.rank_queries[spec.rank_query(**arguments)]
             return Op("rank_query", call.location, {"query": number}, call.result)
         return Op(spec.name, call.location, arguments, call.result)
 
     def _collective(
-        self, transfers: list[Transfer], receive: Callable[[Any], None] | None = None
+        self, transfers: list[Transfer], receive: Callable[[jax.Array], None] | None = None
     ) -> dict[str, Any]:
         legs = tuple(Leg(each.route, each.payload_bytes) for each in transfers)
         exchange = Exchange(legs, receive)
@@ -229,7 +229,7 @@ class Core:
         }
 
 
-def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tuple[Any, ...]:
+def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> Encodable:
     """As `csrc/runtime/collective.cc` reads it."""
     first, second = (*transfer.sources, None)[:2]
     parts = len(transfer.route.groups[0]) if transfer.fold else 1
@@ -237,7 +237,7 @@ def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> tupl
     return first, second, transfer.dst, *operators, parts, outbox_offset, inbox_offset
 
 
-def _counts(transfer: Transfer) -> tuple[Any, ...] | None:
+def _counts(transfer: Transfer) -> Encodable:
     """As `csrc/runtime/collective.cc` reads it."""
     if transfer.counts is None:
         return None

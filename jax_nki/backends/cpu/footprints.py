@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,67 +10,57 @@ import numpy as np
 
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.kinds import Access
+from jax_nki.ir.overlap import ByteRange, band_length
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Instruction, Statement, walk
-from jax_nki.ir.values import Shape, View, row_major_strides
+from jax_nki.ir.values import View, row_major_strides
 
 _MOST_CELLS = 1 << 22
 
-# For each pitch of a tensor, an interval that holds the bytes' addresses modulo that pitch.
-Box = tuple[tuple[int, int], ...]
-
 
 class Footprint:
-    """For each tensor, one box around all that is touched, and one around all that is written."""
+    """For each tensor, one range around all that is touched, and one around all that is written."""
 
     def __init__(self) -> None:
-        self._touched: dict[int, Box] = {}
-        self._written: dict[int, Box] = {}
+        self._touched: dict[int, ByteRange] = {}
+        self._written: dict[int, ByteRange] = {}
 
     def add(self, view: View, *, is_write: bool) -> None:
-        key, box = view.tensor.id, _box(view, is_write)
-        for boxes in (self._touched, self._written) if is_write else (self._touched,):
-            pairs = zip(box, boxes.get(key, box), strict=True)
-            boxes[key] = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
+        key, new = view.tensor.id, _byte_range(view, is_write)
+        for ranges in (self._touched, self._written) if is_write else (self._touched,):
+            ranges[key] = _hull(ranges[key], new) if key in ranges else new
 
     def conflicts(self, other: Footprint) -> bool:
-        """Whether either may write what the other touches."""
-        return self._disturbs(other) or other._disturbs(self)
-
-    def _disturbs(self, other: Footprint) -> bool:
-        for key, box in self._written.items():
-            if key in other._touched and _overlap(box, other._touched[key]):
-                return True
+        """Returns whether either may write what the other touches."""
+        for writer, toucher in ((self, other), (other, self)):
+            for key, written in writer._written.items():
+                if key in toucher._touched and written.overlaps(toucher._touched[key]):
+                    return True
         return False
 
 
-def _overlap(first: Box, second: Box) -> bool:
-    for (low, high), (other_low, other_high) in zip(first, second, strict=True):
-        if low >= other_high or other_low >= high:
-            return False
-    return True
-
-
-def _box(view: View, is_write: bool) -> Box:
-    tensor, itemsize = view.tensor, view.dtype.itemsize
-    strides = row_major_strides(tensor.shape)[:-1]
-    pitches = [tensor.nbytes, *(stride * tensor.dtype.itemsize for stride in strides)]
-    # A matmul also updates its record of the whole tile.
+def _byte_range(view: View, is_write: bool) -> ByteRange:
+    """Returns a range with one band for each of the tensor's own strides. No band wraps around."""
+    tensor = view.tensor
+    # A matmul also updates the coverage record of its whole tile.
     if view.index is not None or (is_write and tensor.space is PSUM):
-        return tuple((0, pitch) for pitch in pitches)
-    box = []
-    for pitch in pitches:
-        below, length = _reach_modulo(view.shape, view.strides, itemsize, pitch)
-        start = (view.offset * itemsize + below) % pitch
-        box.append((start, start + length) if start + length <= pitch else (0, pitch))
-    return tuple(box)
+        view = tensor.whole()
+    low, high = view.byte_span()
+    bands = []
+    for stride in row_major_strides(tensor.shape)[:-1]:
+        period = stride * tensor.dtype.itemsize
+        length = band_length(view.shape, view.strides, view.dtype.itemsize, period)
+        wraps = low % period + length > period
+        bands.append((period, 0, period) if wraps else (period, low % period, length))
+    return ByteRange(low, high, tuple(bands))
 
 
-@functools.lru_cache(maxsize=4096)
-def _reach_modulo(shape: Shape, strides: Shape, itemsize: int, pitch: int) -> tuple[int, int]:
-    steps = zip(shape, (stride * itemsize for stride in strides), strict=True)
-    ends = [(count - 1) * step for count, step in steps if step % pitch]
-    return sum(end for end in ends if end < 0), sum(map(abs, ends)) + itemsize
+def _hull(a: ByteRange, b: ByteRange) -> ByteRange:
+    bands = []
+    for (period, start_a, length_a), (_, start_b, length_b) in zip(a.bands, b.bands, strict=True):
+        start = min(start_a, start_b)
+        bands.append((period, start, max(start_a + length_a, start_b + length_b) - start))
+    return ByteRange(min(a.low, b.low), max(a.high, b.high), tuple(bands))
 
 
 def wholly_written(program: Program) -> set[int]:

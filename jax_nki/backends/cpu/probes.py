@@ -1,4 +1,7 @@
-"""The run-time checks that are added to a program's code. Their ops are in `csrc/instructions/instrumentation.cc`."""
+"""The optional run-time checks, as ops that are added to a program's code.
+
+The ops are defined in `csrc/instructions/instrumentation.cc`.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from jax_nki.backends.cpu.wire import Op, Table
-from jax_nki.ir.enums import SHARED_HBM, oob_mode
+from jax_nki.backends.cpu.wire import Encodable, Op, Table
+from jax_nki.ir.effects import Effect
+from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder
@@ -55,9 +59,9 @@ class Probes:
         for view, access in _shared_operands(call):
             tensor = view.tensor
             if tensor.id in self._granules and (access is not Access.READ) == of_writes:
-                arguments = {
+                arguments: dict[str, Encodable] = {
                     "view": view,
-                    "skips": call.arguments.get("oob_mode") is oob_mode.skip,
+                    "skips": call.has(Effect.SKIPS_OUT_OF_BOUNDS),
                     "core": core,
                     "is_write": of_writes,
                     "line": str(call.location),
@@ -92,7 +96,7 @@ def _outline(block: Block) -> list[Hashable]:
 
 def _shared_operands(call: Instruction) -> Iterator[tuple[View, Access]]:
     """Those in shared HBM, unless the cores meet at `call`."""
-    if call.spec.transfers is None and call.spec.name != "core_barrier":
+    if not call.has(Effect.COLLECTIVE | Effect.BARRIER):
         for _, kind, view in call.operands():
             if view.space is SHARED_HBM:
                 yield view, kind.access

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir.dtypes import DType
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Program
@@ -66,11 +67,8 @@ def aligned(nbytes: int) -> int:
 
 def inferring_tiles(program: Program) -> set[int]:
     """The ids of the tiles that need a record of which elements a matmul has reached."""
-    return {
-        each.arguments["dst"].tensor.id
-        for each in program.instructions()
-        if each.arguments.get("accumulate", False) is None
-    }
+    calls = (each for each in program.instructions() if each.has(Effect.AUTO_ACCUMULATE))
+    return {each.view("dst").tensor.id for each in calls}
 
 
 def plan(

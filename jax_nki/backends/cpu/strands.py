@@ -16,18 +16,26 @@ from typing import NamedTuple
 
 from jax_nki.backends.cpu.footprints import Footprint
 from jax_nki.ir import enums
+from jax_nki.ir.effects import KEEPS_DESTINATION, Effect
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, Instruction, walk
-from jax_nki.ir.values import Register, View
+from jax_nki.ir.values import View
 
 # Waking a thread takes about as long as moving this many bytes.
 WORTHWHILE_BYTES = 1 << 20
 _MOST_STRANDS = 128  # In a fork. Each is compared with all the others.
 _ENOUGH_STRANDS = 16  # As many as there can be threads.
-_DRAWS = frozenset(["dropout", "rand2", "rand_get_state", "rand_set_state", "rng", "set_rng_seed"])
-_MEETINGS = frozenset(("core_barrier", "sendrecv", "sendrecv_compute"))
+# The only effects that may run on another thread. Any other, even a new one, keeps its order.
+_THREAD_SAFE = (
+    KEEPS_DESTINATION
+    | Effect.AUTO_ACCUMULATE
+    | Effect.READS_ACCUMULATORS
+    | Effect.RESETS_ACCUMULATORS
+)
+# Both cores of a `vmap` lane run on one thread, so they may also wait for each other.
+_LANE_SAFE = _THREAD_SAFE | Effect.BARRIER | Effect.CORE_EXCHANGE
 
 Span = tuple[int, int]  # Positions in `walk(block)`, both included.
 
@@ -62,7 +70,7 @@ class Strands:
 
 def has_independent_lanes(program: Program) -> bool:
     """Whether the lanes of a `vmap` may run in any order."""
-    return not any(map(_is_ordered, program.instructions()))
+    return all(call.effects in _LANE_SAFE for call in program.instructions())
 
 
 def find(block: Block, inferring: set[int]) -> Strands:
@@ -76,15 +84,10 @@ def find(block: Block, inferring: set[int]) -> Strands:
     return Strands(forks, private) if forks else Strands()
 
 
-def _is_ordered(call: Instruction) -> bool:
-    name = call.spec.name
-    return call.spec.transfers is not None or name in _DRAWS or name == "device_print"
-
-
 def _is_plain(call: Instruction) -> bool:
     """Whether all that it changes is memory, and its engine's accumulators."""
-    sets_register = call.result is not None or type(call.arguments.get("dst")) is Register
-    return not (sets_register or _is_ordered(call) or call.spec.name in _MEETINGS)
+    sets_register = any(how is not Access.READ for _, how in call.registers())
+    return call.effects in _THREAD_SAFE and not sets_register
 
 
 class _Step(NamedTuple):
@@ -135,7 +138,7 @@ class _Code:
         self._resets.clear()
         for call in calls:
             self._pinned.update(view.tensor.id for view, _ in call.accesses)
-            self.leaks_accumulators |= _reads_accumulators(call)
+            self.leaks_accumulators |= call.has(Effect.READS_ACCUMULATORS)
 
     def _add(self, call: Instruction, position: int, follows_on: bool) -> None:
         accesses, nbytes = call.accesses, 0
@@ -155,8 +158,7 @@ class _Code:
                     self._unread.setdefault(key, position)
         self._steps.append(_Step(position, follows_on, accesses, nbytes))
         self.total_bytes += nbytes
-        if "reduce_cmd" in call.arguments or "reduce_res" in call.arguments:
-            self._accumulate(call, position)
+        self._accumulate(call, position)
 
     def _use(self, key: int, position: int, is_new: bool) -> None:
         values = self._values[key]
@@ -167,12 +169,12 @@ class _Code:
     def _accumulate(self, call: Instruction, position: int) -> None:
         """A thread has its own accumulators, so a reduction must stay within one strand."""
         engine = call.spec.engine
-        if _reads_accumulators(call):
+        if call.has(Effect.READS_ACCUMULATORS):
             since, rows = self._resets.get(engine, (position, 0))
-            self.leaks_accumulators |= rows < call.arguments["dst"].rows
+            self.leaks_accumulators |= rows < call.view("dst").rows
             self._bonds.append((since, position))
-        elif _command(call) is not enums.reduce_cmd.idle:
-            self._resets[engine] = position, call.arguments["dst"].rows
+        elif call.has(Effect.RESETS_ACCUMULATORS):
+            self._resets[engine] = position, call.view("dst").rows
 
     def strand_starts(self) -> list[int]:
         changes = [0] * (self._steps[-1].position + 2)
@@ -210,19 +212,6 @@ class _Code:
                 if view.tensor.id in contested:
                     strand.footprint.add(view, is_write=how is not Access.READ)
         return strands
-
-
-def _command(call: Instruction) -> enums.reduce_cmd:
-    if call.spec.name == "activation_reduce":
-        return enums.reduce_cmd.reset_reduce
-    return call.arguments.get("reduce_cmd", enums.reduce_cmd.idle)
-
-
-def _reads_accumulators(call: Instruction) -> bool:
-    if _command(call) is not enums.reduce_cmd.idle:
-        return _command(call) is enums.reduce_cmd.reduce
-    scans = call.spec.name == "tensor_scalar_cumulative"
-    return scans or call.arguments.get("reduce_res") is not None
 
 
 def _forks(strands: Iterable[_Strand]) -> Iterator[Fork]:

@@ -25,17 +25,19 @@ import hashlib
 import itertools
 import struct
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from jax_nki.backends.cpu.storage import Storage
 from jax_nki.ir.errors import Location
+from jax_nki.ir.kinds import Argument
 from jax_nki.ir.values import Register, Shape, View
 
 MAGIC = b"JNKI"
 VERSION = 3
 
+Encodable: TypeAlias = "Argument | bytes | tuple[Encodable, ...]"
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -53,11 +55,11 @@ _NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = map(int, Tag)
 
 
 class Op(NamedTuple):
-    """A call of the function of this name in `csrc/instructions/` or `csrc/instructions/instrumentation.cc`."""
+    """One step for the executor: a call of the `NKI_INSTRUCTION` of this name in `csrc/`."""
 
     name: str
     location: Location
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, Encodable]
     result: Register | None = None
 
 
@@ -147,7 +149,7 @@ class _Writer:
         self._code += self._opcodes[op.name, *op.arguments], self._locations[op.location]
         self._values((op.result, *op.arguments.values()))
 
-    def _values(self, values: Iterable[Any]) -> None:
+    def _values(self, values: Iterable[Encodable]) -> None:
         code = self._code
         for value in values:
             if value is None:

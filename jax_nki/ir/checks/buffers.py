@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, engine
 from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Located, forbidden, hazard
@@ -11,7 +12,7 @@ from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, Instruction, walk
-from jax_nki.ir.values import Tensor
+from jax_nki.ir.values import Tensor, View
 
 REPLICA_GROUPS = 16
 
@@ -22,12 +23,11 @@ def check(program: Program, block: Block) -> Located:
         if type(statement) is Allocate:
             yield from uses.allocation(statement.tensor, statement.location)
         elif type(statement) is Instruction:
-            spec = statement.spec
-            if spec.transfers is not None or spec.name in ("scalar_load", "scalar_store"):
+            if statement.has(Effect.COLLECTIVE) or statement.spec.refuses_kernel_io:
                 yield from uses.own_buffers(statement)
-            elif spec.engine is engine.dma:
+            elif statement.spec.engine is engine.dma:
                 yield from _dynamic_sources(statement)
-            elif (dst := statement.arguments.get("dst")) and getattr(dst, "space", None) is PSUM:
+            elif isinstance(dst := statement.arguments.get("dst"), View) and dst.space is PSUM:
                 yield from uses.psum_write(statement, dst.tensor)
 
 
@@ -71,7 +71,7 @@ class _Uses:
                     "go through a tensor of your own with nisa.dma_copy"
                 )
                 yield forbidden(message), each.location
-            elif spec.transfers is not None:
+            elif each.has(Effect.COLLECTIVE):
                 if view.space is SHARED_HBM and self._lnc == 1:
                     message = (
                         f"{spec.name}: {name} is in shared_hbm, which NKI 0.7 and later may "
@@ -86,13 +86,8 @@ class _Uses:
                     yield hazard(message), allocated
 
     def psum_write(self, each: Instruction, tile: Tensor) -> Located:
-        if "accumulate" not in each.arguments:
-            if each.spec.engine is engine.tensor:  # A transpose is a matmul.
-                self._multiplied.add(tile.id)
-            self._filled_by[tile.id] = each.spec.name
-            return
         # A placed tile may continue what another at its address began.
-        if each.arguments["accumulate"] and tile.id not in self._multiplied and not tile.address:
+        if each.has(Effect.ADDS_TO_PSUM) and tile.id not in self._multiplied and not tile.address:
             filler = self._filled_by.get(tile.id)
             state = f"only {filler} has written" if filler else "nothing has written"
             message = (
@@ -101,7 +96,9 @@ class _Uses:
                 "matmul"
             )
             yield hazard(message, before=4 if filler else None), each.location
-        self._multiplied.add(tile.id)
+        if each.spec.engine is engine.tensor:  # A transpose counts as a matmul too.
+            self._multiplied.add(tile.id)
+        self._filled_by[tile.id] = each.spec.name
 
 
 def _dynamic_sources(each: Instruction) -> Located:

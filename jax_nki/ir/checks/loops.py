@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Found, Located, Topic, hazard
@@ -21,6 +22,7 @@ from jax_nki.ir.statements import (
     WhileLoop,
     walk,
 )
+from jax_nki.ir.transfers import Pattern
 from jax_nki.ir.values import Register, Tensor, View
 
 Loop = ForLoop | WhileLoop
@@ -96,8 +98,7 @@ class _Loops:
                 written.append(register)
         for view, access in each.accesses:
             if view.space is PSUM:
-                infers = each.arguments.get("accumulate", False) is None
-                if access is not Access.WRITE or (infers and self._open):
+                if access is not Access.WRITE or (self._open and each.has(Effect.AUTO_ACCUMULATE)):
                     yield from self._read(view.tensor, line)
                 if access is not Access.READ:
                     written.append(view.tensor)
@@ -105,7 +106,7 @@ class _Loops:
                 yield from self._hbm(each, view, access)
         for value in written:
             yield from self._write(value)
-        if self._open and spec.name.startswith("collective_permute_implicit") and spec.transfers:
+        if self._open and any(x.route.pattern is Pattern.RING for x in each.transfers()):
             message = (
                 f"{spec.name}: no AWS kernel or document has the implicit ring inside a dynamic "
                 "loop, so it may not compile; unroll the loop, or move the ring out of it"
@@ -139,7 +140,7 @@ class _Loops:
 
     def _hbm(self, each: Instruction, view: View, access: Access) -> Located:
         tensor = view.tensor
-        if each.spec.name == "core_barrier":
+        if each.has(Effect.BARRIER):
             self._stored_by.pop(tensor.id, None)
             return
         if not self._open:
@@ -155,7 +156,7 @@ class _Loops:
                 "SBUF, merge the loops, or make them two kernels"
             )
             yield hazard(message, topic=Topic.UNFENCED_LOOPS), each.location
-        is_staged = each.spec.transfers is not None and self._lnc > 1
+        is_staged = each.has(Effect.COLLECTIVE) and self._lnc > 1
         if is_staged and (other := self._staged_by.setdefault(tensor.id, loop)) is not loop:
             message = (
                 f"{tensor} also serves a collective in the dynamic loop at {other.location}, "

@@ -1,35 +1,7 @@
-"""The instruction set. Importing this package fills `spec.SPECS`."""
+"""The instruction set. Importing this package registers every module of it in `spec.SPECS`."""
 
-from jax_nki.ir.instructions import (
-    accumulating,
-    collectives,
-    cores,
-    dma,
-    elementwise,
-    functions,
-    gathers,
-    group_collectives,
-    matmul,
-    microscaling,
-    random,
-    reductions,
-    scalars,
-    searching,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "accumulating",
-    "collectives",
-    "cores",
-    "dma",
-    "elementwise",
-    "functions",
-    "gathers",
-    "group_collectives",
-    "matmul",
-    "microscaling",
-    "random",
-    "reductions",
-    "scalars",
-    "searching",
-]
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

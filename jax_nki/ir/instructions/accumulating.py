@@ -11,6 +11,7 @@ from typing import Annotated
 import numpy as np
 
 from jax_nki.ir import dtypes, enums, operators
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
 from jax_nki.ir.instructions.elementwise import scalar_operand, two_input_work
@@ -51,6 +52,19 @@ _IDLE, _RESET_REDUCE = enums.reduce_cmd.idle, enums.reduce_cmd.reset_reduce
 _ACTIVATE2_STAGES = (
     "multiply add, multiply subtract, multiply bypass, add bypass, subtract bypass, bypass bypass"
 )
+
+
+def _accumulator_effects(
+    reduce_cmd: enums.reduce_cmd, reduce_res: View | None, **_: object
+) -> Effect:
+    if reduce_cmd is _IDLE:
+        return Effect.NONE if reduce_res is None else Effect.READS_ACCUMULATORS
+    continues = reduce_cmd is enums.reduce_cmd.reduce
+    return Effect.READS_ACCUMULATORS if continues else Effect.RESETS_ACCUMULATORS
+
+
+def _scan_effects(dst: View, reduce_cmd: enums.reduce_cmd, **_: object) -> Effect:
+    return _accumulator_effects(reduce_cmd, dst)  # A scan writes its totals to `dst`.
 
 
 def _start_rules(command: enums.reduce_cmd, rows: int, **initial: View | float | None) -> Findings:
@@ -98,7 +112,7 @@ def _affine_rules(
         yield forbidden("nl.prelu needs a slope; use nisa.activate2 with relu_param")
 
 
-@instruction(engine.scalar, indirect=("dst", "data"))
+@instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
 def activation(
     dst: Out,
     op: ActivationOp,
@@ -120,7 +134,7 @@ def activation(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.scalar, indirect=("dst", "data"))
+@instruction(engine.scalar, effects=Effect.RESETS_ACCUMULATORS, indirect=("dst", "data"))
 def activation_reduce(
     dst: Out,
     op: ActivationOp,
@@ -138,7 +152,7 @@ def activation_reduce(
     yield from one_of("add", reduce_op=reduce_op)
 
 
-@instruction(engine.scalar, indirect=("dst", "data"))
+@instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
 def activate2(
     dst: Out,
     op: ActivationOp,
@@ -176,7 +190,7 @@ def activate2(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.vector, indirect=("dst", "src"))
+@instruction(engine.vector, effects=_accumulator_effects, indirect=("dst", "src"))
 def exponential(
     dst: Out,
     src: In,
@@ -197,7 +211,7 @@ def exponential(
     yield from _start_rules(reduce_cmd, src.rows, reduce_init=reduce_init)
 
 
-@instruction(engine.vector, work=two_input_work)
+@instruction(engine.vector, effects=_accumulator_effects, work=two_input_work)
 def scalar_tensor_tensor(
     dst: Out,
     data: In,
@@ -223,7 +237,7 @@ def scalar_tensor_tensor(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.vector, indirect=("dst", "data"))
+@instruction(engine.vector, effects=_accumulator_effects, indirect=("dst", "data"))
 def tensor_scalar_reduce(
     dst: Out,
     data: In,
@@ -248,7 +262,7 @@ def tensor_scalar_reduce(
         yield hazard("reverse0 is documented as not supported yet; use nisa.tensor_scalar")
 
 
-@instruction(engine.vector, indirect=("dst", "src"))
+@instruction(engine.vector, effects=_scan_effects, indirect=("dst", "src"))
 def tensor_scalar_cumulative(
     dst: Out,
     src: In,
@@ -269,7 +283,7 @@ def tensor_scalar_cumulative(
         yield forbidden(f"reduce_cmd is {reduce_cmd.name}; use reset_reduce, reduce or load_reduce")
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, effects=_accumulator_effects)
 def range_select(
     dst: Out,
     on_true_tile: In,
@@ -305,7 +319,7 @@ def range_select(
         )
 
 
-@instruction(engine.vector, work=two_input_work)
+@instruction(engine.vector, effects=_accumulator_effects, work=two_input_work)
 def select_reduce(
     dst: Out,
     predicate: In,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from jax_nki.ir.chips import Target
 from jax_nki.ir.enums import engine
@@ -11,9 +11,9 @@ from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
 from jax_nki.ir.instructions.dma import priority_rules
 from jax_nki.ir.instructions.rules import same_size
 from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Group, Int, Ints, Many, Name, RingOp
-from jax_nki.ir.spec import Arguments, instruction
-from jax_nki.ir.transfers import Pattern, Route, Transfer
-from jax_nki.ir.values import View
+from jax_nki.ir.spec import instruction
+from jax_nki.ir.transfers import Pattern, RankQuery, Route, Transfer
+from jax_nki.ir.values import Groups, View
 
 ByChannel = tuple[tuple[View, ...], ...]
 InByChannel = Annotated[ByChannel, Many(Many(DMA_IN))]
@@ -66,8 +66,8 @@ def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findin
         yield hazard("a destination is also a source; alternate between two buffers")
 
 
-def _channel_limit(count: int, arguments: Arguments, target: Target) -> Findings:
-    ranks = len(arguments["replica_group"][0])
+def _channel_limit(count: int, replica_group: Groups, target: Target) -> Findings:
+    ranks = len(replica_group[0])
     if count > (most := target.ring_channels(ranks)):
         node = target.chip.cores_per_node // target.lnc
         yield forbidden(
@@ -77,15 +77,21 @@ def _channel_limit(count: int, arguments: Arguments, target: Target) -> Findings
         )
 
 
-def _ring_limits(arguments: Arguments, target: Target) -> Findings:
-    return _channel_limit(len(arguments["channel_ids"]), arguments, target)
+def _ring_limits(target: Target, replica_group: Groups, channel_ids: Ints, **_: object) -> Findings:
+    return _channel_limit(len(channel_ids), replica_group, target)
 
 
-def _query_limits(arguments: Arguments, target: Target) -> Findings:
-    return _channel_limit(arguments["channel_id"] + 1, arguments, target)
+def _query_limits(target: Target, replica_group: Groups, channel_id: int, **_: object) -> Findings:
+    return _channel_limit(channel_id + 1, replica_group, target)
 
 
-def _ring_transfers(arguments: Arguments) -> list[Transfer]:
+def _ring_query(
+    replica_group: Groups, channel_id: int, iteration_id: int, **_: object
+) -> RankQuery:
+    return RankQuery(replica_group, channel_id, iteration_id)
+
+
+def _ring_transfers(**arguments: Any) -> list[Transfer]:
     sources = [value for name, value in arguments.items() if name.startswith("srcs")]
     return [
         Transfer(
@@ -136,7 +142,7 @@ def collective_permute_implicit_reduce(
     yield from reduction_rules(dst for (dst,) in dsts_by_channel)
 
 
-@instruction(engine.sync, "collectives", limits=_query_limits)
+@instruction(engine.sync, "collectives", limits=_query_limits, rank_query=_ring_query)
 def collective_permute_implicit_current_processing_rank_id(
     iteration_id: Int, replica_group: Group, channel_id: Int = 0, name: Name | None = None
 ) -> Findings:
@@ -147,7 +153,7 @@ def collective_permute_implicit_current_processing_rank_id(
         )
 
 
-@instruction(engine.sync, "collectives")
+@instruction(engine.sync, "collectives", rank_query=lambda **_: RankQuery())
 def rank_id(name: Name | None = None) -> Findings:
     """Returns this rank's position in the whole mesh."""
     yield from ()

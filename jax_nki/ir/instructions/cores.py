@@ -6,9 +6,10 @@ from typing import Annotated
 
 from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import HBM, PRIVATE_HBM, SBUF, engine
 from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
-from jax_nki.ir.instructions.dma import dma_work
+from jax_nki.ir.instructions.dma import copy_work
 from jax_nki.ir.instructions.rules import same_dtype, same_tile, within
 from jax_nki.ir.kinds import (
     Access,
@@ -22,20 +23,25 @@ from jax_nki.ir.kinds import (
     Operand,
     RingOp,
 )
-from jax_nki.ir.spec import Arguments, Work, instruction
+from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
 
 Shared = Annotated[View, Operand(Access.READ, (*HBM, SBUF), dma=True)]
 
 
-def _barrier_limits(arguments: Arguments, target: Target) -> Findings:
+def _barrier_limits(target: Target, cores: Axes, **_: object) -> Findings:
     if target.lnc == 1:
         yield hazard("it is documented only for LNC2; guard it with `if nl.num_programs() > 1`")
-    elif sorted(arguments["cores"]) != [0, 1]:
-        yield meaningless(f"cores is {arguments['cores']}; pass (0, 1)")
+    elif sorted(cores) != [0, 1]:
+        yield meaningless(f"cores is {cores}; pass (0, 1)")
 
 
-@instruction(engine.gpsimd, limits=_barrier_limits, work=lambda _: Work(engine.gpsimd))
+@instruction(
+    engine.gpsimd,
+    effects=Effect.BARRIER,
+    limits=_barrier_limits,
+    work=lambda **_: Work(engine.gpsimd),
+)
 def core_barrier(
     data: Shared, cores: Axes, engine: Engine = engine.gpsimd, name: Name | None = None
 ) -> Findings:
@@ -43,21 +49,19 @@ def core_barrier(
     yield from ()
 
 
-def _exchange_limits(arguments: Arguments, target: Target) -> Findings:
+def _exchange_limits(
+    target: Target, send_to_rank: int, recv_from_rank: int, **_: object
+) -> Findings:
     if target.lnc == 1:
         yield meaningless("there is no other core at LNC1; pass lnc=2 to jax_nki.kernel")
-    ranks = arguments["send_to_rank"], arguments["recv_from_rank"]
+    ranks = send_to_rank, recv_from_rank
     if ranks not in ((0, 0), (1, 1)):
         yield meaningless(
             f"send_to_rank and recv_from_rank are {ranks}; pass 1 - nl.program_id(0) for both"
         )
 
 
-def _exchange_work(arguments: Arguments) -> Work:
-    return dma_work(arguments["dst"], arguments["src"])
-
-
-@instruction(engine.dma, limits=_exchange_limits, work=_exchange_work)
+@instruction(engine.dma, effects=Effect.CORE_EXCHANGE, limits=_exchange_limits, work=copy_work)
 def sendrecv(
     src: DmaIn,
     dst: DmaOut,
@@ -76,7 +80,7 @@ def sendrecv(
         yield from within(1, 256, "with gpsimd_dma, the size of a partition of src", src.columns)
 
 
-@instruction(engine.dma, limits=_exchange_limits, work=_exchange_work)
+@instruction(engine.dma, effects=Effect.CORE_EXCHANGE, limits=_exchange_limits, work=copy_work)
 def sendrecv_compute(
     src: DmaIn,
     dst: DmaOut,

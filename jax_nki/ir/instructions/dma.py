@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Annotated
 
 from jax_nki.ir import dtypes, enums
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, engine
 from jax_nki.ir.findings import (
     Findings,
@@ -38,23 +39,23 @@ from jax_nki.ir.kinds import (
     OobMode,
 )
 from jax_nki.ir.operators import Operator
-from jax_nki.ir.spec import Arguments, Work, instruction
+from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
 
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 
 
-def dma_work(*views: View) -> Work:
+def _dma_work(*views: View) -> Work:
     hbm_bytes = sum(view.nbytes for view in views if not view.tensor.on_chip)
     return Work(engine.dma, dma_bytes=max(view.nbytes for view in views), hbm_bytes=hbm_bytes)
 
 
-def _copy_work(arguments: Arguments) -> Work:
-    return dma_work(arguments["dst"], arguments["src"])
+def copy_work(dst: View, src: View, **_: object) -> Work:
+    return _dma_work(dst, src)
 
 
-def may_skip(arguments: Arguments) -> bool:
-    return arguments.get("oob_mode") is enums.oob_mode.skip
+def _skip_effects(oob_mode: enums.oob_mode, **_: object) -> Effect:
+    return Effect.SKIPS_OUT_OF_BOUNDS if oob_mode is enums.oob_mode.skip else Effect.NONE
 
 
 def priority_rules(priority: int | None) -> Findings:
@@ -64,20 +65,16 @@ def priority_rules(priority: int | None) -> Findings:
             yield forbidden(f"priority is {priority}; use 0 to 3")
 
 
-def _is_gathered(view: View) -> bool:
-    return view.index is not None and view.index.per_row
-
-
 def _descriptor_rules(mode: enums.dge_mode, *views: View) -> Findings:
     if mode is enums.dge_mode.hwdge:
         yield needs_generation(3, "dge_mode.hwdge")
-        if any(map(_is_gathered, views)):
+        if any(view.has_index_per_row for view in views):
             yield forbidden("dge_mode.hwdge cannot serve a vector_offset; use dge_mode.swdge")
     if mode is enums.dge_mode.none and any(view.index is not None for view in views):
         yield forbidden("dge_mode.none cannot serve a run-time address; leave out dge_mode")
 
 
-@instruction(engine.dma, work=_copy_work, keeps=may_skip)
+@instruction(engine.dma, work=copy_work, effects=_skip_effects)
 def dma_copy(
     dst: DmaOut,
     src: DmaIn,
@@ -124,7 +121,7 @@ def _gathering_transpose_rules(src: View, index: View) -> Findings:
     yield from dtype_in((dtypes.uint32,), vector_offset=index)
 
 
-@instruction(engine.dma, work=_copy_work, keeps=may_skip)
+@instruction(engine.dma, work=copy_work, effects=_skip_effects)
 def dma_transpose(
     dst: DmaOut,
     src: DmaIn,
@@ -164,11 +161,7 @@ def dma_transpose(
     yield from _descriptor_rules(dge_mode, dst, src)
 
 
-def _compute_work(arguments: Arguments) -> Work:
-    return dma_work(arguments["dst"], *arguments["srcs"])
-
-
-@instruction(engine.dma, work=_compute_work, keeps=may_skip)
+@instruction(engine.dma, work=lambda dst, srcs, **_: _dma_work(dst, *srcs), effects=_skip_effects)
 def dma_compute(
     dst: DmaOut,
     srcs: Annotated[tuple[View, ...], Many(DMA_IN)],
@@ -186,7 +179,7 @@ def dma_compute(
     if any(scale != 1 for scale in scales or ()):
         yield forbidden(f"scales is {scales}, but must be all 1; scale with nisa.tensor_scalar")
     views = (dst, *srcs)
-    if any(map(_is_gathered, views)):
+    if any(view.has_index_per_row for view in views):
         if len(srcs) != 2 or dst not in srcs:
             yield forbidden("with a vector_offset it adds into dst; pass srcs=[dst, one other]")
         if not unique_indices:

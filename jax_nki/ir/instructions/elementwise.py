@@ -37,14 +37,14 @@ from jax_nki.ir.kinds import (
     SbufOut,
 )
 from jax_nki.ir.operators import Operator
-from jax_nki.ir.spec import Arguments, Work, chosen_engine, instruction
+from jax_nki.ir.spec import Work, chosen_engine, instruction
 from jax_nki.ir.values import View
 
 _ON_SCALAR_ENGINE = (("multiply", "add"), ("multiply", None), ("add", None))
 
 
-def two_input_work(arguments: Arguments) -> Work:
-    return Work(chosen_engine(arguments, engine.vector), 2 * arguments["dst"].columns)
+def two_input_work(dst: View, engine: enums.engine | None = None, **_: object) -> Work:
+    return Work(chosen_engine(engine, enums.engine.vector), 2 * dst.columns)
 
 
 def scalar_operand(op: Operator, data: View, name: str, operand: View | float | None) -> Findings:
@@ -71,7 +71,7 @@ def tensor_copy(
     """`dst = src`: bit for bit if their dtypes agree, and otherwise through float32."""
     yield from same_tile(dst=dst, src=src)
     yield from castable(dst, src)
-    is_indirect = any(view.index and view.index.columns for view in (dst, src))
+    is_indirect = dst.is_indirect or src.is_indirect
     engines = "vector scalar" if is_indirect else "vector scalar gpsimd"
     yield from engine_in(engine, engines, dst=dst, src=src)
     if engine is enums.engine.scalar:
@@ -153,7 +153,7 @@ def tensor_scalar(
     yield from engine_in(engine, "vector scalar gpsimd", dst=dst, data=data)
 
 
-@instruction(engine.vector, work=lambda given: Work(engine.vector, 8 * given["dst"].columns))
+@instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, 8 * dst.columns))
 def reciprocal(dst: Out, data: In, name: Name | None = None) -> Findings:
     """`dst = 1 / data`."""
     yield from same_tile(dst=dst, data=data)

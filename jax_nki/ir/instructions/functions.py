@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import HBM, SBUF, engine
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.instructions.rules import same_tile
@@ -48,7 +49,7 @@ BINARY = (
 )
 
 
-@instruction(engine.sync, "language", work=lambda _: Work(engine.sync))
+@instruction(engine.sync, "language", effects=Effect.PRINT, work=lambda **_: Work(engine.sync))
 def device_print(print_prefix: Name, tensor: Printed) -> Findings:
     """Prints `print_prefix` and the tensor's values each time that the kernel gets here."""
     yield from ()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from jax_nki.ir import dtypes
-from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.chips import partition_alignment
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
 from jax_nki.ir.instructions.rules import (
@@ -61,7 +62,11 @@ def local_gather(
     yield from dtype_in((dtypes.uint16,), index=index)
 
 
-@instruction(engine.vector, keeps=lambda given: _KEEP in given["shuffle_mask"])
+def _shuffle_effects(shuffle_mask: Ints, **_: object) -> Effect:
+    return Effect.PARTIAL_WRITE if _KEEP in shuffle_mask else Effect.NONE
+
+
+@instruction(engine.vector, effects=_shuffle_effects)
 def nc_stream_shuffle(dst: Out, src: In, shuffle_mask: Ints, name: Name | None = None) -> Findings:
     """Within each 32 partitions, `dst[i] = src[shuffle_mask[i]]`; 255 leaves `dst[i]` alone."""
     if len(shuffle_mask) != QUADRANT or not set(shuffle_mask) <= {*range(QUADRANT), _KEEP}:
@@ -72,7 +77,7 @@ def nc_stream_shuffle(dst: Out, src: In, shuffle_mask: Ints, name: Name | None =
     yield from tile_of(dst.rows, src.columns, dst=dst)
     yield from same_dtype(dst=dst, src=src)
     rows = max(dst.rows, src.rows)
-    alignment = QUADRANT if rows <= QUADRANT else 64 if rows <= 64 else PARTITIONS
+    alignment = partition_alignment(rows)
     for role, view in (("dst", dst), ("src", src)):
         if view.first_partition % alignment:
             yield forbidden(

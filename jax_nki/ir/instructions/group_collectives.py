@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import Target
@@ -25,7 +25,7 @@ from jax_nki.ir.kinds import (
     Pairs,
     RingOp,
 )
-from jax_nki.ir.spec import Arguments, instruction
+from jax_nki.ir.spec import instruction
 from jax_nki.ir.transfers import Counts, Pattern, Route, Transfer
 from jax_nki.ir.values import Groups, View, is_row_major
 
@@ -48,8 +48,8 @@ def _by_rank(view: View, dim: int, ranks: int) -> View:
 
 def _transfers(
     pattern: Pattern, *, splits_src: bool = False, splits_dst: bool = False
-) -> Callable[[Arguments], list[Transfer]]:
-    def transfers(given: Arguments) -> list[Transfer]:
+) -> Callable[..., list[Transfer]]:
+    def transfers(**given: Any) -> list[Transfer]:
         groups = given.get("replica_group") or given["source_target_pairs"]
         dim, ranks = given.get("collective_dim", 0), len(groups[0])
         counts = None
@@ -222,17 +222,19 @@ def _metadata_rules(metadata: View, groups: Groups, has_rdispls: bool) -> Findin
         yield forbidden("metadata_tensor is not contiguous; copy it to a tensor of its own")
 
 
-def _gather_v_limits(given: Arguments, target: Target) -> Findings:
-    ranks = len(given["replica_group"][0])
-    if target.lnc != 2 or ranks != 4 or given["has_rdispls"]:
+def _gather_v_limits(
+    target: Target, replica_group: Groups, has_rdispls: bool, **_: object
+) -> Findings:
+    ranks = len(replica_group[0])
+    if target.lnc != 2 or ranks != 4 or has_rdispls:
         yield hazard(
-            f"it has {ranks} ranks on {target} and has_rdispls={given['has_rdispls']}, but is "
+            f"it has {ranks} ranks on {target} and has_rdispls={has_rdispls}, but is "
             "documented only for the 4 ranks of one chip at LNC2, without has_rdispls"
         )
 
 
-def _to_all_v_limits(given: Arguments, target: Target) -> Findings:
-    if given["has_rdispls"]:
+def _to_all_v_limits(target: Target, has_rdispls: bool, **_: object) -> Findings:
+    if has_rdispls:
         yield needs_generation(4, "has_rdispls=True")
     if target.chip.generation >= 4 and target.lnc != 2:
         yield hazard(f"on {target.chip.name} it is documented only for LNC2; pass lnc=2")

@@ -11,11 +11,12 @@ from jax_nki.ir.chips import (
     STATIONARY_COLUMNS,
     Target,
 )
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
 from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
 from jax_nki.ir.instructions.rules import dtype_in, engine_in, same_dtype, tile_of
 from jax_nki.ir.kinds import Engine, Flag, In, Ints, Name, Out, PerfMode, PsumOut, SbufIn
-from jax_nki.ir.spec import Arguments, Work, chosen_engine, instruction
+from jax_nki.ir.spec import Work, chosen_engine, instruction
 from jax_nki.ir.values import Shape, View
 
 _WIDE = (dtypes.float32, dtypes.tfloat32)
@@ -28,23 +29,26 @@ def _streaming_cycles(columns: int, dtype: dtypes.DType) -> int:
     return max(columns, 64) * (4 if dtype is dtypes.float32 else 1)
 
 
-def _matmul_work(arguments: Arguments) -> Work:
-    dst, moving = arguments["dst"], arguments["moving"]
-    macs = 0 if arguments["is_transpose"] else dst.rows * moving.size
+def matmul_effects(accumulate: bool | None, **_: object) -> Effect:
+    if accumulate is None:
+        return Effect.AUTO_ACCUMULATE
+    return Effect.ADDS_TO_PSUM if accumulate else Effect.NONE
+
+
+def _matmul_work(dst: View, moving: View, is_transpose: bool, **_: object) -> Work:
+    macs = 0 if is_transpose else dst.rows * moving.size
     return Work(engine.tensor, _streaming_cycles(dst.columns, moving.dtype), macs=macs)
 
 
-def _transpose_work(arguments: Arguments) -> Work:
-    dst = arguments["dst"]
-    if _transposing_engine(arguments) is engine.vector:
-        return Work(engine.vector, dst.columns)
-    return Work(engine.tensor, _streaming_cycles(dst.columns, dst.dtype))
+def _transpose_work(dst: View, data: View, engine: enums.engine, **_: object) -> Work:
+    if (unit := _transposing_engine(dst, data, engine)) is enums.engine.vector:
+        return Work(unit, dst.columns)
+    return Work(enums.engine.tensor, _streaming_cycles(dst.columns, dst.dtype))
 
 
-def _transposing_engine(arguments: Arguments) -> enums.engine:
-    dst, data = arguments["dst"], arguments["data"]
+def _transposing_engine(dst: View, data: View, named: enums.engine) -> enums.engine:
     fits_tensor_engine = dst.space is PSUM and data.space is SBUF
-    return chosen_engine(arguments, engine.tensor if fits_tensor_engine else engine.vector)
+    return chosen_engine(named, engine.tensor if fits_tensor_engine else engine.vector)
 
 
 def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
@@ -99,23 +103,28 @@ def tiling_rules(
         yield forbidden(f"stationary is {stationary}, larger than tile_size {size}; split it")
     if size[1] != PARTITIONS and not splits_columns:
         yield forbidden(f"tile_size is {size}, but this mode needs all {PARTITIONS} columns")
-    if any(position) and any(view.index and view.index.columns for view in operands):
+    if any(position) and any(view.is_indirect for view in operands):
         yield forbidden(f"tile_position is {position}, but .indirect() needs (0, 0); leave it out")
 
 
-def _transpose_limits(arguments: Arguments, target: Target) -> Findings:
-    """The first tensor engine has no transpose mode, so its results are float32 products."""
-    dst, data = arguments["dst"], arguments.get("data") or arguments["stationary"]
-    is_product = target.chip.generation < 3 and dst.space is PSUM and dst.dtype is dtypes.float32
-    if arguments.get("is_transpose", True) and not is_product:
+def _transpose_limits(target: Target, dst: View, data: View, **_: object) -> Findings:
+    """A transpose keeps its dtype, except on trn1, where it is a product and may be float32."""
+    if not (target.chip.generation < 3 and dst.space is PSUM and dst.dtype is dtypes.float32):
         yield from same_dtype(dst=dst, data=data)
+
+
+def _matmul_limits(
+    target: Target, dst: View, stationary: View, is_transpose: bool, **_: object
+) -> Findings:
+    if is_transpose:
+        yield from _transpose_limits(target, dst, stationary)
 
 
 @instruction(
     engine.tensor,
     work=_matmul_work,
-    keeps=lambda given: bool(given["accumulate"]),
-    limits=_transpose_limits,
+    effects=matmul_effects,
+    limits=_matmul_limits,
     indirect=("dst", "stationary", "moving"),
 )
 def nc_matmul(
@@ -159,7 +168,7 @@ def nc_matmul(
         )
     if not is_transpose:
         yield from _dtype_rules(dst, stationary, moving)
-    elif moving.index and moving.index.columns:
+    elif moving.is_indirect:
         yield forbidden("moving is the identity of a transpose; do not make it .indirect()")
     operands = dst, stationary, moving
     yield from tiling_rules(tile_position, tile_size, operands, splits_columns=depth == 1)
@@ -172,7 +181,7 @@ def nc_transpose(
     """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
     yield from tile_of(data.columns, data.rows, dst=dst)
     yield from engine_in(engine, "tensor vector")
-    if _transposing_engine({"dst": dst, "data": data, "engine": engine}) is enums.engine.tensor:
+    if _transposing_engine(dst, data, engine) is enums.engine.tensor:
         if dst.space is not PSUM or data.space is not SBUF:
             yield forbidden(
                 f"data is {data} and dst is {dst}; the tensor engine transposes from sbuf to psum"

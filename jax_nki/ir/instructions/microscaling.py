@@ -12,10 +12,10 @@ from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PSUM_BANK_BYTES, PSUM_BANKS, STATIONARY_COLUMNS
 from jax_nki.ir.enums import SBUF, engine
 from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
-from jax_nki.ir.instructions.matmul import contraction_rules, tiling_rules
+from jax_nki.ir.instructions.matmul import contraction_rules, matmul_effects, tiling_rules
 from jax_nki.ir.instructions.rules import QUADRANT, dtype_in, tile_of, whole_groups, within
 from jax_nki.ir.kinds import Access, Flag, Ints, Name, Operand, PsumOut, SbufIn, SbufOut
-from jax_nki.ir.spec import Arguments, Work, instruction
+from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
 
 # Scales may start inside a quadrant, as DMA operands do.
@@ -54,7 +54,7 @@ def _scale_rules(name: str, scales: View, data: View) -> Findings:
         )
 
 
-@instruction(engine.vector, work=lambda given: Work(engine.vector, given["dst"].columns))
+@instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, dst.columns))
 def quantize_mx(
     dst: SbufOut, src: SbufIn, dst_scale: ScalesOut, name: Name | None = None
 ) -> Findings:
@@ -66,15 +66,14 @@ def quantize_mx(
     yield from dtype_in((dtypes.float16, dtypes.bfloat16), src=src)
 
 
-def _matmul_work(arguments: Arguments) -> Work:
-    dst, moving = arguments["dst"], arguments["moving"]
+def _matmul_work(dst: View, moving: View, **_: object) -> Work:
     return Work(engine.tensor, max(dst.columns, 64), macs=4 * dst.rows * moving.size)
 
 
 @instruction(
     engine.tensor,
     work=_matmul_work,
-    keeps=lambda given: bool(given["accumulate"]),
+    effects=matmul_effects,
     indirect=("dst", "stationary", "moving", "stationary_scale", "moving_scale"),
 )
 def nc_matmul_mx(

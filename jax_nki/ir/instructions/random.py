@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jax_nki.ir import dtypes, enums
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
 from jax_nki.ir.instructions.rules import (
@@ -27,7 +28,7 @@ def _state_rules(unit: enums.engine, **state: View) -> Findings:
     yield from dtype_in((dtypes.uint32,), **state)
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, effects=Effect.HIDDEN_STATE)
 def rng(dst: Out, engine: Engine = engine.vector, name: Name | None = None) -> Findings:
     """Fills an integer tile with random bits."""
     if not dst.dtype.is_integer:
@@ -37,7 +38,7 @@ def rng(dst: Out, engine: Engine = engine.vector, name: Name | None = None) -> F
         yield needs_generation(3, "random numbers on gpsimd")
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, effects=Effect.HIDDEN_STATE)
 def rand2(dst: Out, min: InOrNumber, max: InOrNumber, name: Name | None = None) -> Findings:
     """Fills `dst` with numbers drawn uniformly from `min` to `max`."""
     yield needs_generation(4, "rand2")
@@ -47,7 +48,7 @@ def rand2(dst: Out, min: InOrNumber, max: InOrNumber, name: Name | None = None) 
         yield forbidden(f"min is {min} and max is {max}; make min the smaller")
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, effects=Effect.HIDDEN_STATE)
 def dropout(dst: Out, data: In, prob: InOrNumber, name: Name | None = None) -> Findings:
     """Zeroes each element with probability `prob`. The others are not scaled."""
     yield from same_tile(dst=dst, data=data)
@@ -56,14 +57,14 @@ def dropout(dst: Out, data: In, prob: InOrNumber, name: Name | None = None) -> F
     yield from dtype_in((dtypes.float32,) if data.dtype.is_integer else FLOATS, prob=prob)
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, effects=Effect.HIDDEN_STATE)
 def set_rng_seed(src_seeds: In, name: Name | None = None) -> Findings:
     """Seeds the vector engine's generators from one 32-bit value."""
     yield from tile_of(1, 1, src_seeds=src_seeds)
     yield from dtype_in((dtypes.uint32, dtypes.int32, dtypes.float32), src_seeds=src_seeds)
 
 
-@instruction(engine.gpsimd)
+@instruction(engine.gpsimd, effects=Effect.HIDDEN_STATE)
 def rand_set_state(
     src_seeds: SbufIn, engine: Engine = engine.gpsimd, name: Name | None = None
 ) -> Findings:
@@ -71,7 +72,7 @@ def rand_set_state(
     yield from _state_rules(engine, src_seeds=src_seeds)
 
 
-@instruction(engine.gpsimd)
+@instruction(engine.gpsimd, effects=Effect.HIDDEN_STATE)
 def rand_get_state(dst: Out, engine: Engine = engine.gpsimd, name: Name | None = None) -> Findings:
     """Stores each partition's generator, for `rand_set_state` to resume."""
     yield from _state_rules(engine, dst=dst)

@@ -56,7 +56,7 @@ def register_store(dst: DmaOut, src: Reg) -> Findings:
     yield from _one_integer("dst", dst)
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, refuses_kernel_io=True)
 def scalar_load(src: DmaIn, engine: Engine | None = None) -> Findings:
     """Returns the one element of `src` as an `NkiScalar` of the same dtype."""
     yield from _one_integer("src", src)
@@ -68,7 +68,7 @@ def scalar_load(src: DmaIn, engine: Engine | None = None) -> Findings:
         yield needs_nki_08("scalar_load(engine=)")
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, refuses_kernel_io=True)
 def scalar_store(dst: DmaOut, value: Reg, engine: Engine | None = None) -> Findings:
     """Writes an `NkiScalar` to the one element of `dst`."""
     yield from _one_integer("dst", dst)

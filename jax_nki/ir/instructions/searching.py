@@ -58,7 +58,9 @@ def nc_match_replace8(
     yield from dtype_in(_POSITIONS, dst_idx=dst_idx)
 
 
-@instruction(engine.gpsimd, work=lambda x: Work(engine.gpsimd, 4 * x["n"] + x["val_dst"].columns))
+@instruction(
+    engine.gpsimd, work=lambda n, val_dst, **_: Work(engine.gpsimd, 4 * n + val_dst.columns)
+)
 def topk(
     val_dst: SbufInOut,
     idx_dst: SbufInOut,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import keyword
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer.batched import BatchedPrinter
-from jax_nki.ir.printer.statements import INDENT, CorePrinter
+from jax_nki.ir.printer.statements import INDENT, CorePrinter, Line
 from jax_nki.ir.program import Program
 
 __all__ = ["function_name", "print_program"]
@@ -24,11 +25,14 @@ _IMPORTS = {
 }
 
 
-def print_program(program: Program, lanes: Lanes | None = None) -> str:
-    """The source of a module with one `@nki.jit` function, called `function_name(program.name)`.
+def print_program(program: Program, lanes: Lanes | None = None, *, locations: bool = False) -> str:
+    """Returns a module with one `@nki.jit` function, called `function_name(program.name)`.
 
-    The text depends only on the arguments. Without `lanes`, recording it gives `program` again.
-    With them, the function takes and returns whole batches, and runs `program` for each lane.
+    Args:
+      lanes: If given, the function takes and returns whole batches, and runs `program` for each
+        lane. Otherwise, recording the function gives `program` again.
+      locations: Adds a comment before each run of statements from one line of the user's source.
+        Never give that text to AWS's compiler, whose cache would miss whenever a line moved.
     """
     constants: dict[str, str] = {}
     cores = []
@@ -37,9 +41,11 @@ def print_program(program: Program, lanes: Lanes | None = None) -> str:
             cores.append(BatchedPrinter(program, constants, lanes).lines(block))
         else:
             cores.append(CorePrinter(program, constants).lines(block))
-    body = cores[0]
-    if cores[-1] != body:
-        body = ["if nl.program_id(0) == 0:", *_indented(body), "else:", *_indented(cores[1])]
+    texts = [[line.text for line in lines] for lines in cores]
+    bodies = [list(_with_comments(lines)) for lines in cores] if locations else texts
+    body = bodies[0]
+    if texts[0] != texts[-1]:  # Cores that differ only in their source lines share one body.
+        body = ["if nl.program_id(0) == 0:", *_indented(body), "else:", *_indented(bodies[1])]
 
     name = function_name(program.name)
     leading = lanes.leading_shape if lanes else lambda i: ()
@@ -51,8 +57,19 @@ def print_program(program: Program, lanes: Lanes | None = None) -> str:
     function = "\n".join(["@nki.jit", *header, *_indented(body)])
     arrays = "".join(f"\n{constant} = {array}\n" for array, constant in constants.items())
     code = f"{arrays}\n\n{function}\n"
-    imports = "".join(f"{line}\n" for alias, line in _IMPORTS.items() if f"{alias}." in code)
+    used = re.sub(r"(?m)^ *#.*", "", code)  # A file called np.py needs no import.
+    imports = "".join(f"{line}\n" for alias, line in _IMPORTS.items() if f"{alias}." in used)
     return f'"""The NKI kernel {name}, for {program.target}."""\n\n{imports}{code}'
+
+
+def _with_comments(lines: Iterable[Line]) -> Iterator[str]:
+    shown = None
+    for text, location in lines:
+        if text and location is not None and location != shown:
+            shown = location
+            file = repr(os.path.basename(location.file))[1:-1]  # It escapes any line break.
+            yield f"{text.removesuffix(text.lstrip())}# {file}:{location.line}"
+        yield text
 
 
 def function_name(kernel_name: str) -> str:

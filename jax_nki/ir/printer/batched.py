@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, SHARED_HBM
-from jax_nki.ir.instructions.dma import may_skip
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer.literals import literal
 from jax_nki.ir.printer.statements import CorePrinter
@@ -117,7 +117,7 @@ def _needing_own_buffer(program: Program) -> set[int]:
         for each in program.instructions()
         for _, _, view in each.operands()
         # An index that ought to be skipped would land in the next lane.
-        if (view.index is not None and may_skip(each.arguments))
+        if (view.index is not None and each.has(Effect.SKIPS_OUT_OF_BOUNDS))
         # The next lane would start in the middle of an element.
         or view.tensor.nbytes % view.dtype.itemsize
     }

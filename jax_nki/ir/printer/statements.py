@@ -5,11 +5,12 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from jax_nki.ir.enums import engine
+from jax_nki.ir.errors import Location
 from jax_nki.ir.instructions.scalars import INFIX
-from jax_nki.ir.kinds import ReplicaGroups
+from jax_nki.ir.kinds import Argument, ReplicaGroups
 from jax_nki.ir.printer.literals import constant_array, list_of, literal
 from jax_nki.ir.printer.views import Variable, spell_result, spell_view
 from jax_nki.ir.program import Program
@@ -23,7 +24,7 @@ from jax_nki.ir.statements import (
     Statement,
     WhileLoop,
 )
-from jax_nki.ir.values import Groups, Register, RegisterKind, Shape, Tensor, View
+from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
 
 INDENT = "    "
 _LINE_LENGTH = 100
@@ -36,6 +37,13 @@ _REGISTER_NAMES = {
     RegisterKind.SCALAR: "scalar",
     RegisterKind.RANK: "rank",
 }
+
+
+class Line(NamedTuple):
+    """A printed line, and the line of the user's source that it came from, if any."""
+
+    text: str
+    location: Location | None = None
 
 
 class CorePrinter:
@@ -54,22 +62,21 @@ class CorePrinter:
         self.variables = {tensor.id: Variable(f"in{i}") for i, tensor in enumerate(program.inputs)}
         self.output_ids = {view.tensor.id for view in program.outputs}
         self.made_by_calls = {
-            each.arguments["dst"].tensor.id
-            for each in program.instructions()
-            if each.spec.returns_tile
+            each.view("dst").tensor.id for each in program.instructions() if each.spec.returns_tile
         }
         self._registers: dict[int, str] = {}
-        self._groups: dict[Groups, str] = {}
+        self._groups: dict[Argument, str] = {}
         self._counts: collections.Counter[str] = collections.Counter()
-        self._lines: list[str] = []
+        self._lines: list[Line] = []
+        self._location: Location | None = None
         self._depth = 0
 
-    def lines(self, block: Block) -> list[str]:
+    def lines(self, block: Block) -> list[Line]:
         """The body of the kernel, for the core that runs `block`."""
         results = self.body(block)
         self.line(f"return {', '.join(results)}".rstrip())
         groups = [
-            f"{name} = ncc.ReplicaGroup({literal([list(group) for group in groups])})"
+            Line(f"{name} = ncc.ReplicaGroup({self.spell(groups)})")
             for groups, name in self._groups.items()
         ]
         return groups + self._lines
@@ -88,7 +95,7 @@ class CorePrinter:
         return f"{stem}{self._counts[stem] - 1}"
 
     def line(self, text: str) -> None:
-        self._lines.append(INDENT * self._depth + text if text else "")
+        self._lines.append(Line(INDENT * self._depth + text if text else "", self._location))
 
     def call(self, function: str, arguments: Sequence[str], result: str | None = None) -> None:
         head = f"{result} = {function}(" if result else f"{function}("
@@ -112,8 +119,11 @@ class CorePrinter:
         self._depth -= 1
 
     def block(self, block: Block) -> None:
+        outer = self._location
         for statement in block:
+            self._location = statement.location
             self._statement(statement)
+        self._location = outer
 
     def _statement(self, statement: Statement) -> None:
         match statement:
@@ -147,7 +157,7 @@ class CorePrinter:
     @contextlib.contextmanager
     def _function(self, stem: str, parameter: str = "") -> Iterator[str]:
         name = self.fresh(stem)
-        if self._lines and self._lines[-1] and not self._lines[-1].endswith(":"):
+        if self._lines and (last := self._lines[-1].text) and not last.endswith(":"):
             self.line("")
         with self.indented(f"def {name}({parameter}):"):
             yield name
@@ -193,12 +203,12 @@ class CorePrinter:
         spec, given = instruction.spec, instruction.arguments
         result = None
         if spec.returns_tile:
-            result = self._declare(given["dst"].tensor)
+            result = self._declare(instruction.view("dst").tensor)
         elif instruction.result is not None:
             result = self._define(instruction.result, _REGISTER_NAMES[instruction.result.kind])
         if spec.name == "scalar_alu" and given["op"] in INFIX and given["name"] is None:
             left, right = self.spell(given["data1"]), self.spell(given["data2"])
-            self.line(f"{result} = {left} {INFIX[given['op']]} {right}")
+            self.line(f"{result} = {left} {INFIX[str(given['op'])]} {right}")
             return
         # The operands of the register and scalar calls have changed name between releases.
         by_position = spec.module == "isa" and spec.engine is engine.sync
@@ -213,14 +223,18 @@ class CorePrinter:
             if isinstance(kind, ReplicaGroups):
                 text = self._groups.setdefault(value, f"group{len(self._groups)}")
             elif name == "name":
-                text = self.label(value)
+                text = self.label(str(value))
             else:
-                text = literal(list(value)) if name in _LISTS else self.spell(value)
+                text = (
+                    literal(list(value))
+                    if name in _LISTS and isinstance(value, tuple)
+                    else self.spell(value)
+                )
             by_position = by_position and name not in ("engine", "name")
             arguments.append(text if by_position else f"{name}={text}")
         self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)
 
-    def spell(self, value: Any) -> str:
+    def spell(self, value: object) -> str:
         if isinstance(value, View):
             return spell_view(value, self.variables[value.tensor.id], self.spell)
         if isinstance(value, Register):

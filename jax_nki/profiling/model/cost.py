@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES, Chip, Target
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, dge_mode, engine
 from jax_nki.ir.spec import Work
 from jax_nki.ir.statements import Instruction
@@ -55,8 +56,8 @@ class Timing(NamedTuple):
 def timings(instruction: Instruction, work: Work, target: Target) -> tuple[Timing, ...]:
     """One for each engine that AWS's compiler could choose, the usual one first."""
     spec, chip = instruction.spec, target.chip
-    if spec.transfers is not None:
-        return (_ring(spec.transfers(instruction.arguments), target),)
+    if instruction.has(Effect.COLLECTIVE):
+        return (_ring(instruction.transfers(), target),)
     views = [view for _, _, view in instruction.operands()]
     if work.engine is engine.dma:
         return (Timing(DMA, _dma_seconds(instruction, views, work, chip), DMA_LATENCY_SECONDS),)
@@ -121,7 +122,7 @@ def _dma_seconds(instruction: Instruction, views: Sequence[View], work: Work, ch
 
 def _pieces(view: View) -> int:
     """How many contiguous runs a view is made of. None crosses partitions, or gathered rows."""
-    skip = view.tensor.on_chip or (view.index is not None and view.index.per_row)
+    skip = view.tensor.on_chip or view.has_index_per_row
     run = 1
     for count, stride in zip(view.shape[skip:][::-1], view.strides[::-1], strict=False):
         if count > 1 and stride != run:

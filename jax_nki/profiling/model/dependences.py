@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable
-from typing import NamedTuple
 
+from jax_nki.ir.overlap import ByteRange, band_length
 from jax_nki.ir.values import Register, Shape, View
 from jax_nki.profiling.model.tasks import Task
 
@@ -15,65 +15,37 @@ from jax_nki.profiling.model.tasks import Task
 _PARTS_KEPT = 256
 
 
-class Region(NamedTuple):
-    """A set of bytes that holds all of a view's.
-
-    They lie from `low` up to `high`, and for each `(period, start, length)`, in a band that repeats
-    with that period. The bands tell apart the columns of a tile, or the blocks of a matrix.
-    """
-
-    low: float
-    high: float
-    bands: tuple[tuple[int, int, int], ...] = ()
-
-    def overlaps(self, other: Region) -> bool:
-        if self.high <= other.low or other.high <= self.low:
-            return False
-        for period, start, length in self.bands:
-            for same, other_start, other_length in other.bands:
-                if period == same and length <= (other_start - start) % period <= (
-                    period - other_length
-                ):
-                    return False
-        return True
-
-
-_EVERYTHING = Region(-math.inf, math.inf)
+_EVERYTHING = ByteRange(-math.inf, math.inf)
 _PLACED_PITCH = 1 << 24  # Wider than any partition.
 
 
-def _region(view: View) -> Region:
+def _region(view: View) -> ByteRange:
     size, tensor = view.dtype.itemsize, view.tensor
-    low, high = view.span()
-    low, high = low * size, (high + 1) * size
+    low, high = view.byte_span()
     if tensor.address is not None:
         (top, left), pitch = tensor.address, tensor.partition_bytes
         column, width = low % pitch, (high - low - 1) % pitch + 1
         if view.index is not None or column + width > pitch:
             column, width = 0, pitch
         rows = top + low // pitch, top + (high - 1) // pitch + 1
-        return Region(*rows, ((_PLACED_PITCH, left + column, width),))
+        return ByteRange(*rows, ((_PLACED_PITCH, left + column, width),))
     bands = tuple(
         (period, low, length) for period, length in _bands(view.shape, view.strides, size)
     )
     if view.index is None:
-        return Region(low, high, bands)
+        return ByteRange(low, high, bands)
     step = view.index.stride * size
     if view.index.per_row or view.index.columns:
         return _EVERYTHING
-    return Region(-math.inf, math.inf, tuple(band for band in bands if step % band[0] == 0))
+    return ByteRange(-math.inf, math.inf, tuple(band for band in bands if step % band[0] == 0))
 
 
 @functools.lru_cache(maxsize=4096)
 def _bands(shape: Shape, strides: Shape, itemsize: int) -> tuple[tuple[int, int], ...]:
-    """Each stride in bytes, with the length covered by the dimensions that are out of step."""
-    dims = list(zip(shape, map(abs, strides), strict=True))
-    lengths = {
-        period: 1 + sum((count - 1) * stride for count, stride in dims if stride % period)
-        for _, period in dims
-        if period
-    }
-    return tuple((p * itemsize, n * itemsize) for p, n in lengths.items() if n < p)
+    """Returns `(period, length)` in bytes for each stride at which the view leaves gaps."""
+    periods = dict.fromkeys(abs(stride) * itemsize for stride in strides if stride)
+    bands = ((period, band_length(shape, strides, itemsize, period)) for period in periods)
+    return tuple((period, length) for period, length in bands if length < period)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -89,10 +61,10 @@ class _Storage:
     """The parts of one tensor or register, or of all the tiles placed in one memory."""
 
     def __init__(self) -> None:
-        self._parts: dict[Region, Part] = {}
+        self._parts: dict[ByteRange, Part] = {}
         self._merged: Part | None = None
 
-    def part(self, region: Region) -> Part:
+    def part(self, region: ByteRange) -> Part:
         part = self._parts.pop(region, None)
         if part is None:
             if len(self._parts) >= _PARTS_KEPT:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir.chips import PSUM_BYTES, Target
+from jax_nki.ir.effects import SYNCHRONIZES_CORES, Effect
 from jax_nki.ir.enums import PSUM, SBUF, SHARED_HBM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Access
@@ -149,8 +150,8 @@ class _Core:
         overwrites: set[Task | None],
     ) -> Task:
         track = (0 if timing.engine == cost.RING else self._number, timing.engine)
-        task, spec = Task(track, timing.seconds), call.spec
-        if spec.transfers is not None or spec.name.startswith(("core_barrier", "sendrecv")):
+        task = Task(track, timing.seconds)
+        if call.has(SYNCHRONIZES_CORES):
             ready, first = next(self._meetings, (Task(), task))
             ready.follow(needs | overwrites)
             if first is task:
@@ -164,7 +165,7 @@ class _Core:
 
 def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Timing]:
     """Gives each call that has a choice of engine to the one that it leaves less loaded."""
-    choices = [cost.timings(call, call.spec.cost(call.arguments), target) for call in calls]
+    choices = [cost.timings(call, call.work(), target) for call in calls]
     load = dict.fromkeys(cost.ENGINES, 0.0)
     for only, *others in choices:
         load[only.engine] += 0.0 if others else only.seconds
@@ -176,13 +177,13 @@ def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Tim
 
 
 def _is_one_for_both(call: Instruction) -> bool:
-    views = call.operands()
-    return call.spec.transfers is not None and all(x.space is SHARED_HBM for _, _, x in views)
+    """Returns whether `call` is a collective that the two cores carry out once between them."""
+    return call.has(Effect.COLLECTIVE) and all(x.space is SHARED_HBM for *_, x in call.operands())
 
 
 def _accesses(call: Instruction) -> Iterator[tuple[View | Register, Access]]:
-    if call.spec.name == "core_barrier":  # It brings in all that the other core wrote.
-        yield call.arguments["data"].tensor.whole(), Access.UPDATE
+    if call.has(Effect.BARRIER):  # It brings in all that the other core wrote.
+        yield from ((view.tensor.whole(), Access.UPDATE) for _, _, view in call.operands())
     else:
         yield from call.accesses
         yield from call.registers()

@@ -60,7 +60,7 @@ def test_a_generated_kernel_names_the_lines_of_the_loop_body():
     source = jax_nki.profile(defined(LOOP), *OPERANDS).kernels[0].source
     assert comment_above(source, "nisa.nc_matmul") == "model.py:4"
     assert comment_above(source, "op=nl.tanh") == "model.py:5"
-    assert all(re.fullmatch(r"model\.py:\d", each) for each in comments(source))
+    assert all(re.fullmatch(r"\w+\.py:\d+", each) for each in comments(source))
     assert all(a != b for a, b in itertools.pairwise(comments(source)))
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
@@ -47,10 +47,9 @@ class Mode:
                 "set NEURON_PLATFORM_TARGET_OVERRIDE and NEURON_LOGICAL_NC_CONFIG"
             )
 
-    def restored(self) -> contextlib.AbstractContextManager[Any]:
+    def restored(self) -> contextlib.AbstractContextManager[None]:
         """Puts these settings in force again, for a rule that calls other ops."""
-        context: contextlib.AbstractContextManager[Any] = _settings(self)
-        return context
+        return _settings(self)
 
     def __repr__(self) -> str:
         fields = dataclasses.fields(self)

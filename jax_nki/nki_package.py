@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang import nki
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
 from jax_nki.lang.recorder import is_recording
 from jax_nki.ops.simulator import Call, MultiRankExecutionError, run_on_numpy
@@ -36,7 +36,7 @@ __all__ = [
 class Kernel(nki.Kernel):
     """A function marked `@nki.jit`. Under `NKI_SIMULATOR=1`, calling it simulates it."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if is_recording():
             return self.func(*args, **kwargs)
         if os.environ.get("NKI_SIMULATOR") == "1":
@@ -58,7 +58,7 @@ def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(kernel, updated=())
-    def simulated(*args: Any, **kwargs: Any) -> Any:
+    def simulated(*args: object, **kwargs: object) -> Any:
         return run_on_numpy(kernel, [(args, kwargs)])[0]
 
     return simulated
@@ -92,7 +92,7 @@ def _needs_a_chip(name: str, alternative: str) -> NoReturn:
     )
 
 
-def execute(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> NoReturn:
+def execute(kernel: Callable[..., Any], *args: object, **kwargs: object) -> NoReturn:
     """Raises, since only AWS's package can run a kernel on a chip without a framework."""
     _needs_a_chip("execute", "simulate")
 
@@ -105,4 +105,4 @@ def multi_rank_execute(
 
 
 MODULES = nki.MODULES | {"nki": sys.modules[__name__]}
-__getattr__ = refusing_other_names("nki")
+__getattr__ = missing_name_handler("nki")

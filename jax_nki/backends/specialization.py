@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jax_nki.backends import sdk
+from jax_nki.backends.results import format_types
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError, Location
@@ -105,14 +106,10 @@ class Specialization:
         if [(tuple(shape), dtype) for shape, dtype in found] != expected:
             origin = "out_shape says" if self.has_out_shape else "the kernel returns"
             raise KernelError(
-                f"{source} returns {_spelled(found)}, but {origin} {_spelled(expected)}; "
+                f"{source} returns {format_types(found)}, but {origin} {format_types(expected)}; "
                 "make their shapes and dtypes agree",
                 self.name,
             )
-
-
-def _spelled(types: Sequence[tuple[Sequence[int], Any]]) -> str:
-    return "(" + ", ".join(f"{dtype}{list(shape)}" for shape, dtype in types) + ")"
 
 
 def copied(value: Any) -> Any:

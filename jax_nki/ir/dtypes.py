@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 
 from jax_nki.ir.errors import KernelError
 
 Family = Literal["float", "signed", "unsigned", "packed"]
+DTypeLike = npt.DTypeLike  # Ours, NumPy's, JAX's, or a name.
+
 BY_NAME: dict[str, DType] = {}
 
 
@@ -20,7 +23,7 @@ class DType(str):
     itemsize: int
     family: Family
 
-    def __new__(cls, name: str, storage: Any, family: Family) -> DType:
+    def __new__(cls, name: str, storage: DTypeLike, family: Family) -> DType:
         self = BY_NAME[name] = super().__new__(cls, name)
         self.storage = np.dtype(storage)
         self.itemsize = self.storage.itemsize

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 
-class Token(enum.Enum):
+class NkiEnum(enum.Enum):
     """Equals the member of the same name in AWS's package, which a kernel may have kept."""
 
     def __eq__(self, other: object) -> bool:
@@ -16,7 +16,7 @@ class Token(enum.Enum):
     __hash__ = enum.Enum.__hash__
 
 
-class MemoryRegion(Token):
+class MemoryRegion(NkiEnum):
     """Where a tensor lives."""
 
     sbuf = "sbuf"
@@ -44,7 +44,10 @@ class InputRegion(enum.Enum):
     __hash__ = enum.Enum.__hash__
 
 
-class engine(Token):
+RegionLike = MemoryRegion | InputRegion
+
+
+class engine(NkiEnum):
     """The unit that runs an instruction."""
 
     unknown = 0
@@ -56,7 +59,7 @@ class engine(Token):
     sync = 6
 
 
-class reduce_cmd(Token):
+class reduce_cmd(NkiEnum):
     """What an instruction does to its engine's accumulators."""
 
     idle = 0
@@ -66,7 +69,7 @@ class reduce_cmd(Token):
     load_reduce = 4
 
 
-class dge_mode(Token):
+class dge_mode(NkiEnum):
     """What generates a DMA's descriptors."""
 
     unknown = 0
@@ -75,21 +78,21 @@ class dge_mode(Token):
     none = 3
 
 
-class oob_mode(Token):
+class oob_mode(NkiEnum):
     """Whether a DMA faults on a run-time index that is out of range, or skips it."""
 
     error = 0
     skip = 1
 
 
-class matmul_perf_mode(Token):
+class matmul_perf_mode(NkiEnum):
     """Whether a matmul contracts two fp8 rows a partition."""
 
     none = "none"
     double_row = "double_row"
 
 
-class dma_engine(Token):
+class dma_engine(NkiEnum):
     """What carries data between the two cores."""
 
     dma = 1

@@ -10,8 +10,8 @@ from jax_nki.ir.errors import Location
 
 
 class Severity(enum.Enum):
-    MEANINGLESS = enum.auto()  # Nothing could run it, so it is an error whatever `check` says.
-    FORBIDDEN = enum.auto()  # The chip's rules forbid it; `check` decides what happens.
+    INVALID = enum.auto()  # Nothing could run it, so it is an error whatever `check` says.
+    UNSUPPORTED = enum.auto()  # The chip's rules forbid it; `check` decides what happens.
     HAZARD = enum.auto()  # It may go wrong on the chip: a warning, unless `check="off"`.
     NEEDS_NKI_08 = enum.auto()  # An error only when lowering with NKI 0.7.
 
@@ -34,16 +34,16 @@ class Finding(NamedTuple):
 
 
 Findings = Iterator[Finding]
-Found = tuple[Finding, Location]
-Located = Iterator[Found]
+LocatedFinding = tuple[Finding, Location]
+LocatedFindings = Iterator[LocatedFinding]
 
 
-def meaningless(message: str) -> Finding:
-    return Finding(Severity.MEANINGLESS, message)
+def invalid(message: str) -> Finding:
+    return Finding(Severity.INVALID, message)
 
 
-def forbidden(message: str, *, before: int | None = None) -> Finding:
-    return Finding(Severity.FORBIDDEN, message, before)
+def unsupported(message: str, *, before: int | None = None) -> Finding:
+    return Finding(Severity.UNSUPPORTED, message, before)
 
 
 def hazard(message: str, *, before: int | None = None, topic: Topic | None = None) -> Finding:
@@ -56,7 +56,7 @@ def needs_nki_08(feature: str) -> Finding:
 
 def needs_generation(generation: int, feature: str) -> Finding:
     chip = f"trn{generation - 1}"
-    return forbidden(
+    return unsupported(
         f"{feature} needs {chip} or later; do without it, or use jax_nki.target('{chip}')",
         before=generation,
     )

@@ -6,16 +6,17 @@ import dataclasses
 import enum
 import math
 import numbers
+import typing
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
-from jax_nki.ir import dtypes, enums, operators
+from jax_nki.ir import dtypes, operators
 from jax_nki.ir.chips import PARTITIONS, partition_alignment
 from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import Findings, forbidden, meaningless
+from jax_nki.ir.findings import Findings, invalid, unsupported
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import Groups, Register, View
 
@@ -25,13 +26,13 @@ Argument: TypeAlias = (
 )
 
 
-class Mismatch(Exception):
+class KindError(Exception):
     """A value is not of the kind expected; the message says what would be."""
 
 
-class Kind:
+class ArgumentKind:
     def normalize(self, value: object) -> Argument:
-        """The form in which a program holds `value`, or a `Mismatch`."""
+        """The form in which a program holds `value`, or a `KindError`."""
         raise NotImplementedError
 
 
@@ -42,7 +43,7 @@ def _number(value: Any, expected: str) -> int | float:
         # One NaN object for all, so that equal programs compare equal.
         is_plain_nan = math.isnan(value) and math.copysign(1, value) > 0
         return math.nan if is_plain_nan else float(value)
-    raise Mismatch(expected)
+    raise KindError(expected)
 
 
 def as_view(value: object) -> View | None:
@@ -51,7 +52,7 @@ def as_view(value: object) -> View | None:
     return view if type(view) is View else None
 
 
-def is_empty(name: str, view: View) -> str:
+def empty_view_message(name: str, view: View) -> str:
     return f"{name} is {view}, which is empty; skip the call when its slice picks nothing"
 
 
@@ -62,7 +63,7 @@ class Access(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand(Kind):
+class Operand(ArgumentKind):
     """A view in one of `spaces`, or a constant where `or_number`.
 
     A `dma` operand may start on any partition and have a `vector_offset`.
@@ -78,44 +79,44 @@ class Operand(Kind):
             return view
         if self.or_number:
             return _number(value, "a number or a tile")
-        raise Mismatch("a tensor")
+        raise KindError("a tensor")
 
     def check(self, name: str, view: View) -> Findings:
         if 0 in view.shape:
-            yield meaningless(is_empty(name, view))
+            yield invalid(empty_view_message(name, view))
         tensor = view.tensor
         low, high = view.span()
         size = tensor.nbytes // view.dtype.itemsize
         # A run-time index can bring back a pattern that starts outside, but not one too long.
         if high - low >= size or (view.index is None and (low < 0 or high >= size)):
-            yield meaningless(
+            yield invalid(
                 f"{name} reaches elements {low} to {high} of {tensor}, which has {size}; "
                 "shrink the access pattern or its offset"
             )
         if tensor.space not in self.spaces:
             allowed = " or ".join(space.name for space in self.spaces)
             mover = "tensor_copy" if tensor.on_chip and SBUF in self.spaces else "dma_copy"
-            yield forbidden(
+            yield unsupported(
                 f"{name} is {view} but must be in {allowed}; "
                 f"allocate it there, or move it with nisa.{mover}"
             )
         if view.has_index_per_row and not self.dma:
-            yield meaningless(f"{name} has a vector_offset; gather it with nisa.dma_copy first")
+            yield invalid(f"{name} has a vector_offset; gather it with nisa.dma_copy first")
         if view.dtype is dtypes.int64 and not self.dma:
-            yield forbidden(f"{name} is int64, which only DMA and scalars can hold; use int32")
+            yield unsupported(f"{name} is int64, which only DMA and scalars can hold; use int32")
         if tensor.on_chip:
             yield from self._check_partitions(name, view)
 
     def _check_partitions(self, name: str, view: View) -> Findings:
         if view.rows > PARTITIONS:
-            yield forbidden(
+            yield unsupported(
                 f"{name} spans {view.rows} partitions, but there are {PARTITIONS}; "
                 "split its first dimension into tiles"
             )
         elif view.offset and not self.dma:
             alignment = partition_alignment(view.rows)
             if view.first_partition % alignment:
-                yield forbidden(
+                yield unsupported(
                     f"{name} starts at partition {view.first_partition}, but an engine takes "
                     f"{view.rows} partitions only from a multiple of {alignment}; "
                     "move it with nisa.dma_copy"
@@ -123,38 +124,38 @@ class Operand(Kind):
 
 
 @dataclasses.dataclass(frozen=True)
-class Many(Kind):
+class Many(ArgumentKind):
     """A list or tuple."""
 
-    item: Kind
+    item: ArgumentKind
 
     def normalize(self, value: object) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple | range):
-            raise Mismatch("a list")
+            raise KindError("a list")
         try:
             return tuple(self.item.normalize(item) for item in value)
-        except Mismatch as mismatch:
-            raise Mismatch(f"a list, each entry {mismatch}") from None
+        except KindError as mismatch:
+            raise KindError(f"a list, each entry {mismatch}") from None
 
 
-class Number(Kind):
+class Number(ArgumentKind):
     def normalize(self, value: object) -> int | float:
         return _number(value, "a constant number")
 
 
-class Integer(Kind):
+class Integer(ArgumentKind):
     def normalize(self, value: object) -> int:
         if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
             return int(value)
-        raise Mismatch("a constant int")
+        raise KindError("a constant int")
 
 
-class IntegerOrMany(Kind):
+class IntegerOrMany(ArgumentKind):
     def normalize(self, value: object) -> tuple[int, ...]:
         return Many(Integer()).normalize([value] if isinstance(value, numbers.Integral) else value)
 
 
-class Boolean(Kind):
+class Boolean(ArgumentKind):
     def normalize(self, value: object) -> bool:
         return bool(_number(value, "True or False"))
 
@@ -173,23 +174,23 @@ class HostCallback(str):
         return callback
 
 
-class Text(Kind):
+class Text(ArgumentKind):
     def normalize(self, value: object) -> str:
         if isinstance(value, str):
             return value if isinstance(value, HostCallback) else str(value)
-        raise Mismatch("a string")
+        raise KindError("a string")
 
 
-class ElementType(Kind):
+class ElementType(ArgumentKind):
     def normalize(self, value: object) -> dtypes.DType:
         try:
             return dtypes.as_dtype(value)
         except KernelError:
-            raise Mismatch("one of NKI's dtypes") from None
+            raise KindError("one of NKI's dtypes") from None
 
 
 @dataclasses.dataclass(frozen=True)
-class Member(Kind):
+class Member(ArgumentKind):
     """A member of one of NKI's enumerations, ours or AWS's."""
 
     enumeration: type[enum.Enum]
@@ -199,11 +200,11 @@ class Member(Kind):
             if member is value or member == value or member.value == value:
                 return member
         names = ", ".join(self.enumeration.__members__)
-        raise Mismatch(f"a member of nisa.{self.enumeration.__name__} ({names})")
+        raise KindError(f"a member of nisa.{self.enumeration.__name__} ({names})")
 
 
 @dataclasses.dataclass(frozen=True)
-class OneOf(Kind):
+class OneOf(ArgumentKind):
     """A function of `nki.language`, ours or AWS's, standing for an operator."""
 
     allowed: Collection[Operator]
@@ -213,11 +214,11 @@ class OneOf(Kind):
         name = operators.ALIASES.get(name, name)
         if name in self.allowed:
             return Operator(name)
-        raise Mismatch("one of " + ", ".join(f"nl.{each}" for each in sorted(self.allowed)))
+        raise KindError("one of " + ", ".join(f"nl.{each}" for each in sorted(self.allowed)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Scalar(Kind):
+class Scalar(ArgumentKind):
     """A register, or a constant where `or_int`."""
 
     or_int: bool = False
@@ -227,15 +228,32 @@ class Scalar(Kind):
             return value
         if self.or_int and isinstance(value, numbers.Integral):
             return int(value)
-        raise Mismatch("a register, an NkiScalar or an int" if self.or_int else "a register")
+        raise KindError("a register, an NkiScalar or an int" if self.or_int else "a register")
 
 
-class ReplicaGroups(Kind):
+class ReplicaGroups(ArgumentKind):
     def normalize(self, value: object) -> Groups:
         groups: Groups | None = getattr(value, "_groups", None)
         if groups is None:
-            raise Mismatch("an ncc.ReplicaGroup")
+            raise KindError("an ncc.ReplicaGroup")
         return groups
+
+
+_PLAIN_KINDS: dict[type, ArgumentKind] = {
+    bool: Boolean(),
+    int: Integer(),
+    float: Number(),
+    str: Text(),
+    dtypes.DType: ElementType(),
+    Register: Scalar(),
+}
+
+
+def kind_of(hint: Any) -> ArgumentKind:
+    """Returns the kind that an annotation stands for: a plain type, an enum, or an alias below."""
+    if typing.get_origin(hint) is Annotated:
+        return hint.__metadata__[0]
+    return Member(hint) if issubclass(hint, enum.Enum) else _PLAIN_KINDS[hint]
 
 
 _OFF_PSUM = (SBUF, *HBM)
@@ -253,24 +271,12 @@ DMA_OUT = Operand(Access.WRITE, _OFF_PSUM, dma=True)
 DmaIn = Annotated[View, DMA_IN]
 DmaOut = Annotated[View, DMA_OUT]
 
-Constant = Annotated[float, Number()]
-Int = Annotated[int, Integer()]
 Ints = Annotated[tuple[int, ...], Many(Integer())]
 Axes = Annotated[tuple[int, ...], IntegerOrMany()]
 Pairs = Annotated[tuple[tuple[int, ...], ...], Many(Many(Integer()))]
-Flag = Annotated[bool, Boolean()]
-Name = Annotated[str, Text()]
-Type = Annotated[dtypes.DType, ElementType()]
-Reg = Annotated[Register, Scalar()]
 RegOrInt = Annotated[Register | int, Scalar(or_int=True)]
 Group = Annotated[Groups, ReplicaGroups()]
 
-Engine = Annotated[enums.engine, Member(enums.engine)]
-ReduceCmd = Annotated[enums.reduce_cmd, Member(enums.reduce_cmd)]
-DgeMode = Annotated[enums.dge_mode, Member(enums.dge_mode)]
-DmaEngine = Annotated[enums.dma_engine, Member(enums.dma_engine)]
-OobMode = Annotated[enums.oob_mode, Member(enums.oob_mode)]
-PerfMode = Annotated[enums.matmul_perf_mode, Member(enums.matmul_perf_mode)]
 
 AluOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.BITWISE | operators.UNARY)]
 ArithmeticOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.UNARY)]

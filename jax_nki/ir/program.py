@@ -15,7 +15,7 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime, Peak
 from jax_nki.ir.statements import Block, Instruction, Statement, walk
-from jax_nki.ir.transfers import Pattern
+from jax_nki.ir.transfers import CollectivePattern
 from jax_nki.ir.values import Groups, Tensor, View
 
 
@@ -83,7 +83,7 @@ class Program:
                 query = each.spec.rank_query(**each.arguments)
                 uses.setdefault(RankUse(query.groups), each.location)
             for pattern, groups, _ in (transfer.route for transfer in each.transfers()):
-                uses.setdefault(RankUse(groups, pattern is Pattern.PAIRS), each.location)
+                uses.setdefault(RankUse(groups, pattern is CollectivePattern.PAIRS), each.location)
         return uses
 
     @functools.cached_property

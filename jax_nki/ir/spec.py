@@ -4,7 +4,7 @@ An instruction is a generator function. Its signature is AWS's, its annotations 
 each argument, and its body yields what is wrong with a call:
 
     @instruction(engine.vector)
-    def reciprocal(dst: Out, data: In, name: Name | None = None) -> Findings:
+    def reciprocal(dst: Out, data: In, name: str | None = None) -> Findings:
         yield from same_tile(dst=dst, data=data)
 
 The executor finds its half, in `csrc/instructions/`, by the same name.
@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from jax_nki.ir.effects import Effect
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.indirection import indirection_rules
-from jax_nki.ir.kinds import Argument, Kind, Many, Mismatch, Operand
+from jax_nki.ir.kinds import Argument, ArgumentKind, KindError, Many, Operand, kind_of
 from jax_nki.ir.transfers import RankQuery, Transfer
 from jax_nki.ir.values import View
 
@@ -43,8 +44,8 @@ class Work(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    kind: Kind
-    default: Any
+    kind: ArgumentKind
+    default: object
     nullable: bool
 
 
@@ -110,12 +111,12 @@ class Spec:
             except TypeError as error:
                 expected = ", ".join(self.parameters)
                 raise KernelError(f"{self.name}: {error}; it takes ({expected})") from None
-        arguments = dict(self._defaults)
+        arguments: dict[str, Any] = dict(self._defaults)
         for name, value in given.items():
             kind, _, nullable = self.parameters[name]
             try:
                 arguments[name] = None if value is None and nullable else kind.normalize(value)
-            except Mismatch as expected_kind:
+            except KindError as expected_kind:
                 raise KernelError(
                     f"{self.name}: {name} must be {expected_kind}, not {value!r}"
                 ) from None
@@ -160,13 +161,12 @@ def chosen_engine(argument: Argument, default: enums.engine) -> enums.engine:
     return default
 
 
-def _parameter(hint: Any, default: Any) -> Parameter:
-    nullable = typing.get_origin(hint) is not typing.Annotated  # It is `X | None`.
-    annotated = typing.get_args(hint)[0] if nullable else hint
-    return Parameter(annotated.__metadata__[0], default, nullable)
+def _parameter(hint: Any, default: object) -> Parameter:
+    nullable = typing.get_origin(hint) in (typing.Union, types.UnionType)  # It is `X | None`.
+    return Parameter(kind_of(typing.get_args(hint)[0] if nullable else hint), default, nullable)
 
 
-def _leaf(kind: Kind) -> Kind:
+def _leaf(kind: ArgumentKind) -> ArgumentKind:
     return _leaf(kind.item) if isinstance(kind, Many) else kind
 
 

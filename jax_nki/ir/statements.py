@@ -99,14 +99,8 @@ class Instruction(Statement):
 
 
 @dataclasses.dataclass(slots=True)
-class ForLoop(Statement):
-    """Runs `body` for `index` in `range(lower, upper, step)`, reading the bounds once."""
-
-    index: Register
-    lower: Register | int
-    upper: Register | int
-    step: int
-    body: Block = dataclasses.field(default_factory=list)
+class _WithBody(Statement):
+    body: Block = dataclasses.field(default_factory=list, kw_only=True)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -114,17 +108,22 @@ class ForLoop(Statement):
 
 
 @dataclasses.dataclass(slots=True)
-class WhileLoop(Statement):
-    """`condition = initial`; while it is nonzero, runs `body` and sets `condition = following`."""
+class ForLoop(_WithBody):
+    """Runs `body` for `index` in `range(lower, upper, step)`, reading the bounds once."""
+
+    index: Register
+    lower: Register | int
+    upper: Register | int
+    step: int
+
+
+@dataclasses.dataclass(slots=True)
+class WhileLoop(_WithBody):
+    """Runs `body` while `condition` is nonzero. It is `initial`, and then `next_condition`."""
 
     condition: Register
     initial: Register | int
-    following: Register | int = 0
-    body: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
+    next_condition: Register | int = 0
 
 
 @dataclasses.dataclass(slots=True)
@@ -139,14 +138,8 @@ class IfElse(Statement):
 
 
 @dataclasses.dataclass(slots=True)
-class NoReorder(Statement):
+class NoReorder(_WithBody):
     """A hint to AWS's scheduler. It opens no scope."""
-
-    body: Block = dataclasses.field(default_factory=list)
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
 
 
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:

@@ -9,7 +9,7 @@ from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import Groups, View
 
 
-class Pattern(enum.Enum):
+class CollectivePattern(enum.Enum):
     RING = enum.auto()  # From the predecessor in the group, on one channel.
     PAIRS = enum.auto()  # From source to target; the "groups" are those pairs.
     GATHER = enum.auto()  # Every member's payload, in group order.
@@ -19,7 +19,7 @@ class Pattern(enum.Enum):
 class Route(NamedTuple):
     """Who sends to whom."""
 
-    pattern: Pattern
+    pattern: CollectivePattern
     groups: Groups
     channel: int = 0
 
@@ -64,16 +64,16 @@ class Transfer(NamedTuple):
     def payload_bytes(self) -> int:
         if self.counts is None:
             return self.sources[0].nbytes
-        slots = len(self.route.groups[0]) if self.route.pattern is Pattern.SCATTER else 1
+        slots = len(self.route.groups[0]) if self.route.pattern is CollectivePattern.SCATTER else 1
         return slots * self.slot_bytes
 
     @property
     def sent_bytes(self) -> int:
         """What one rank sends, if the pattern is carried out on a ring; with `counts`, at most."""
         ranks, nbytes = len(self.route.groups[0]), self.sources[0].nbytes
-        if self.route.pattern is Pattern.SCATTER:
+        if self.route.pattern is CollectivePattern.SCATTER:
             return nbytes * (ranks - 1) // ranks
-        if self.route.pattern is Pattern.GATHER:
+        if self.route.pattern is CollectivePattern.GATHER:
             # An all-reduce is a reduce-scatter and an all-gather of the shares.
             return nbytes * (ranks - 1) * (2 if self.fold else ranks) // ranks
         return nbytes if ranks > 1 else 0

@@ -34,39 +34,33 @@ def described_by(spec: Spec, function: Callable[..., Any]) -> Callable[..., Any]
     return function
 
 
-def recording(spec: Spec) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
+def recording(
+    spec: Spec, modernize: Callable[[dict[str, object]], None] = lambda _: None
+) -> Callable[..., Any]:
+    """Returns a function that records `spec`. `modernize` may first rewrite older keywords."""
+
+    def call(*args: object, **kwargs: object) -> NkiInstruction:
+        modernize(kwargs)
         current().emit(spec, *args, **kwargs)
         return _HANDLE
 
     return described_by(spec, call)
 
 
-def ignoring_dtype(spec: Spec) -> Callable[..., Any]:
-    """`recording`, for an instruction that AWS's library still calls with NKI 0.1's `dtype=`."""
-
-    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
-        if "dtype" in kwargs:
-            del kwargs["dtype"]
-            current().rewritten = True
-            current().report(hazard(f"{spec.name}: dtype= is ignored, for that of dst; omit it"))
-        current().emit(spec, *args, **kwargs)
-        return _HANDLE
-
-    return described_by(spec, call)
+def drop_dtype(kwargs: dict[str, object]) -> None:
+    """Accepts NKI 0.1's `dtype=`, which AWS's library still passes to `scalar_tensor_tensor`."""
+    if "dtype" in kwargs:
+        del kwargs["dtype"]
+        current().rewritten = True
+        message = "scalar_tensor_tensor: dtype= is ignored, since dst decides it; omit it"
+        current().report(hazard(message))
 
 
-def bypassing_none(spec: Spec) -> Callable[..., Any]:
-    """`recording`, with `op0=None` as `nl.bypass`: AWS's library so leaves out a clamp."""
-
-    def call(*args: Any, **kwargs: Any) -> NkiInstruction:
-        if "op0" in kwargs and kwargs["op0"] is None:
-            kwargs["op0"] = OPERATIONS["bypass"]
-            current().rewritten = True
-        current().emit(spec, *args, **kwargs)
-        return _HANDLE
-
-    return described_by(spec, call)
+def bypass_missing_op(kwargs: dict[str, object]) -> None:
+    """Reads `op0=None` as `nl.bypass`, which is how AWS's library leaves out a clamp."""
+    if "op0" in kwargs and kwargs["op0"] is None:
+        kwargs["op0"] = OPERATIONS["bypass"]
+        current().rewritten = True
 
 
 def export_instructions(module: str, namespace: dict[str, Any]) -> None:

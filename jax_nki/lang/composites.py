@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 
 from jax_nki.ir import dtypes
-from jax_nki.ir.enums import PSUM, SBUF
+from jax_nki.ir.dtypes import DTypeLike
+from jax_nki.ir.enums import SBUF, RegionLike
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import elementwise, gathers, random
-from jax_nki.lang import memory
 from jax_nki.lang.memory import as_tensor, cast, empty_like, ndarray
-from jax_nki.lang.operations import OPERATIONS, broadcast_together, operation, promoted
+from jax_nki.lang.operations import OPERATIONS, broadcast_together, in_sbuf, operation, promoted
 from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor
 
 _F32 = dtypes.float32
 
 
-def _apply(name: str, *args: Any, **kwargs: Any) -> NkiTensor:
+def _apply(name: str, *args: object, **kwargs: object) -> NkiTensor:
     return OPERATIONS[name](*args, **kwargs)
 
 
 @operation
-def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+def where(
+    condition: NkiTensor, x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
+) -> NkiTensor:
     """`x` where `condition` is nonzero, and otherwise `y`; either may be a number."""
     tiles = [each for each in (x, y) if isinstance(each, NkiTensor)]
     dtype = dtype or (promoted(x, y) if tiles else _F32)
     mask = _apply("not_equal", as_tensor(condition, "where: condition"), 0, dtypes.uint8)
-    mask, *stretched = broadcast_together("where", mask, *(cast(each, dtype) for each in tiles))
-    x, y = (stretched.pop(0) if isinstance(each, NkiTensor) else each for each in (x, y))
+    mask, *broadcast = broadcast_together("where", mask, *(cast(each, dtype) for each in tiles))
+    x, y = (broadcast.pop(0) if isinstance(each, NkiTensor) else each for each in (x, y))
     result = empty_like(mask, dtype)
     result[...] = y
     current().emit(elementwise.tensor_copy_predicated, result, x, mask)
@@ -40,21 +41,25 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: Any = None) -> NkiTensor:
 
 
 @operation
-def all(x: NkiTensor, axis: Any, dtype: Any = None) -> NkiTensor:
+def all(x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None) -> NkiTensor:
     """1 where every element over the last free dimensions is nonzero, and otherwise 0."""
     nonzero = _apply("not_equal", as_tensor(x, "all: x"), 0, dtypes.uint8)
     return _apply("min", nonzero, axis, dtype or x.dtype)
 
 
 @operation
-def var(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+def var(
+    x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None, keepdims: bool = False
+) -> NkiTensor:
     """The variance over the last free dimensions, which are always kept, with size 1."""
     deviations = _apply("subtract", x, _apply("mean", x, axis, _F32, True), _F32)
     return _apply("mean", _apply("square", deviations), axis, dtype or x.dtype, True)
 
 
 @operation
-def softmax(x: NkiTensor, axis: Any = -1, dtype: Any = None) -> NkiTensor:
+def softmax(
+    x: NkiTensor, axis: int | Sequence[int] = -1, dtype: DTypeLike | None = None
+) -> NkiTensor:
     """The softmax over the last free dimensions, in float32."""
     weights = _apply("exp", _apply("subtract", x, _apply("max", x, axis, _F32, True), _F32))
     inverse = _apply("reciprocal", _apply("sum", weights, axis, _F32, True))
@@ -65,11 +70,11 @@ def softmax(x: NkiTensor, axis: Any = -1, dtype: Any = None) -> NkiTensor:
 def rms_norm(
     x: NkiTensor,
     w: NkiTensor,
-    axis: Any,
+    axis: int | Sequence[int],
     n: int,
     epsilon: float = 1e-6,
-    dtype: Any = None,
-    compute_dtype: Any = None,
+    dtype: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> NkiTensor:
     """`x * rsqrt(sum(x**2) / n + epsilon) * w`, in `compute_dtype` or else float32."""
     inner = compute_dtype or _F32
@@ -80,20 +85,20 @@ def rms_norm(
 
 @operation
 def gather_flattened(
-    data: NkiTensor, indices: NkiTensor, axis: int = 0, dtype: Any = None
+    data: NkiTensor, indices: NkiTensor, axis: int = 0, dtype: DTypeLike | None = None
 ) -> NkiTensor:
     """`data[p, indices[p, ...]]`, with the free dimensions of `data` flattened."""
     if axis != 0:
         raise KernelError(f"gather_flattened: axis is {axis!r}, but only 0 has a meaning; omit it")
     data, indices = as_tensor(data, "gather_flattened: data"), as_tensor(indices, "indices")
     result = ndarray(indices.shape, data.dtype)
-    source = memory.copy(data) if data.buffer is PSUM else data
+    source = in_sbuf(data)
     current().emit(gathers.nc_n_gather, result, source, cast(indices, dtypes.uint32))
     return cast(result, dtype)
 
 
 @operation
-def dropout(x: NkiTensor, rate: Any, dtype: Any = None) -> NkiTensor:
+def dropout(x: NkiTensor, rate: NkiTensor | float, dtype: DTypeLike | None = None) -> NkiTensor:
     """`x`, with each element zeroed with probability `rate`. The others are not scaled."""
     result = empty_like(as_tensor(x, "dropout: x"), buffer=SBUF)
     current().emit(random.dropout, result, x, rate)
@@ -105,7 +110,9 @@ def random_seed(seed: NkiTensor) -> None:
     current().emit(random.set_rng_seed, seed)
 
 
-def rand(shape: Sequence[int], dtype: Any, buffer: Any = SBUF, name: str = "") -> NkiTensor:
+def rand(
+    shape: Sequence[int], dtype: DTypeLike, buffer: RegionLike = SBUF, name: str = ""
+) -> NkiTensor:
     """A new tensor of numbers drawn uniformly from 0 up to, but not including, 1."""
     result = ndarray(shape, dtype, buffer, name)
     if result.dtype.family != "float":
@@ -120,7 +127,7 @@ def rand(shape: Sequence[int], dtype: Any, buffer: Any = SBUF, name: str = "") -
 
 
 def shared_identity_matrix(
-    n: int, dtype: Any = dtypes.uint8, dst: NkiTensor | None = None
+    n: int, dtype: DTypeLike = dtypes.uint8, dst: NkiTensor | None = None
 ) -> NkiTensor:
     """The identity matrix of `n` rows, in `dst` or in a new SBUF tile."""
     tile = ndarray((n, n), dtype) if dst is None else as_tensor(dst, "shared_identity_matrix: dst")

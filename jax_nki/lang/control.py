@@ -16,6 +16,7 @@ from jax_nki.ir.values import Register, RegisterKind
 from jax_nki.lang.bytecode import is_at_for_statement
 from jax_nki.lang.recorder import current, user_location
 from jax_nki.lang.scalars import (
+    IntegerLike,
     RunTimeInteger,
     VirtualRegister,
     as_register,
@@ -33,31 +34,30 @@ def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
 @contextlib.contextmanager
 def _inside(owner: Statement, block: Block, *made: Register) -> Iterator[None]:
     recorder = current()
-    region = recorder.open(owner, block)
+    opened = recorder.open(owner, block)
     for register in made:
         recorder.declare(register)
     yield
-    recorder.close(region)
+    recorder.close(opened)
 
 
-def _integer(value: Any, role: str, allowed: tuple[dtypes.DType, ...]) -> Register | int:
+def _integer(value: object, role: str, allowed: tuple[dtypes.DType, ...]) -> Register | int:
     if isinstance(value, numbers.Integral) and -(2**31) <= int(value) < 2**31:
         return int(value)
     if isinstance(value, RunTimeInteger) and value.dtype in allowed:
-        register: Register = register_of(value, role)
-        return register
+        return register_of(value, role)
     raise KernelError(
         f"{role} is {value!r}; pass an int, a register or an NkiScalar, of "
         f"{' or '.join(allowed)} (nisa.scalar_load reads one from a tile)"
     )
 
 
-def _kind_following(*values: Register | int) -> RegisterKind:
+def _register_kind(*values: Register | int) -> RegisterKind:
     virtual = any(isinstance(v, Register) and v.kind is RegisterKind.VIRTUAL for v in values)
     return RegisterKind.VIRTUAL if virtual else RegisterKind.SCALAR
 
 
-def _for_loop(call: str, lower: Any, upper: Any, step: Any) -> ForLoop:
+def _for_loop(call: str, lower: IntegerLike, upper: IntegerLike, step: int) -> ForLoop:
     if not isinstance(step, numbers.Integral) or not 0 < int(step) < 2**31:
         raise LoopStepError(
             f"{call}: step is {step!r}, but the chip's loop instruction holds it as a constant; "
@@ -68,11 +68,13 @@ def _for_loop(call: str, lower: Any, upper: Any, step: Any) -> ForLoop:
     types = {each.dtype for each in bounds if isinstance(each, Register)} or {dtypes.int32}
     if len(types) > 1:
         raise KernelError(f"{call}: one bound is int32 and one uint32; load both at one dtype")
-    index = current().new_register(types.pop(), _kind_following(*bounds))
+    index = current().new_register(types.pop(), _register_kind(*bounds))
     return ForLoop(user_location(), index, bounds[0], bounds[1], int(step))
 
 
-def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Any]:
+def dynamic_range(
+    start: IntegerLike, stop: IntegerLike | None = None, step: int = 1
+) -> Iterator[Any]:
     """A loop on the chip over `range(start, stop, step)`; the bounds may be run-time values.
 
     The body is recorded once, and its tiles are allocated once.
@@ -105,8 +107,8 @@ def _returns_nothing(result: object, role: str) -> None:
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
+    lower: IntegerLike,
+    upper: IntegerLike,
     body_fun: Callable[[Any], object],
     step: int = 1,
     unroll: bool | None = None,
@@ -128,11 +130,11 @@ def fori_loop(
         _returns_nothing(body_fun(wrap(loop.index, frozen=True)), "fori_loop: body_fun")
 
 
-def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
+def while_loop(init: IntegerLike, body_fun: Callable[[Any], Any]) -> None:
     """On the chip: `r = init`, then `r = body_fun(r)` for as long as `r` is nonzero."""
     recorder = current()
     initial = _integer(init, "while_loop: init", (dtypes.int32,))
-    condition = recorder.new_register(dtypes.int32, _kind_following(initial))
+    condition = recorder.new_register(dtypes.int32, _register_kind(initial))
     if condition.kind is not RegisterKind.VIRTUAL:
         recorder.report(needs_nki_08("while_loop on an int or an NkiScalar"))
     loop = WhileLoop(user_location(), condition, initial)
@@ -146,11 +148,11 @@ def while_loop(init: Any, body_fun: Callable[[Any], Any]) -> None:
         elif not isinstance(result, VirtualRegister):
             recorder.rewritten = True
             result = as_register(result)
-        loop.following = _integer(result, role, (dtypes.int32,))
+        loop.next_condition = _integer(result, role, (dtypes.int32,))
 
 
 def if_else(
-    cond: Any, then_fn: Callable[[], object], else_fn: Callable[[], object] | None = None
+    cond: IntegerLike, then_fn: Callable[[], object], else_fn: Callable[[], object] | None = None
 ) -> None:
     """Runs `then_fn()` if `cond` is nonzero, and otherwise `else_fn()`.
 

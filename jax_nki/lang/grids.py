@@ -9,8 +9,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from jax_nki.ir.dtypes import DType
-from jax_nki.ir.enums import SBUF, InputRegion, MemoryRegion
+from jax_nki.ir.dtypes import DType, DTypeLike
+from jax_nki.ir.enums import SBUF, RegionLike
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import TRANSPOSE_AXES
 from jax_nki.ir.values import Shape
@@ -102,7 +102,7 @@ class NkiGrid:
         return self._source.dtype
 
     @property
-    def buffer(self) -> MemoryRegion | InputRegion:
+    def buffer(self) -> RegionLike:
         return self._source.buffer
 
     @property
@@ -138,7 +138,7 @@ class NkiGrid:
         partitions = sum(len(part or ()) for part in parts[: rows + 1]) - 1
         return [pairs.pop(partitions), *pairs]
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: object) -> Self:
         keys = list(key) if isinstance(key, tuple) else [key]
         open_axes = [i for i, axis in enumerate(self._axes) if axis.is_open]
         if ellipses := [i for i, each in enumerate(keys) if each is ...]:
@@ -245,8 +245,8 @@ def blocks(
 def alloc_tiles(
     tile_shape: Shape,
     element_shape: Shape,
-    buffer: Any,
-    dtype: Any,
+    buffer: RegionLike,
+    dtype: DTypeLike,
     address: tuple[int, int] | None = None,
     name: str = "",
 ) -> NkiTileGrid:
@@ -271,8 +271,8 @@ def alloc_blocks(
     tile_shape: Shape,
     block_shape: Shape,
     element_shape: Shape,
-    buffer: Any,
-    dtype: Any,
+    buffer: RegionLike,
+    dtype: DTypeLike,
     address: tuple[int, int] | None = None,
     name: str = "",
 ) -> NkiBlockGrid:
@@ -290,8 +290,8 @@ def _transposed(shape: Shape, order: Sequence[int] | None, rank: int) -> Shape:
 
 def empty_like(
     x: NkiTensor | NkiGrid,
-    dtype: Any = None,
-    buffer: Any = None,
+    dtype: DTypeLike | None = None,
+    buffer: RegionLike | None = None,
     name: str = "",
     transpose_axes: Shape | None = None,
     address: tuple[int, int] | None = None,

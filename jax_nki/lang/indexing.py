@@ -4,46 +4,45 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.errors import KernelError, KernelIndexError
-from jax_nki.ir.findings import forbidden
-from jax_nki.ir.kinds import as_view, is_empty
+from jax_nki.ir.findings import Finding, unsupported
+from jax_nki.ir.kinds import as_view, empty_view_message
 from jax_nki.ir.values import Guard, Index, Register, View
 from jax_nki.lang import scalars
 from jax_nki.lang.recorder import current
-from jax_nki.lang.scalars import RunTimeInteger
+from jax_nki.lang.scalars import NkiScalar, RunTimeInteger
 
 
 class DynamicSlice(NamedTuple):
     """`size` positions from `start`, which may be a run-time value."""
 
-    start: Any
+    start: object
     size: int
 
 
-def ds(start: Any, size: int) -> DynamicSlice:
+def ds(start: object, size: int) -> DynamicSlice:
     """An index for `size` positions from `start`: an int, a run-time integer or a 1x1 tile."""
     if not isinstance(size, numbers.Integral) or int(size) < 0:
         raise KernelError(f"nl.ds: size is {size!r}; pass a Python int that is not negative")
     return DynamicSlice(start, int(size))
 
 
-class _Window(NamedTuple):
+class _DimIndex(NamedTuple):
     """The positions that an index picks along one dimension."""
 
-    start: Any
+    start: object
     length: int
     step: int = 1
     keeps_dimension: bool = True
 
 
-def index_source(value: Any, role: str) -> Register | View:
+def index_source(value: object, role: str) -> Register | View:
     """A run-time index as a program holds it: a register, or a tile of one integer."""
     if isinstance(value, RunTimeInteger):
-        register: Register = scalars.register_of(value, role)
-        return register
+        return scalars.register_of(value, role)
     view = as_view(value)
     if view is None or view.size != 1 or not view.dtype.is_integer:
         raise KernelError(
@@ -54,18 +53,18 @@ def index_source(value: Any, role: str) -> Register | View:
 
 def index_tile(view: View, role: str) -> View:
     if 0 in view.shape:
-        raise KernelError(is_empty(role, view))
+        raise KernelError(empty_view_message(role, view))
     if view.index is not None:
         raise KernelError(f"{role} has a run-time offset itself; copy it to a tile first")
     low, high = view.byte_span()
     if low < 0 or high > view.tensor.nbytes:
         raise KernelError(f"{role} reaches outside {view.tensor}; shrink its access pattern")
     if view.space.name != "sbuf":
-        current().report(forbidden(f"{role} is {view}; copy it to sbuf first"))
+        current().report(unsupported(f"{role} is {view}; copy it to sbuf first"))
     return view
 
 
-def refuse_gathered_columns(view: View) -> None:
+def refuse_indirect(view: View) -> None:
     if view.is_indirect:
         raise KernelError("an .indirect() view cannot be viewed again; take the view before it")
 
@@ -82,7 +81,7 @@ def with_index(view: View, added: Index) -> Index:
     return Index((first + second)._register, stride)
 
 
-def _scaled(index: Index, stride: int) -> Any:
+def _scaled(index: Index, stride: int) -> NkiScalar:
     source = index.source
     if isinstance(source, Register):
         value = scalars.as_scalar(scalars.wrap(source))
@@ -93,15 +92,15 @@ def _scaled(index: Index, stride: int) -> Any:
     return value if index.stride == stride else value * (index.stride // stride)
 
 
-def index_view(view: View, key: Any) -> View:
+def index_view(view: View, key: object) -> View:
     """`view[key]`, as NumPy reads it, but a tile keeps its partitions and two dimensions.
 
     The result may be empty, as the share of a core with no work is. Only using it is an error.
     """
-    refuse_gathered_columns(view)
+    refuse_indirect(view)
     keys = key if type(key) is tuple else (key,)
     if len(keys) != len(view.shape) or any(each is None or each is ... for each in keys):
-        keys = _spell_out(keys, view)
+        keys = _expand_ellipsis(keys, view)
     on_chip = view.tensor.on_chip
     result = View(view.tensor, view.dtype, view.offset, (), (), view.index, view.guards)
     shape, strides, dim = [], [], 0
@@ -111,7 +110,7 @@ def index_view(view: View, key: Any) -> View:
             strides.append(1)
             continue
         extent, stride = view.shape[dim], view.strides[dim]
-        start, length, step, keeps_dimension = _window(each, extent, dim, view)
+        start, length, step, keeps_dimension = _dim_index(each, extent, dim, view)
         if dim == 0 and view.has_index_per_row and (length < extent or not keeps_dimension):
             raise KernelError("the rows of a view with a vector_offset cannot be indexed again")
         if type(start) is int:
@@ -131,13 +130,13 @@ def index_view(view: View, key: Any) -> View:
     return result
 
 
-def dynamic_partition() -> Any:
-    return forbidden(
+def dynamic_partition() -> Finding:
+    return unsupported(
         "the partition dimension cannot have a run-time index; index the HBM tensor instead"
     )
 
 
-def _spell_out(keys: tuple[Any, ...], view: View) -> tuple[Any, ...]:
+def _expand_ellipsis(keys: tuple[object, ...], view: View) -> tuple[object, ...]:
     """`keys` with a slice for each dimension that it leaves unsaid."""
     ellipses = [i for i, each in enumerate(keys) if each is ...]
     missing = len(view.shape) - sum(each is not None and each is not ... for each in keys)
@@ -151,31 +150,31 @@ def _spell_out(keys: tuple[Any, ...], view: View) -> tuple[Any, ...]:
     return keys[:at] + (slice(None),) * missing + keys[at + 1 :]
 
 
-def _window(key: Any, extent: int, dim: int, view: View) -> _Window:
+def _dim_index(key: object, extent: int, dim: int, view: View) -> _DimIndex:
     if type(key) is slice:
         if isinstance(key.start, RunTimeInteger) or isinstance(key.stop, RunTimeInteger):
             return _run_time_slice(key, extent)
         start, stop, step = key.indices(extent)
         if step > 0:
-            return _Window(start, len(range(start, stop, step)), step)
+            return _DimIndex(start, len(range(start, stop, step)), step)
         raise KernelIndexError(
             f"{key} runs backwards in dimension {dim} of {view}; give it a positive step"
         )
-    window = _Window(*key) if isinstance(key, DynamicSlice) else _Window(key, 1, 1, False)
-    if isinstance(window.start, numbers.Integral):
-        start = int(window.start)
-        if start < 0 and not window.keeps_dimension:
+    picked = _DimIndex(*key) if isinstance(key, DynamicSlice) else _DimIndex(key, 1, 1, False)
+    if isinstance(picked.start, numbers.Integral):
+        start = int(picked.start)
+        if start < 0 and not picked.keeps_dimension:
             start += extent
-        if start >= 0 and start + window.length <= extent:
-            return _Window(start, *window[1:])
-    elif window.length <= extent:
-        return window
+        if start >= 0 and start + picked.length <= extent:
+            return _DimIndex(start, *picked[1:])
+    elif picked.length <= extent:
+        return picked
     raise KernelIndexError(
         f"{key!r} is outside dimension {dim} of {view}; stay within its {extent} positions"
     )
 
 
-def _run_time_slice(key: slice, extent: int) -> _Window:
+def _run_time_slice(key: slice, extent: int) -> _DimIndex:
     start = scalars.as_scalar(0 if key.start is None else key.start)
     stop = scalars.as_scalar(extent if key.stop is None else key.stop)
     step = 1 if key.step is None else range(0, 1, key.step).step
@@ -187,7 +186,7 @@ def _run_time_slice(key: slice, extent: int) -> _Window:
             "write t[i * 128 : (i + 1) * 128] or t[nl.ds(i * 128, 128)]"
         )
     current().rewritten = True
-    return _Window(start, (length + step - 1) // step, step)
+    return _DimIndex(start, (length + step - 1) // step, step)
 
 
 def check_partition_stride(view: View) -> None:
@@ -197,10 +196,10 @@ def check_partition_stride(view: View) -> None:
             f"ap: the first stride is {view.strides[0]}, but on chip it steps over partitions; "
             f"make it {free_size // view.dtype.itemsize}, the elements in one of {view.tensor}"
         )
-        current().report(forbidden(message))
+        current().report(unsupported(message))
 
 
-def pattern_index(view: View, scalar: Any, vector: Any, dim: int, stride: int) -> Index:
+def pattern_index(view: View, scalar: object, vector: object, dim: int, stride: int) -> Index:
     if vector is None:
         if view.tensor.on_chip and dim == 0:
             current().report(dynamic_partition())
@@ -218,5 +217,5 @@ def pattern_index(view: View, scalar: Any, vector: Any, dim: int, stride: int) -
             f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
             "it works only on dimension 0 of an HBM tensor"
         )
-        current().report(forbidden(message))
+        current().report(unsupported(message))
     return Index(index_tile(tile, "ap: vector_offset"), stride, per_row=True)

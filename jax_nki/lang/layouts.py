@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable
-from typing import Any
 
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.values import Shape
 
 
-def as_shape(value: Any, size: int | None = None) -> Shape:
+def as_shape(value: object, size: int | None = None) -> Shape:
     """A tuple of positive ints. Given the `size` that it must hold, one of them may be -1."""
     dims = tuple(value) if isinstance(value, (tuple, Iterable)) else (value,)
     if dims and all(type(dim) is int or isinstance(dim, numbers.Integral) for dim in dims):

@@ -12,7 +12,7 @@ class MissingNameError(KernelError, AttributeError):
     pass
 
 
-def refusing_other_names(module: str) -> Callable[[str], Any]:
+def missing_name_handler(module: str) -> Callable[[str], Any]:
     """A `__getattr__` for one of the `nki` modules."""
 
     def refuse(name: str) -> Any:

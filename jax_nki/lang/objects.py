@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax_nki.ir.enums import Token
+from jax_nki.ir.enums import NkiEnum
 from jax_nki.ir.errors import KernelError
 
 
@@ -21,7 +21,7 @@ class NKIObject:
     and is not given is None.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         fields = _fields(type(self))
         if len(args) > len(fields):
             raise TypeError(f"{type(self).__name__} has {len(fields)} fields, not {len(args)}")
@@ -58,7 +58,7 @@ def _is_data(name: str, value: object) -> bool:
     return not name.startswith("_") and not hasattr(value, "__get__") and not inspect.isclass(value)
 
 
-class rg_partition_op(Token):
+class rg_partition_op(NkiEnum):
     """How `ReplicaGroup.from_partition_op` labels a rank: `rank // n`, `rank % n` or `rank & n`."""
 
     div = "div"

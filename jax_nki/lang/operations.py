@@ -15,6 +15,7 @@ import numpy as np
 
 from jax_nki.ir import dtypes, operators
 from jax_nki.ir.chips import MOVING_COLUMNS
+from jax_nki.ir.dtypes import DTypeLike
 from jax_nki.ir.enums import PSUM, SBUF, engine
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import accumulating, dma, elementwise, functions, reductions
@@ -43,7 +44,7 @@ class Operation:
         self.__name__ = self.__qualname__ = name
         OPERATIONS[name] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NkiTensor:
+    def __call__(self, *args: object, **kwargs: object) -> NkiTensor:
         if self._compute is None:
             raise KernelError(f"{self!r} cannot be called; pass it as an instruction's op")
         return self._compute(*args, **kwargs)
@@ -72,7 +73,7 @@ def operation(compute: Callable[..., NkiTensor]) -> Operation:
     return Operation(compute.__name__, compute)
 
 
-def promoted(*values: Any) -> dtypes.DType:
+def promoted(*values: NkiTensor | float) -> dtypes.DType:
     """Floats beat integers and wide beats narrow; a Python float lifts integers to float32."""
     types = [value.dtype for value in values if isinstance(value, NkiTensor)]
     best = max(types, key=lambda dtype: (dtype.family == "float", dtype.itemsize))
@@ -82,7 +83,7 @@ def promoted(*values: Any) -> dtypes.DType:
     return dtypes.float32 if constants and best.is_integer else best
 
 
-def _stretched(x: NkiTensor, shape: Sequence[int]) -> NkiTensor:
+def _broadcast(x: NkiTensor, shape: Sequence[int]) -> NkiTensor:
     """`x` broadcast to `shape`: a view along the free dimensions, and a copy across partitions."""
     if x.shape[0] != shape[0]:
         spread = ndarray((shape[0], *x.shape[1:]), x.dtype)
@@ -109,10 +110,10 @@ def broadcast_together(call: str, *tiles: NkiTensor) -> list[NkiTensor]:
     except ValueError:
         found = " and ".join(str(list(tile.shape)) for tile in tiles)
         raise KernelError(f"{call}: shapes {found} do not broadcast; make them agree") from None
-    return [_stretched(tile, shape) for tile in tiles]
+    return [_broadcast(tile, shape) for tile in tiles]
 
 
-def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: Any = None) -> NkiTensor:
+def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: DTypeLike | None = None) -> NkiTensor:
     """A tile with the dimensions of size 1 in `x` repeated to fill `shape`."""
     x, wanted = as_tensor(x, "broadcast_to: x"), as_shape(shape)
     if x.ndim != len(wanted) or any(a not in (1, b) for a, b in zip(x.shape, wanted, strict=True)):
@@ -123,10 +124,10 @@ def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: Any = None) -> NkiTe
     is_row = x.ndim == 2 and x.shape[1] == wanted[1] and x.buffer is SBUF
     if is_row and x.shape != wanted and x.dtype in _SPREAD_BY_MATMUL:
         return _row_times_ones(x, wanted[0], dtype)
-    return cast(x, dtype) if x.shape == wanted else copy(_stretched(x, wanted), dtype)
+    return cast(x, dtype) if x.shape == wanted else copy(_broadcast(x, wanted), dtype)
 
 
-def _row_times_ones(row: NkiTensor, rows: int, dtype: Any) -> NkiTensor:
+def _row_times_ones(row: NkiTensor, rows: int, dtype: DTypeLike) -> NkiTensor:
     """A broadcast across partitions on the tensor engine, where AWS says that it runs."""
     recorder, columns = current(), row.shape[1]
     ones, result = ndarray((1, rows), row.dtype), ndarray((rows, columns), dtype or row.dtype)
@@ -142,17 +143,19 @@ def expand_dims(x: NkiTensor, axis: int) -> NkiTensor:
     return as_tensor(x, "expand_dims: x").expand_dim(axis)
 
 
-def _in_sbuf(value: Any) -> Any:
+def in_sbuf(value: Any) -> Any:
     return copy(value) if isinstance(value, NkiTensor) and value.buffer is PSUM else value
 
 
 def _define_binary(name: str) -> None:
-    def compute(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+    def compute(
+        x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
+    ) -> NkiTensor:
         """Applies the operator to two tiles, or to a tile and a number, with broadcasting."""
         op, recorder = OPERATIONS[name], current()
         if isinstance(x, NkiTensor) and isinstance(y, NkiTensor):
             if name == "power":  # It runs on gpsimd.
-                x, y = _in_sbuf(x), _in_sbuf(y)
+                x, y = in_sbuf(x), in_sbuf(y)
             x, y = broadcast_together(name, x, copy(y) if x.buffer is y.buffer is PSUM else y)
             result = empty_like(x, dtype or promoted(x, y), SBUF)
             recorder.emit(elementwise.tensor_tensor, result, x, y, op)
@@ -168,11 +171,11 @@ def _define_binary(name: str) -> None:
 
 
 def _define_activation(name: str) -> None:
-    def compute(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    def compute(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
         """Applies the function to each element of a tile, in float32."""
         result = empty_like(as_tensor(x, f"{name}: x"), dtype, SBUF)
         unit = engine.gpsimd if name == "log1p" else engine.scalar
-        source = _in_sbuf(x) if unit is engine.gpsimd else x
+        source = in_sbuf(x) if unit is engine.gpsimd else x
         current().emit(accumulating.activation, result, OPERATIONS[name], source, engine=unit)
         return result
 
@@ -180,7 +183,12 @@ def _define_activation(name: str) -> None:
 
 
 def _define_reduction(name: str, op: str) -> None:
-    def compute(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+    def compute(
+        x: NkiTensor,
+        axis: int | Sequence[int],
+        dtype: DTypeLike | None = None,
+        keepdims: bool = False,
+    ) -> NkiTensor:
         """Reduces the last free dimensions of a tile, in float32."""
         x = as_tensor(x, f"{name}: x")
         kept = max(1, x.ndim - len(IntegerOrMany().normalize(axis)))
@@ -192,23 +200,25 @@ def _define_reduction(name: str, op: str) -> None:
     Operation(name, compute)
 
 
-def _define_whole(spec: Spec) -> None:
+def _define_single_instruction(spec: Spec) -> None:
     """A function that a program keeps as one call."""
 
-    def record(dtype: Any, *operands: Any) -> NkiTensor:
-        tiles = [_in_sbuf(each) for each in operands if isinstance(each, NkiTensor)]
+    def record(dtype: DTypeLike, *operands: NkiTensor | float) -> NkiTensor:
+        tiles = [in_sbuf(each) for each in operands if isinstance(each, NkiTensor)]
         as_tensor(tiles[0] if tiles else operands[0], f"{spec.name}: x")
-        stretched = broadcast_together(spec.name, *tiles)
+        broadcast = broadcast_together(spec.name, *tiles)
         natural = promoted(*operands, *[1.0] * (spec.name == "divide"))
-        result = empty_like(stretched[0], dtype or natural, SBUF)
-        given = [stretched.pop(0) if isinstance(each, NkiTensor) else each for each in operands]
+        result = empty_like(broadcast[0], dtype or natural, SBUF)
+        given = [broadcast.pop(0) if isinstance(each, NkiTensor) else each for each in operands]
         current().emit(spec, result, *given, result.dtype)
         return result
 
-    def unary(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+    def unary(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
         return record(dtype, x)
 
-    def binary(x: Any, y: Any, dtype: Any = None) -> NkiTensor:
+    def binary(
+        x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
+    ) -> NkiTensor:
         return record(dtype, x, y)
 
     compute: Callable[..., NkiTensor] = unary if spec in functions.UNARY else binary
@@ -223,14 +233,14 @@ for _name in operators.ACTIVATIONS:
 for _reduction, _op in operators.ALIASES.items():
     _define_reduction(_reduction, _op)
 for _spec in (*functions.UNARY, *functions.BINARY):
-    _define_whole(_spec)
+    _define_single_instruction(_spec)
 for _token in ("prelu", "bypass", "average"):
     Operation(_token, None)
 operation(copy)
 
 
 @operation
-def reciprocal(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+def reciprocal(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     """`1 / x`."""
     result = empty_like(as_tensor(x, "reciprocal: x"), dtype, SBUF)
     current().emit(elementwise.reciprocal, result, x)
@@ -238,36 +248,38 @@ def reciprocal(x: NkiTensor, dtype: Any = None) -> NkiTensor:
 
 
 @operation
-def negative(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+def negative(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     """`-x`."""
     return OPERATIONS["multiply"](x, -1, dtype)
 
 
 @operation
-def invert(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+def invert(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     """Each bit of an integer tile, flipped."""
     return OPERATIONS["bitwise_xor"](x, -1, dtype)
 
 
 @operation
-def logical_not(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+def logical_not(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     """1 where `x` is 0, and 0 elsewhere."""
     return OPERATIONS["equal"](x, 0, dtype)
 
 
 @operation
-def mean(x: NkiTensor, axis: Any, dtype: Any = None, keepdims: bool = False) -> NkiTensor:
+def mean(
+    x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None, keepdims: bool = False
+) -> NkiTensor:
     """The mean over the last free dimensions of a tile, in float32."""
     total = OPERATIONS["sum"](x, axis, dtypes.float32, keepdims)
     return OPERATIONS["multiply"](total, total.size / x.size, dtype or x.dtype)
 
 
 @operation
-def transpose(x: NkiTensor, dtype: Any = None) -> NkiTensor:
+def transpose(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     """A 2-D tile with its partitions and columns swapped; in PSUM, unless it is also cast."""
     x = as_tensor(x, "transpose: x")
     result = ndarray((math.prod(x.shape[1:]), x.shape[0]), x.dtype, PSUM)
-    current().emit(tensor_engine.nc_transpose, result, copy(x) if x.buffer is PSUM else x)
+    current().emit(tensor_engine.nc_transpose, result, in_sbuf(x))
     return cast(result, dtype)
 
 

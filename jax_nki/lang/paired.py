@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import forbidden
+from jax_nki.ir.findings import unsupported
 from jax_nki.ir.spec import Spec
 from jax_nki.lang.calls import NkiInstruction, described_by
 from jax_nki.lang.recorder import current, user_location
@@ -27,7 +27,7 @@ def profiler_region_close() -> None:
     if regions := recorder.unfinished.get(_OPEN_REGION):
         regions.pop()
     else:
-        recorder.report(forbidden("no profiler region is open; remove this call, or open one"))
+        recorder.report(unsupported("no profiler region is open; remove this call, or open one"))
 
 
 @dataclasses.dataclass
@@ -40,13 +40,13 @@ class _Prepared(NkiInstruction):
 def split(spec: Spec) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """A collective's `_prepare` and `_trigger`. All of it is recorded at the trigger."""
 
-    def prepare(*args: Any, **kwargs: Any) -> NkiInstruction:
+    def prepare(*args: object, **kwargs: object) -> NkiInstruction:
         recorder = current()
         spec.bind(args, kwargs)
         pending = recorder.unfinished.setdefault(_UNTRIGGERED, [])
         if pending:
             message = f"the prepare at {pending[-1]} is still waiting; trigger it before this one"
-            recorder.report(forbidden(message))
+            recorder.report(unsupported(message))
         pending.append(user_location())
         return _Prepared(spec, args, kwargs)
 

@@ -19,7 +19,7 @@ from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
-from jax_nki.ir.findings import Finding, Severity, Topic, forbidden
+from jax_nki.ir.findings import Finding, Severity, Topic, unsupported
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder, Statement
 from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
@@ -66,7 +66,7 @@ def user_location() -> Location:
     return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
-class Region(NamedTuple):
+class OpenBlock(NamedTuple):
     """A block being recorded, and the tensors and registers that will end with it."""
 
     owner: Statement | None
@@ -79,7 +79,7 @@ class Recorder:
 
     Attributes:
       core: Which core's body is running.
-      regions: The blocks now open, outermost first.
+      open_blocks: The blocks now open, outermost first.
       rewritten: See `Program`.
       unfinished: Calls that still await their other half, by what to say if none comes.
       accepted: The hazards not to warn of. A generated kernel adds those that it cannot avoid.
@@ -91,7 +91,7 @@ class Recorder:
         self.target = target
         self.check = check
         self.core = 0
-        self.regions: list[Region] = []
+        self.open_blocks: list[OpenBlock] = []
         self.rewritten = False
         self.unfinished: dict[str, list[Location]] = {}
         self.needs_nki_08: dict[str, Location] = {}
@@ -117,11 +117,11 @@ class Recorder:
 
     def begin_core(self, core: int) -> Block:
         self.core = core
-        self.regions = [Region(None, [], [])]
+        self.open_blocks = [OpenBlock(None, [], [])]
         self._in_scope = dict(self._inputs)
         self._shared_seen.clear()
         self._counts.clear()
-        return self.regions[0].block
+        return self.open_blocks[0].block
 
     def allocate(
         self,
@@ -162,7 +162,7 @@ class Recorder:
 
     def declare(self, value: Tensor | Register) -> None:
         self._in_scope[value.id] = value
-        self.regions[-1].locals.append(value.id)
+        self.open_blocks[-1].locals.append(value.id)
 
     def is_in_scope(self, value: Tensor | Register) -> bool:
         return self._in_scope.get(value.id) is value
@@ -185,9 +185,9 @@ class Recorder:
         self._counts[type(statement)] += 1
         if self._counts[type(statement)] > limits.MAX_STATEMENTS:
             raise limits.too_many(statement)
-        self.regions[-1].block.append(statement)
+        self.open_blocks[-1].block.append(statement)
 
-    def emit(self, spec: Spec, /, *args: Any, **kwargs: Any) -> Instruction:
+    def emit(self, spec: Spec, /, *args: object, **kwargs: object) -> Instruction:
         """Checks and records one call of an instruction."""
         arguments = spec.bind(args, kwargs)
         if self._suffix and arguments.get("name"):
@@ -211,40 +211,40 @@ class Recorder:
             self.needs_nki_08.setdefault(message, location)
             return
         error = KernelError(prefix + message, self.name, location)
-        if severity is Severity.MEANINGLESS:
+        if severity is Severity.INVALID:
             raise error
-        if severity is Severity.FORBIDDEN and self.check == "error":
+        if severity is Severity.UNSUPPORTED and self.check == "error":
             error.add_note("If the chip does allow this, pass check='warn' to jax_nki.kernel.")
             raise error
         if self.check != "off" and (message, location) not in self._warned:
             self._warned.add((message, location))
             warnings.warn_explicit(str(error), KernelWarning, *location)
 
-    def open(self, owner: Statement, block: Block) -> Region:
+    def open(self, owner: Statement, block: Block) -> OpenBlock:
         """Sends what is recorded next to `block`, which belongs to `owner`."""
-        limits.check_nesting(len(self.regions), owner)
+        limits.check_nesting(len(self.open_blocks), owner)
         if isinstance(owner, NoReorder):
-            region = Region(owner, block, self.regions[-1].locals)
+            opened = OpenBlock(owner, block, self.open_blocks[-1].locals)
         else:
-            region = Region(owner, block, [])
-            if any(isinstance(each.owner, NoReorder) for each in self.regions):
+            opened = OpenBlock(owner, block, [])
+            if any(isinstance(each.owner, NoReorder) for each in self.open_blocks):
                 message = (
                     "a dynamic loop or branch cannot be inside nl.no_reorder(); "
                     "put the no_reorder block inside its body instead"
                 )
-                self.report(forbidden(message), owner.location)
-        self.regions.append(region)
-        return region
+                self.report(unsupported(message), owner.location)
+        self.open_blocks.append(opened)
+        return opened
 
-    def close(self, region: Region) -> None:
-        innermost = self.regions.pop()
-        if innermost is not region:
+    def close(self, opened: OpenBlock) -> None:
+        innermost = self.open_blocks.pop()
+        if innermost is not opened:
             assert innermost.owner is not None
             raise KernelError(
                 "this dynamic loop was left early, by break or return, but the chip runs its "
                 "whole body on every trip; end it through its bound or its condition",
                 location=innermost.owner.location,
             )
-        if not isinstance(region.owner, NoReorder):
-            for local in region.locals:
+        if not isinstance(opened.owner, NoReorder):
+            for local in opened.locals:
                 del self._in_scope[local]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import forbidden
+from jax_nki.ir.findings import unsupported
 from jax_nki.ir.instructions.dma import dma_copy
 from jax_nki.ir.values import View, row_major_strides
 from jax_nki.lang.recorder import current
@@ -23,7 +23,7 @@ def as_output(result: object) -> View:
         raise KernelError(f"it returned {view}, which is empty; return None instead")
     if view.tensor.on_chip:
         message = f"it returned {view}; copy it to a tensor in nl.shared_hbm and return that"
-        recorder.report(forbidden(message))
+        recorder.report(unsupported(message))
     elif view.is_whole and view.tensor.constant is None:
         return View(view.tensor, view.dtype, 0, view.shape, row_major_strides(view.shape))
     recorder.rewritten = True

@@ -13,17 +13,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from jax_nki.ir import dtypes
+from jax_nki.ir import dtypes, enums
 from jax_nki.ir.enums import SBUF
 from jax_nki.ir.errors import KernelError, RunTimeValueError
 from jax_nki.ir.instructions import scalars as specs
-from jax_nki.ir.kinds import Mismatch, OneOf, as_view
+from jax_nki.ir.kinds import KindError, OneOf, as_view
 from jax_nki.ir.operators import COMPARISONS, SCALAR_ARITHMETIC
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.statements import Block, WhileLoop
 from jax_nki.ir.values import Register, RegisterKind, View
 from jax_nki.lang.bytecode import is_while_test
-from jax_nki.lang.recorder import Recorder, Region, current, user_location
+from jax_nki.lang.recorder import OpenBlock, Recorder, current, user_location
 
 # A sum of registers' values: the coefficient of each by its id, and the constant under None.
 Affine = dict[int | None, int]
@@ -91,6 +91,9 @@ class RunTimeInteger:
         return f"<run-time {self.dtype} {type(self).__name__}>"
 
 
+IntegerLike = RunTimeInteger | int
+
+
 class NkiScalar(RunTimeInteger):
     """An integer computed on the chip. Its arithmetic is recorded, and wraps."""
 
@@ -114,9 +117,9 @@ class VirtualRegister(RunTimeInteger):
         frame, recorder = sys._getframe(1), current()
         stack, site = _open_loops.setdefault(recorder, []), (id(frame), frame.f_lineno)
         if stack and stack[-1].site == site:
-            _, loop, region, tested, outer = stack.pop()
-            loop.following = register_of(self, "the condition")
-            recorder.close(region)
+            _, loop, opened, tested, outer = stack.pop()
+            loop.next_condition = register_of(self, "the condition")
+            recorder.close(opened)
             tested._register = outer
             register_move(tested, 0)
             return False
@@ -136,7 +139,7 @@ class VirtualRegister(RunTimeInteger):
 class _OpenLoop(NamedTuple):
     site: tuple[int, int]  # The frame's identity, and the line of the `while`.
     loop: WhileLoop
-    region: Region
+    opened: OpenBlock
     tested: VirtualRegister
     outer: Register
 
@@ -159,7 +162,7 @@ def register_of(value: object, role: str) -> Any:
 
 
 def emit_with_result(
-    spec: Spec, dtype: dtypes.DType, kind: RegisterKind, /, *args: Any, **kwargs: Any
+    spec: Spec, dtype: dtypes.DType, kind: RegisterKind, /, *args: object, **kwargs: object
 ) -> Register:
     recorder = current()
     instruction = recorder.emit(spec, *args, **kwargs)
@@ -179,7 +182,7 @@ def as_scalar(value: Any) -> Any:
     if not isinstance(value, VirtualRegister):
         return value
     recorder = current()
-    block = recorder.regions[-1].block
+    block = recorder.open_blocks[-1].block
     if value._snapshot is not None:
         scalar, taken_in = value._snapshot
         # One taken outside a loop would miss a write later in the loop's body.
@@ -215,7 +218,7 @@ def _writable(dst: object, call: str) -> Any:
     return register_of(dst, f"{call}: dst")
 
 
-def register_alloc(x: Any = None) -> VirtualRegister:
+def register_alloc(x: object = None) -> VirtualRegister:
     """A new register, set to `x` if given: an int or, as in older kernels, a one-element tensor."""
     if as_view(x) is not None:
         current().rewritten = True
@@ -237,24 +240,24 @@ def register_move(dst: VirtualRegister, src: Any) -> None:
         current().emit(specs.register_move, register, register_of(src, "register_move: src"))
 
 
-def register_load(dst: VirtualRegister, src: Any) -> None:
+def register_load(dst: VirtualRegister, src: object) -> None:
     """Sets `dst` to the one element of the tensor `src`."""
     current().emit(specs.register_load, _writable(dst, "register_load"), src)
 
 
-def register_store(dst: Any, src: Any) -> None:
+def register_store(dst: object, src: IntegerLike) -> None:
     """Writes a register to the one element of the tensor `dst`."""
     src = as_register(src) if _is_only_scalar(src) else src
     current().emit(specs.register_store, dst, register_of(src, "register_store: src"))
 
 
-def scalar_load(src: Any, engine: Any = None) -> NkiScalar:
+def scalar_load(src: object, engine: enums.engine | None = None) -> NkiScalar:
     """The one element of the tensor `src`, which is int32, uint32 or int64."""
     dtype = view.dtype if (view := as_view(src)) else dtypes.int32
     return NkiScalar(emit_with_result(specs.scalar_load, dtype, RegisterKind.SCALAR, src, engine))
 
 
-def scalar_store(dst: Any, value: Any, engine: Any = None) -> None:
+def scalar_store(dst: object, value: IntegerLike, engine: enums.engine | None = None) -> None:
     """Writes an `NkiScalar` to the one element of the tensor `dst`, of the same dtype."""
     register = register_of(as_scalar(value), "scalar_store: value")
     current().emit(specs.scalar_store, dst, register, engine)
@@ -283,11 +286,11 @@ _ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def scalar_alu(data1: Any, data2: Any, op: Any, name: str | None = None) -> Any:
+def scalar_alu(data1: IntegerLike, data2: IntegerLike, op: object, name: str | None = None) -> Any:
     """`op(data1, data2)` for run-time integers and ints; two ints give an int."""
     try:
         op_name = OneOf(SCALAR_ARITHMETIC).normalize(op)
-    except Mismatch as expected:
+    except KindError as expected:
         raise KernelError(f"scalar_alu: op must be {expected}, not {op!r}") from None
     a, b = as_scalar(data1), as_scalar(data2)
     scalars = [value for value in (a, b) if isinstance(value, NkiScalar)]
@@ -299,7 +302,7 @@ def scalar_alu(data1: Any, data2: Any, op: Any, name: str | None = None) -> Any:
     return NkiScalar(result, _combine(op_name, _affine(a), _affine(b)))
 
 
-def constant_difference(stop: Any, start: Any) -> int | None:
+def constant_difference(stop: IntegerLike, start: IntegerLike) -> int | None:
     """`stop - start` for `NkiScalar`s and ints, if it is the same whatever their values."""
     difference = _combine("subtract", _affine(stop), _affine(start))
     assert difference is not None

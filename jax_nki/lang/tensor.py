@@ -10,28 +10,29 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ir.dtypes import DType, as_dtype
-from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion
+from jax_nki.ir.dtypes import DType, DTypeLike, as_dtype
+from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion, RegionLike
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import dma_copy
 from jax_nki.ir.instructions.elementwise import memset, tensor_copy
-from jax_nki.ir.kinds import Integer, Many, Member, Mismatch
+from jax_nki.ir.kinds import Integer, KindError, Many, Member
 from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
 from jax_nki.lang.layouts import as_shape, reshaped_strides
 from jax_nki.lang.recorder import current, is_recording
+from jax_nki.lang.scalars import IntegerLike
 
 _FILL_COLUMNS = 2048
 
 
-def as_region(buffer: Any) -> MemoryRegion:
+def as_region(buffer: RegionLike) -> MemoryRegion:
     if type(buffer) is MemoryRegion:
         return buffer
     if type(buffer) is InputRegion:
         return SHARED_HBM
     try:
         return MemoryRegion(Member(MemoryRegion).normalize(buffer))
-    except Mismatch:
+    except KindError:
         raise KernelError(
             f"buffer is {buffer!r}; pass nl.sbuf, nl.psum, nl.private_hbm or nl.shared_hbm"
         ) from None
@@ -49,9 +50,9 @@ class NkiTensor:
     def __init__(
         self,
         shape: Sequence[int],
-        dtype: Any,
+        dtype: DTypeLike,
         storage: NkiTensor | None,
-        buffer: Any = SBUF,
+        buffer: RegionLike = SBUF,
         name: str = "",
         address: tuple[int, int] | None = None,
     ) -> None:
@@ -71,7 +72,7 @@ class NkiTensor:
         return tensor
 
     def _with(self, **changes: Any) -> NkiTensor:
-        indexing.refuse_gathered_columns(self._ir)
+        indexing.refuse_indirect(self._ir)
         return self._of(dataclasses.replace(self._ir, **changes))
 
     @property
@@ -91,7 +92,7 @@ class NkiTensor:
         return self._ir.dtype
 
     @property
-    def buffer(self) -> MemoryRegion | InputRegion:
+    def buffer(self) -> RegionLike:
         tensor = self._ir.tensor
         is_input = not tensor.on_chip and is_recording() and current().is_input(tensor)
         return InputRegion.shared_hbm if is_input else tensor.space
@@ -136,10 +137,10 @@ class NkiTensor:
         """The `[[stride, count], ...]` that `ap` would need for this view."""
         return [list(pair) for pair in zip(self.strides, self.shape, strict=True)]
 
-    def __getitem__(self, key: Any) -> NkiTensor:
+    def __getitem__(self, key: object) -> NkiTensor:
         return self._of(indexing.index_view(self._ir, key))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: NkiTensor | float) -> None:
         """Copies a tensor to the selection, or fills it with a number."""
         dst = self[key]
         if isinstance(value, NkiTensor):
@@ -179,7 +180,7 @@ class NkiTensor:
             )
         return self[(builtins.slice(None),) * dim + (builtins.slice(start, end, step),)]
 
-    def select(self, dim: int, index: Any) -> NkiTensor:
+    def select(self, dim: int, index: IntegerLike | NkiTensor) -> NkiTensor:
         """One position of `dim`, which is dropped. `index` may be a run-time value."""
         return self[(builtins.slice(None),) * self._dim(dim) + (index,)]
 
@@ -251,8 +252,8 @@ class NkiTensor:
 
     def rearrange(
         self,
-        src_pattern: Sequence[Any],
-        dst_pattern: Sequence[Any],
+        src_pattern: Sequence[str | Sequence[str]],
+        dst_pattern: Sequence[str | Sequence[str]],
         fixed_sizes: dict[str, int] | None = None,
     ) -> NkiTensor:
         """Splits, reorders and merges dimensions by name, as einops does."""
@@ -274,7 +275,7 @@ class NkiTensor:
         ordered = split.permute([before.index(name) for name in after])
         return ordered.reshape([math.prod(sizes[name] for name in group) for group in results])
 
-    def view(self, dtype: Any) -> NkiTensor:
+    def view(self, dtype: DTypeLike) -> NkiTensor:
         """The same bytes as another dtype; the last dimension grows or shrinks to fit."""
         new, old = as_dtype(dtype), self._ir
         if new.itemsize == old.dtype.itemsize:
@@ -304,10 +305,10 @@ class NkiTensor:
         self,
         pattern: Sequence[Sequence[int]],
         offset: int | None = None,
-        scalar_offset: Any = None,
+        scalar_offset: IntegerLike | NkiTensor | None = None,
         vector_offset: NkiTensor | None = None,
         indirect_dim: int = 0,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
     ) -> NkiTensor:
         """An explicit access pattern, `[[stride, count], ...]`, over the flattened storage.
 
@@ -317,13 +318,13 @@ class NkiTensor:
         try:
             strides, counts = zip(*Many(Many(Integer())).normalize(pattern), strict=True)
             added = 0 if offset is None else Integer().normalize(offset)
-        except (Mismatch, ValueError):
+        except (KindError, ValueError):
             raise KernelError(
                 f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "
                 "and an offset in Python ints, and any run-time index as scalar_offset (jax_nki "
                 "lacks NKI 0.8's run-time strides and counts; loop with nl.fori_loop instead)"
             ) from None
-        indexing.refuse_gathered_columns(self._ir)
+        indexing.refuse_indirect(self._ir)
         base = self if dtype is None else self._retyped(as_dtype(dtype))
         view = dataclasses.replace(
             base._ir, offset=base.offset + added, shape=as_shape(counts), strides=strides

@@ -9,7 +9,7 @@ from jax_nki.ir.checks import check_program
 from jax_nki.ir.chips import Target
 from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.errors import KernelError, Location
-from jax_nki.ir.findings import forbidden
+from jax_nki.ir.findings import unsupported
 from jax_nki.ir.program import Program
 from jax_nki.lang.recorder import LANGUAGE_FOLDERS, Check, Recorder, TensorType, activated
 from jax_nki.lang.results import as_output
@@ -35,10 +35,10 @@ def record(
         inputs = tuple(recorder.new_input(*each) for each in input_types)
         for core in range(target.lnc):
             cores.append(recorder.begin_core(core))
-            top = recorder.regions[0]
+            top = recorder.open_blocks[0]
             with activated(recorder):
                 results = body(*(NkiTensor._of(tensor.whole()) for tensor in inputs))
-                if recorder.regions[-1] is top:  # Otherwise `close` reports the open loop.
+                if recorder.open_blocks[-1] is top:  # Otherwise `close` reports the open loop.
                     recorder.location = defined_at
                     outputs.append(tuple(as_output(result) for result in results))
                     recorder.location = None
@@ -46,7 +46,7 @@ def record(
             while recorder.unfinished:
                 message, locations = recorder.unfinished.popitem()
                 for location in locations:
-                    recorder.report(forbidden(message), location)
+                    recorder.report(unsupported(message), location)
         if outputs[0] != outputs[-1]:
             raise KernelError(
                 "the two cores return different tensors; have both allocate each output alike, "

@@ -24,7 +24,7 @@ class Counters:
     macs: int = 0
 
 
-def joined(runs: Iterable[Run]) -> list[Run]:
+def merge_runs(runs: Iterable[Run]) -> list[Run]:
     """For each program and device, one run that did all that the given ones did."""
     alike: dict[tuple[int, int], list[Run]] = collections.defaultdict(list)
     for run in runs:
@@ -32,7 +32,7 @@ def joined(runs: Iterable[Run]) -> list[Run]:
     return [
         dataclasses.replace(
             group[0],
-            spans=np.concatenate([run.spans for run in group]),
+            ranges=np.concatenate([run.ranges for run in group]),
             skipped_hbm_bytes=sum(run.skipped_hbm_bytes for run in group),
             sent_bytes=sum(run.sent_bytes for run in group),
         )
@@ -44,7 +44,7 @@ def count(runs: Sequence[Run]) -> dict[int, Counters]:
     """The counters of each device that ran anything."""
     devices = {run.device: Counters() for run in runs}
     costs: dict[int, tuple[Work, float]] = {}
-    for run in joined(runs):
+    for run in merge_runs(runs):
         counters = devices[run.device]
         counters.hbm_bytes -= run.skipped_hbm_bytes
         counters.ring_bytes += run.sent_bytes

@@ -13,10 +13,10 @@ from html import escape
 import numpy as np
 
 from jax_nki.profiling.model import cost
-from jax_nki.profiling.model.tasks import Track
+from jax_nki.profiling.model.events import Track
 from jax_nki.profiling.timeline import Slice, Timeline
 
-Table = list[tuple[str, ...]]
+_Rows = list[tuple[str, ...]]
 
 _LINES_SHOWN = 8
 _SOURCE_WIDTH = 44
@@ -45,8 +45,8 @@ def _headline(timeline: Timeline) -> str:
     return f"{names} on {targets}: an estimated {time}, bound by {timeline.bound}"
 
 
-def _lines(timeline: Timeline) -> Table:
-    table: Table = [("line", "engine", "executed", "busy", "source")]
+def _lines(timeline: Timeline) -> _Rows:
+    table: _Rows = [("line", "engine", "executed", "busy", "source")]
     for file, line, engine, executed, seconds in timeline.lines[:_LINES_SHOWN]:
         source = " ".join(linecache.getline(file, line).split())
         source = source if len(source) <= _SOURCE_WIDTH else source[: _SOURCE_WIDTH - 1] + "…"
@@ -55,7 +55,7 @@ def _lines(timeline: Timeline) -> Table:
     return table
 
 
-def _aligned(table: Table, sides: str) -> str:
+def _aligned(table: _Rows, sides: str) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     formats = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
     return textwrap.indent("\n".join(formats.format(*row).rstrip() for row in table), "  ")
@@ -64,7 +64,7 @@ def _aligned(table: Table, sides: str) -> str:
 def text(timeline: Timeline, counters: Sequence[str]) -> str:
     if timeline.bound is None:
         return _headline(timeline)
-    engines: Table = [("engine", "busy", "share")]
+    engines: _Rows = [("engine", "busy", "share")]
     for engine, seconds in timeline.busy_by_engine.items():
         if seconds:
             engines.append((engine, _duration(seconds), f"{seconds / timeline.seconds:.0%}"))

@@ -40,7 +40,7 @@ class KernelReport:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Report:
-    """What `profile` saw on the busiest device, over both its cores.
+    """What `profile` saw on the busiest device, over after_both its cores.
 
     The counters are exact. Times are estimates from AWS's published rates, worked out when first
     asked for. A report prints as a table, and draws its timeline in a notebook.

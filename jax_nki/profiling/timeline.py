@@ -1,4 +1,4 @@
-"""One device's estimated timeline: each stretch's schedule, as often as the executor ran it."""
+"""One device's estimated timeline: each block's schedule, as often as the executor ran it."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 from jax_nki.backends.cpu import Run
 from jax_nki.ir.errors import Location
-from jax_nki.profiling.counters import joined
+from jax_nki.profiling.counters import merge_runs
 from jax_nki.profiling.model import cost
-from jax_nki.profiling.model.basic_blocks import Stretch, stretches
-from jax_nki.profiling.model.scheduler import Schedule, schedule
-from jax_nki.profiling.model.tasks import Track
+from jax_nki.profiling.model.basic_blocks import BasicBlock, basic_blocks
+from jax_nki.profiling.model.events import Track
+from jax_nki.profiling.model.scheduler import EngineSchedule, schedule
 
-_WINDOWS = 1000
+_SUMMARIES = 1000
 
 
 class Line(NamedTuple):
-    """The estimated time for which one source line kept one engine busy, over both cores."""
+    """The estimated time for which one source line kept one engine busy, over after_both cores."""
 
     file: str
     line: int
@@ -42,43 +42,43 @@ class Slice(NamedTuple):
     share: float = 1.0
 
 
-class _Plan:
-    """A program's stretches, paired across its cores, and their schedules."""
+class _ProgramModel:
+    """A program's basic_blocks, paired across its cores, and their schedules."""
 
     def __init__(self, run: Run) -> None:
         self._target = run.program.target
-        self._stretches = list(map(stretches, run.program.cores, run.program.lifetimes))
-        self._schedules: dict[tuple[int, tuple[int, ...]], Schedule] = {}
-        # For each core, where in the executor's code each stretch starts, and which one it is.
+        self._blocks = list(map(basic_blocks, run.program.cores, run.program.lifetimes))
+        self._schedules: dict[tuple[int, tuple[int, ...]], EngineSchedule] = {}
+        # For each core, where in the executor's code each block starts, and which one it is.
         self._starts: list[list[int]] = []
         self._numbers: list[list[int]] = []
-        for core, cut in enumerate(self._stretches):
+        for core, cut in enumerate(self._blocks):
             where = {id(each): at for at, each in enumerate(run.code(core))}
             self._numbers.append([i for i, each in enumerate(cut) if each.steps])
             self._starts.append([where[id(x.steps[0].instruction)] for x in cut if x.steps])
 
-    def _schedule(self, number: int, cores: tuple[int, ...]) -> Schedule:
+    def _schedule(self, number: int, cores: tuple[int, ...]) -> EngineSchedule:
         if (number, cores) not in self._schedules:
-            by_core: dict[int, Stretch] = {core: self._stretches[core][number] for core in cores}
+            by_core: dict[int, BasicBlock] = {core: self._blocks[core][number] for core in cores}
             self._schedules[number, cores] = schedule(by_core, self._target)
         return self._schedules[number, cores]
 
     def _visits(self, run: Run, core: int) -> Iterator[tuple[list[int], int]]:
-        """The stretches that a core went through in a row, and how many times over."""
+        """The basic_blocks that a core went through in a row, and how many times over."""
         starts, numbers = self._starts[core], self._numbers[core]
-        for _, begin, end, repeat in run.spans[run.spans[:, 0] == core].tolist():
+        for _, begin, end, repeat in run.ranges[run.ranges[:, 0] == core].tolist():
             first, last = bisect.bisect_left(starts, begin), bisect.bisect_left(starts, end)
             if first < last:
                 yield numbers[first:last], repeat
 
-    def passes(self, run: Run) -> Iterator[tuple[list[Schedule], int]]:
+    def passes(self, run: Run) -> Iterator[tuple[list[EngineSchedule], int]]:
         """Schedules that ran in a row, and how many times over.
 
-        Cores go through a stretch together as often as both ran it. What only the second core ran
+        Cores go through a block together as often as after_both ran it. What only the second core ran
         comes last.
         """
         second: collections.Counter[int] = collections.Counter()
-        if len(self._stretches) > 1:
+        if len(self._blocks) > 1:
             for numbers, repeat in self._visits(run, 1):
                 for number in numbers:
                     second[number] += repeat
@@ -102,14 +102,14 @@ class Timeline:
     runs: Sequence[Run]
 
     @functools.cached_property
-    def _plans(self) -> dict[int, _Plan]:
-        return {id(run.program): _Plan(run) for run in joined(self.runs)}
+    def _models(self) -> dict[int, _ProgramModel]:
+        return {id(run.program): _ProgramModel(run) for run in merge_runs(self.runs)}
 
     @functools.cached_property
-    def _times(self) -> dict[Schedule, int]:
-        times: dict[Schedule, int] = collections.defaultdict(int)
+    def _times(self) -> dict[EngineSchedule, int]:
+        times: dict[EngineSchedule, int] = collections.defaultdict(int)
         for run in self.runs:
-            for schedules, repeat in self._plans[id(run.program)].passes(run):
+            for schedules, repeat in self._models[id(run.program)].passes(run):
                 for each in schedules:
                     times[each] += repeat
         return times
@@ -154,7 +154,7 @@ class Timeline:
         """The name, start and length of each kernel call."""
         now = 0.0
         for run in self.runs:
-            passes = self._plans[id(run.program)].passes(run)
+            passes = self._models[id(run.program)].passes(run)
             seconds = sum(repeat * each.seconds for row, repeat in passes for each in row)
             yield run.program.name, now, seconds
             now += seconds
@@ -164,36 +164,36 @@ class Timeline:
 
         Later repeats are summarised, in about a thousand windows.
         """
-        seen: set[Schedule] = set()
-        window = _Window(0.0)
-        plans = self._plans
-        passes = (plans[id(run.program)].passes(run) for run in self.runs)
+        seen: set[EngineSchedule] = set()
+        summary = _Summary(0.0)
+        models = self._models
+        passes = (models[id(run.program)].passes(run) for run in self.runs)
         for row, repeat in itertools.chain.from_iterable(passes):
             while repeat and (limit > 0 or not seen.issuperset(row)):
-                yield from window.close()
-                now = window.end
+                yield from summary.close()
+                now = summary.end
                 for each in row:
                     for track, start, seconds, name, location in each.slots:
                         yield Slice(track, now + start, seconds, name, location)
                     limit -= len(each.slots) * (each in seen)
                     now += each.seconds
                 seen.update(row)
-                window, repeat = _Window(now), repeat - 1
-            window.add(row, repeat)
-            if window.end - window.start > self.seconds / _WINDOWS:
-                yield from window.close()
-                window = _Window(window.end)
-        yield from window.close()
+                summary, repeat = _Summary(now), repeat - 1
+            summary.add(row, repeat)
+            if summary.end - summary.start > self.seconds / _SUMMARIES:
+                yield from summary.close()
+                summary = _Summary(summary.end)
+        yield from summary.close()
 
 
-class _Window:
+class _Summary:
     """A span of time that is shown as one slice for each track."""
 
     def __init__(self, start: float) -> None:
         self.start = self.end = start
-        self._times: dict[Schedule, int] = collections.defaultdict(int)
+        self._times: dict[EngineSchedule, int] = collections.defaultdict(int)
 
-    def add(self, row: Sequence[Schedule], repeat: int) -> None:
+    def add(self, row: Sequence[EngineSchedule], repeat: int) -> None:
         for each in row if repeat else ():
             self._times[each] += repeat
             self.end += repeat * each.seconds
@@ -205,7 +205,7 @@ class _Window:
             yield Slice(track, self.start, length, f"repeats, {share:.0%} busy", share=share)
 
 
-def _total_busy(times: dict[Schedule, int]) -> dict[Track, float]:
+def _total_busy(times: dict[EngineSchedule, int]) -> dict[Track, float]:
     busy: dict[Track, float] = collections.defaultdict(float)
     for each, repeat in times.items():
         for track, seconds in each.busy.items():

@@ -26,7 +26,7 @@ class Skip(Exception):
     """The probe cannot run on these devices; the message says why."""
 
 
-class Mismatch(Exception):
+class WrongResult(Exception):
     """The devices gave a wrong result."""
 
 
@@ -65,10 +65,10 @@ def expect(found: Any, expected: Any, what: str, tolerance: float = 0) -> float:
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         a, b = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
         if a.shape != b.shape:
-            raise Mismatch(f"{what} has the shape {a.shape}, not {b.shape}")
+            raise WrongResult(f"{what} has the shape {a.shape}, not {b.shape}")
         error = np.abs(a - b).max() / max(np.abs(b).max(), 1e-30)
         if not error <= tolerance:
-            raise Mismatch(f"{what} is off by {error:.1e} of its largest value")
+            raise WrongResult(f"{what} is off by {error:.1e} of its largest value")
         worst = max(worst, float(error))
     return worst
 

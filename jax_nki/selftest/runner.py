@@ -37,8 +37,7 @@ def _in_own_process(name: str, seconds: float) -> dict[str, Any]:
                 os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it started.
     answers = [line for line in out.splitlines() if line.startswith('{"')]
     if process.returncode == 0 and answers:
-        outcome: dict[str, Any] = json.loads(answers[-1])
-        return outcome
+        return json.loads(answers[-1])
     last_words = errors.strip().splitlines()[-1:]
     return {"status": "failed", "finding": " ".join([f"exit {process.returncode}.", *last_words])}
 

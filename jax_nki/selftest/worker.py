@@ -18,7 +18,7 @@ from jax_nki.backends.cpu.library import cpu_level
 from jax_nki.demo import CPU_DEVICES
 from jax_nki.modes import current_mode
 from jax_nki.selftest import ops, unknowns
-from jax_nki.selftest.probe import Mismatch, Skip, devices
+from jax_nki.selftest.probe import Skip, WrongResult, devices
 
 PROBES = ops.PROBES | unknowns.PROBES
 ENVIRONMENT = "environment"
@@ -70,7 +70,7 @@ def run_probe(name: str) -> dict[str, str]:
             return {"status": "ok", "finding": PROBES[name].run()}
     except Skip as reason:
         return {"status": "skipped", "finding": str(reason)}
-    except Mismatch as mismatch:
+    except WrongResult as mismatch:
         return {"status": "wrong", "finding": str(mismatch)}
     except Exception as error:
         return {"status": "failed", "finding": f"{type(error).__name__}: {error}"}

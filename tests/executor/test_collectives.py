@@ -14,7 +14,7 @@ from jax_nki.backends import cpu
 from jax_nki.ir.enums import engine
 from jax_nki.ir.kinds import DmaIn, DmaOut, Group
 from jax_nki.ir.spec import Spec
-from jax_nki.ir.transfers import Pattern, Route, Transfer
+from jax_nki.ir.transfers import CollectivePattern, Route, Transfer
 from jax_nki.lang.calls import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(ring inside a dynamic loop|has no name)")
@@ -47,11 +47,11 @@ def column(*values, dtype=np.float32):
 @pytest.mark.parametrize(
     "pattern, fold, expected",
     [
-        (Pattern.GATHER, None, lambda xs, i: np.concatenate(xs)),
-        (Pattern.GATHER, "add", lambda xs, i: xs.sum(0)),
-        (Pattern.SCATTER, None, lambda xs, i: xs[:, i]),
-        (Pattern.SCATTER, "maximum", lambda xs, i: xs[:, i].max(0, keepdims=True)),
-        (Pattern.PAIRS, None, lambda xs, i: xs[0] * i),
+        (CollectivePattern.GATHER, None, lambda xs, i: np.concatenate(xs)),
+        (CollectivePattern.GATHER, "add", lambda xs, i: xs.sum(0)),
+        (CollectivePattern.SCATTER, None, lambda xs, i: xs[:, i]),
+        (CollectivePattern.SCATTER, "maximum", lambda xs, i: xs[:, i].max(0, keepdims=True)),
+        (CollectivePattern.PAIRS, None, lambda xs, i: xs[0] * i),
     ],
 )
 def test_each_pattern_follows_the_order_of_its_groups(pattern, fold, expected):

@@ -8,11 +8,11 @@ from recording import recorded, warnings_of
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.backends.cpu import strands
+from jax_nki.backends.cpu import jobs
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.instructions import cores, elementwise
 from jax_nki.lang.calls import recording
-from jax_nki.profiling.model.basic_blocks import stretches
+from jax_nki.profiling.model.basic_blocks import basic_blocks
 from jax_nki.profiling.model.scheduler import schedule
 
 
@@ -48,8 +48,8 @@ def test_a_new_stateful_instruction_keeps_its_order(
         return out
 
     program = recorded(kernel, (8, 128, 2048))
-    assert bool(strands.find(program.cores[0], set()).forks) == tasks_are_parallel
-    assert strands.has_independent_lanes(program) == lanes_are_parallel
+    assert bool(jobs.find(program.cores[0], set()).regions) == tasks_are_parallel
+    assert jobs.has_independent_lanes(program) == lanes_are_parallel
 
 
 @pytest.mark.parametrize("effects", [Effect.NONE, Effect.BARRIER])
@@ -73,7 +73,7 @@ def test_the_timing_model_makes_a_core_wait_at_a_new_barrier(effects):
         renamed(cores.core_barrier, effects)(x, (0, 1))
 
     program = recorded(kernel, (128, 4096), lnc=2)
-    blocks = [stretches(*core)[0] for core in zip(program.cores, program.lifetimes, strict=True)]
+    blocks = [basic_blocks(*core)[0] for core in zip(program.cores, program.lifetimes, strict=True)]
     slots = schedule(dict(enumerate(blocks)), program.target).slots
     (second,) = (slot for slot in slots if slot.track[0] == 1)
     stored = max(slot.start + slot.seconds for slot in slots if slot.name == "dma_copy")

@@ -14,7 +14,7 @@ import jax_nki  # noqa: F401
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.backends.cpu import Checks, library, strands, wire
+from jax_nki.backends.cpu import Checks, library, tasks, wire
 from jax_nki.backends.cpu.encoding import encode
 from jax_nki.ir.chips import CHIPS, Target
 from jax_nki.lang.tracing import record
@@ -87,13 +87,13 @@ def mutated(data, choices):
     ],
 )
 def test_mutated_programs(kernel, lnc, checks, monkeypatch):
-    monkeypatch.setattr(strands, "WORTHWHILE_BYTES", 1)
+    monkeypatch.setattr(tasks, "WORTHWHILE_BYTES", 1)
     program = record("fuzzed", kernel, [((16, 16), nl.float32)], Target(CHIPS["trn2"], lnc), "off")
     data, choices, outcomes = encode(program, checks).data, random.Random(0), collections.Counter()
-    library.rehearse(data, BUDGET)
+    library.run_standalone(data, BUDGET)
     for _ in range(ROUNDS):
         try:
-            library.rehearse(mutated(data, choices), BUDGET)
+            library.run_standalone(mutated(data, choices), BUDGET)
             outcomes["ran"] += 1
         except ValueError:
             outcomes["refused"] += 1

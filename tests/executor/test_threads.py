@@ -1,4 +1,4 @@
-"""Sharing a kernel's strands, or a vmap's lanes, among threads changes no result and no fault."""
+"""Sharing a kernel's tasks, or a vmap's lanes, among threads changes no result and no fault."""
 
 import itertools
 
@@ -12,15 +12,17 @@ from support import returned
 import jax_nki
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.backends.cpu import footprints, strands
-from jax_nki.backends.cpu.storage import inferring_tiles
+from jax_nki.backends.cpu import footprints, tasks
+from jax_nki.backends.cpu.memory_plan import auto_accumulate_tiles
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.values import Tensor, View
 
 
-def strands_in_each_fork(kernel, *shapes):
+def tasks_in_each_region(kernel, *shapes):
     program = recorded(kernel, *shapes)
-    return [len(f.starts) for f in strands.find(program.cores[0], inferring_tiles(program)).forks]
+    return [
+        len(f.starts) for f in tasks.find(program.cores[0], auto_accumulate_tiles(program)).regions
+    ]
 
 
 def bands(x):
@@ -61,7 +63,7 @@ def running_sums_in_accumulators(x):
 
 
 @pytest.mark.parametrize(
-    "kernel, expected, forks",
+    "kernel, expected, regions",
     [
         (scaled_by_first_band, lambda x: x * x[0], [31]),
         (running_sums_in_sbuf, lambda x: x.cumsum(0), []),
@@ -69,9 +71,9 @@ def running_sums_in_accumulators(x):
         (running_sums_in_accumulators, lambda x: x.cumsum(0).sum(2), []),
     ],
 )
-def test_only_independent_strands_fork(kernel, expected, forks):
+def test_only_independent_tasks_run_in_parallel(kernel, expected, regions):
     x = integers(32 * 128, 512)
-    assert strands_in_each_fork(kernel, x.shape) == forks
+    assert tasks_in_each_region(kernel, x.shape) == regions
     found = jax_nki.kernel(kernel)(x)
     np.testing.assert_array_equal(found.ravel(), expected(x.reshape(32, 128, 512)).ravel())
 
@@ -95,7 +97,7 @@ def test_random_windows_that_may_overlap(seed):
     expected = x.copy(), np.full_like(x, np.nan)
     for source, changed, copied in steps:
         expected[0][changed] = expected[1][copied] = expected[0][source] + 1
-    assert strands_in_each_fork(lambda x: kernel(x)[1], x.shape)
+    assert tasks_in_each_region(lambda x: kernel(x)[1], x.shape)
     np.testing.assert_array_equal(jax_nki.kernel(kernel)(x), expected)
 
 
@@ -136,7 +138,7 @@ def test_an_output_is_nan_wherever_it_is_not_written(last):
     expected = np.full((8, 16), np.nan, np.float32)
     for each in columns:
         expected[:, each] = 1
-    assert bool(footprints.wholly_written(recorded(kernel, (8, 4)))) == (last == 3)
+    assert bool(footprints.fully_overwritten(recorded(kernel, (8, 4)))) == (last == 3)
     np.testing.assert_array_equal(jax_nki.kernel(kernel)(np.ones((8, 4), np.float32)), expected)
 
 
@@ -163,9 +165,9 @@ def picked(x, indices):
 @pytest.mark.parametrize("first", [0, 20, 62])
 def test_the_fault_is_the_one_that_comes_first(first):
     x, indices = integers(4, 128, 512), np.where(np.arange(64) < first, 3, 100 + np.arange(64))
-    by_strands = jax_nki.kernel(picked)
-    by_lanes = jax.vmap(by_strands, (None, 0))
-    for run, shape in 3 * [(by_strands, (1, 64)), (by_lanes, (64, 1, 1))]:
+    by_tasks = jax_nki.kernel(picked)
+    by_lanes = jax.vmap(by_tasks, (None, 0))
+    for run, shape in 3 * [(by_tasks, (1, 64)), (by_lanes, (64, 1, 1))]:
         with pytest.raises((RuntimeError, ValueError), match=f"index {100 + first} "):
             run(x, np.int32(indices).reshape(shape)).block_until_ready()
         found = run(x, np.int32(indices % 4).reshape(shape))

@@ -16,7 +16,7 @@ MARK = "<!-- tests/isa/test_documentation.py writes the rest of this page. -->\n
 
 def public_names(module):
     def is_public(name, value):
-        is_helper = name in ("Any", "KernelError", "annotations", "refusing_other_names")
+        is_helper = name in ("Any", "KernelError", "annotations", "missing_name_handler")
         return not (name.startswith("_") or is_helper or inspect.ismodule(value))
 
     names = getattr(module, "__all__", None) or vars(module)

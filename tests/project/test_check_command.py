@@ -59,9 +59,9 @@ def test_what_a_probe_would_send_to_a_chip_lowers_for_neuron(name, monkeypatch):
 def test_a_wrong_result_or_a_nan_fails_a_probe():
     x = probe.normal(3)
     for wrong in (lambda x: 1.001 * x, lambda x: x * float("nan")):
-        with pytest.raises(probe.Mismatch, match="the value is off"):
+        with pytest.raises(probe.WrongResult, match="the value is off"):
             probe.compare(wrong, lambda x: x, x)
-    with pytest.raises(probe.Mismatch, match="the gradient is off"):
+    with pytest.raises(probe.WrongResult, match="the gradient is off"):
         probe.compare(jax.lax.stop_gradient, lambda x: x, x)
 
 

@@ -7,6 +7,7 @@ two call sites, however many collectives run.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
@@ -18,14 +19,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nki.backends.cpu import library, owners, trials
+from jax_nki.backends.cpu import library, owners, uninitialized
 from jax_nki.backends.cpu.encoding import Encoding, encode
 from jax_nki.backends.cpu.exchanges import answers, count_ranks, own_rank
-from jax_nki.backends.cpu.probes import Checks
+from jax_nki.backends.cpu.instrumentation import Checks
+from jax_nki.backends.results import as_result, broadcast_to_lanes
 from jax_nki.backends.world import World
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.program import Program
-from jax_nki.ir.values import View
 
 # What a rank reports, in place of the number of an exchange, after a fault. It is -1 if finished.
 _STOPPED = -2
@@ -41,19 +42,19 @@ class _Command(enum.IntEnum):
     ABANDON = 4
 
 
-def _order(
+def _request(
     command: ArrayLike,
     *,
     trial: Sequence[ArrayLike] = (0, 0),
     absent: Sequence[ArrayLike] = (0, 0, 0, 0),
 ) -> ArrayLike:
-    """An `Order` of `csrc/runtime/machine.h`."""
+    """An `Request` of `csrc/runtime/machine.h`."""
     fields = [command, *trial, *absent]
     is_static = all(isinstance(field, int) for field in fields)
     return np.array(fields, np.int32) if is_static else jnp.array(fields, np.int32)
 
 
-class _Pause(NamedTuple):
+class _Stop(NamedTuple):
     """The results of one call."""
 
     status: jax.Array  # The exchange that this rank waits for, in which lane, and at which line.
@@ -77,19 +78,21 @@ def run(
     Without `faults_raise`, a fault poisons the outputs and is kept for `take_faults`.
     """
 
-    def execute(encoding: Encoding, order: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
+    def execute(encoding: Encoding, request: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
         """The outputs, and whether there was a fault."""
-        pause = _Runner(encoding, operands, lanes, world, ring_seed, faults_raise).run(order)
-        written = iter(pause.written)
+        stop = _Runner(encoding, operands, lanes, world, ring_seed, faults_raise).run(request)
+        written = iter(stop.written)
         arrays = {
-            each.tensor.id: next(written) if each.is_result else _every_lane(operands[i], i, lanes)
+            each.tensor.id: next(written)
+            if each.is_result
+            else broadcast_to_lanes(operands[i], i, lanes)
             for i, each in enumerate(encoding.buffers)
         }
-        outputs = [_as_output(arrays[view.tensor.id], view, lanes) for view in program.outputs]
-        return outputs, pause.status[0] == _STOPPED
+        outputs = [as_result(arrays[view.tensor.id], view, lanes) for view in program.outputs]
+        return outputs, stop.status[0] == _STOPPED
 
     real = encode(program, checks._replace(uninitialized=False))
-    outputs, stopped = execute(real, _order(_Command.START))
+    outputs, stopped = execute(real, _request(_Command.START))
     if not checks.uninitialized or not outputs:
         return outputs
     for_trials = encode(program, checks._replace(races=False))
@@ -101,10 +104,10 @@ def run(
         return flag if is_alone else lax.all_gather(flag, world.manual).any()
 
     def trial(fill: ArrayLike, sources: ArrayLike) -> tuple[list[jax.Array], jax.Array]:
-        others, stopped = execute(for_trials, _order(_Command.START, trial=(fill, sources)))
+        others, stopped = execute(for_trials, _request(_Command.START, trial=(fill, sources)))
         return others, ~any_rank(stopped)
 
-    return trials.checked(
+    return uninitialized.checked(
         program,
         outputs,
         ~any_rank(stopped),
@@ -116,33 +119,19 @@ def run(
     )
 
 
-def _every_lane(operand: jax.Array, i: int, lanes: Lanes) -> jax.Array:
-    shared = [dim for dim, is_mapped in enumerate(lanes.mapped[i]) if not is_mapped]
-    if not shared:
-        return operand
-    operand = lax.expand_dims(operand, shared)
-    return jnp.broadcast_to(operand, lanes.shape + operand.shape[len(lanes.shape) :])
-
-
-def _as_output(array: jax.Array, view: View, lanes: Lanes) -> jax.Array:
-    if array.dtype != view.dtype.storage:
-        array = array.reshape(*lanes.shape, -1).view(view.dtype.storage)
-    return array.reshape(lanes.shape + view.shape)
-
-
+@dataclasses.dataclass
 class _Runner:
-    def __init__(
-        self,
-        encoding: Encoding,
-        operands: Sequence[jax.Array],
-        lanes: Lanes,
-        world: World,
-        ring_seed: int | None,
-        faults_raise: bool,
-    ) -> None:
-        self.encoding = encoding
-        self._operands, self._lanes, self._world = list(operands), lanes, world
-        self._ring_seed, self._faults_raise = ring_seed, faults_raise
+    """Calls the executor, and serves its collectives and host callbacks until it finishes."""
+
+    encoding: Encoding
+    operands: Sequence[jax.Array]
+    lanes: Lanes
+    world: World
+    ring_seed: int | None
+    faults_raise: bool
+
+    def __post_init__(self) -> None:
+        encoding = self.encoding
         # Where each result comes from among the executor's buffers, which begin with the inputs.
         self._written = [i for i, buffer in enumerate(encoding.buffers) if buffer.is_result]
         outbox_bytes = max((each.outbox_offsets[-1] for each in encoding.exchanges), default=0)
@@ -154,136 +143,140 @@ class _Runner:
         ]
         self._rank_answers: ArrayLike = np.zeros(0, np.int32)
         if encoding.rank_queries:
-            table = [answers(query, world, ring_seed) for query in encoding.rank_queries]
-            self._rank_answers = jnp.asarray(np.array(table, np.int32).T)[own_rank(world)]
+            table = [answers(query, self.world, self.ring_seed) for query in encoding.rank_queries]
+            self._rank_answers = jnp.asarray(np.array(table, np.int32).T)[own_rank(self.world)]
 
-    def run(self, start: ArrayLike) -> _Pause:
-        pause = self._call(start, np.zeros(0, np.uint8), self._operands)
-        schedule = self.encoding.schedule
-        if schedule is None:
+    def run(self, start: ArrayLike) -> _Stop:
+        stop = self._call(start, np.zeros(0, np.uint8), list(self.operands))
+        exchange_order = self.encoding.exchange_order
+        if exchange_order is None:
             is_alone = all(each.receive for each in self.encoding.exchanges)
-            return self._serve_host(pause) if is_alone else self._serve_by_agreement(pause)
-        return self._serve_in_order(pause, schedule) if schedule else pause
+            return self._serve_host(stop) if is_alone else self._serve_dynamic(stop)
+        return self._serve_static(stop, exchange_order) if exchange_order else stop
 
-    def _serve_in_order(self, pause: _Pause, schedule: list[int]) -> _Pause:
+    def _serve_static(self, stop: _Stop, exchange_order: list[int]) -> _Stop:
         """Every rank goes through the same exchanges, even one that has faulted."""
 
-        def serve(turn: jax.Array, pause: _Pause) -> _Pause:
-            exchange: ArrayLike = schedule[0]
+        def serve(turn: jax.Array, stop: _Stop) -> _Stop:
+            exchange: ArrayLike = exchange_order[0]
             if len(self.encoding.exchanges) > 1:
-                exchange = jnp.asarray(np.array(schedule, np.int32))[turn % len(schedule)]
-            return self._resume(pause, _order(_Command.RECEIVE), exchange)
+                exchange = jnp.asarray(np.array(exchange_order, np.int32))[
+                    turn % len(exchange_order)
+                ]
+            return self._resume(stop, _request(_Command.RECEIVE), exchange)
 
         # A `fori_loop` would become a scan, which `jax.disable_jit` unrolls.
         return lax.while_loop(
-            lambda state: state[0] < len(schedule) * self._lanes.total,
+            lambda state: state[0] < len(exchange_order) * self.lanes.total,
             lambda state: (state[0] + 1, serve(*state)),
-            (jnp.int32(0), pause),
+            (jnp.int32(0), stop),
         )[1]
 
-    def _serve_host(self, pause: _Pause) -> _Pause:
+    def _serve_host(self, stop: _Stop) -> _Stop:
         """A kernel that stops only to call the host has no other rank to wait for."""
         return lax.while_loop(
-            lambda pause: pause.status[0] >= 0,
-            lambda pause: self._resume(pause, _order(_Command.RECEIVE), pause.status[0]),
-            pause,
+            lambda stop: stop.status[0] >= 0,
+            lambda stop: self._resume(stop, _request(_Command.RECEIVE), stop.status[0]),
+            stop,
         )
 
-    def _serve_by_agreement(self, pause: _Pause) -> _Pause:
+    def _serve_dynamic(self, stop: _Stop) -> _Stop:
         """Each round, the ranks tell one another what they wait for, and all choose alike."""
-        world = self._world
-        parties = np.array([each.parties(world) for each in self.encoding.exchanges], np.int32)
+        world = self.world
+        participants = np.array(
+            [each.participants(world) for each in self.encoding.exchanges], np.int32
+        )
 
-        def poll(pause: _Pause) -> tuple[jax.Array, _Pause]:
+        def poll(stop: _Stop) -> tuple[jax.Array, _Stop]:
             if count_ranks(world) == 1:
-                return pause.status[None], pause
-            return lax.all_gather(pause.status, world.manual), pause
+                return stop.status[None], stop
+            return lax.all_gather(stop.status, world.manual), stop
 
-        def serve(state: tuple[jax.Array, _Pause]) -> tuple[jax.Array, _Pause]:
-            statuses, pause = state
-            exchange, order = _agree(statuses, parties, own_rank(world))
-            return poll(self._resume(pause, order, exchange))
+        def serve(state: tuple[jax.Array, _Stop]) -> tuple[jax.Array, _Stop]:
+            statuses, stop = state
+            exchange, request = _choose_exchange(statuses, participants, own_rank(world))
+            return poll(self._resume(stop, request, exchange))
 
-        return lax.while_loop(lambda state: state[0][:, 0].max() >= 0, serve, poll(pause))[1]
+        return lax.while_loop(lambda state: state[0][:, 0].max() >= 0, serve, poll(stop))[1]
 
     def _result_type(self, i: int) -> jax.ShapeDtypeStruct:
-        if i < len(self._operands):
-            return jax.ShapeDtypeStruct(self._operands[i].shape, self._operands[i].dtype)
+        if i < len(self.operands):
+            return jax.ShapeDtypeStruct(self.operands[i].shape, self.operands[i].dtype)
         buffer = self.encoding.buffers[i]
-        return jax.ShapeDtypeStruct(self._lanes.shape + buffer.shape, buffer.dtype.storage)
+        return jax.ShapeDtypeStruct(self.lanes.shape + buffer.shape, buffer.dtype.storage)
 
-    def _resume(self, pause: _Pause, order: ArrayLike, exchange: ArrayLike) -> _Pause:
+    def _resume(self, stop: _Stop, request: ArrayLike, exchange: ArrayLike) -> _Stop:
         exchanges = self.encoding.exchanges
         for number, each in enumerate(exchanges):
             if each.receive is not None:
-                order = _after_calling_host(each.receive, number, pause, jnp.asarray(order))
+                request = _after_calling_host(each.receive, number, stop, jnp.asarray(request))
         size = max(each.inbox_offsets[-1] for each in exchanges)
         moves = [
             functools.partial(
-                each.move, inbox_bytes=size, world=self._world, ring_seed=self._ring_seed
+                each.move, inbox_bytes=size, world=self.world, ring_seed=self.ring_seed
             )
             for each in exchanges
         ]
         move = moves[0] if len(moves) == 1 else functools.partial(lax.switch, exchange, moves)
-        arrays = dict(enumerate(self._operands)) | dict(
-            zip(self._written, pause.written, strict=True)
+        arrays = dict(enumerate(self.operands)) | dict(
+            zip(self._written, stop.written, strict=True)
         )
-        return self._call(order, move(pause.outbox), list(arrays.values()), pause.workspace)
+        return self._call(request, move(stop.outbox), list(arrays.values()), stop.workspace)
 
     def _call(
         self,
-        order: ArrayLike,
+        request: ArrayLike,
         inbox: ArrayLike,
         arrays: list[jax.Array],
         workspace: jax.Array | None = None,
-    ) -> _Pause:
+    ) -> _Stop:
         """`arrays` are the executor's buffers; at the start, only the inputs exist."""
-        operands = [order, self._rank_answers, inbox]
-        results = enumerate(self._written, _Pause._fields.index("written"))
+        operands = [request, self._rank_answers, inbox]
+        results = enumerate(self._written, _Stop._fields.index("written"))
         aliases = {len(operands) + i: result for result, i in results if i < len(arrays)}
         operands += arrays
         if workspace is not None:
-            aliases[len(operands)] = _Pause._fields.index("workspace")
+            aliases[len(operands)] = _Stop._fields.index("workspace")
             operands.append(workspace)
-        lanes = self._lanes
-        strides = [stride for i in range(len(self._operands)) for stride in lanes.strides(i)]
+        lanes = self.lanes
+        strides = [stride for i in range(len(self.operands)) for stride in lanes.strides(i)]
         call = jax.ffi.ffi_call(library.FFI_TARGET, self._types, input_output_aliases=aliases)
         status, outbox, workspace, *written = call(
             *operands,
             program=self.encoding.data,
             lanes=np.array([len(lanes.shape), *lanes.shape, *strides], np.int64),
-            faults_raise=self._faults_raise,
+            faults_raise=self.faults_raise,
             **owners.owner_attribute(),
         )
-        return _Pause(status, outbox, workspace, written)
+        return _Stop(status, outbox, workspace, written)
 
 
 def _after_calling_host(
-    receive: Callable[[jax.Array], None], exchange: int, pause: _Pause, order: jax.Array
+    receive: Callable[[jax.Array], None], exchange: int, stop: _Stop, request: jax.Array
 ) -> jax.Array:
     """Calls the host if that is what this rank has stopped for, and is not just to wait.
 
-    The order comes out of the branch, so that the executor cannot run ahead of the call.
+    The request comes out of the branch, so that the executor cannot run ahead of the call.
     """
 
     def call() -> jax.Array:
-        receive(pause.outbox)
-        return order.at[0].set(_Command.RECEIVE)
+        receive(stop.outbox)
+        return request.at[0].set(_Command.RECEIVE)
 
-    is_due = (pause.status[0] == exchange) & (order[0] == _Command.RECEIVE)
-    return lax.cond(is_due, call, lambda: order)
+    is_due = (stop.status[0] == exchange) & (request[0] == _Command.RECEIVE)
+    return lax.cond(is_due, call, lambda: request)
 
 
-def _agree(
-    statuses: jax.Array, parties: np.ndarray, rank: jax.Array
+def _choose_exchange(
+    statuses: jax.Array, participants: np.ndarray, rank: jax.Array
 ) -> tuple[jax.Array, ArrayLike]:
-    """The exchange to carry out next, and this rank's order.
+    """The exchange to carry out next, and this rank's request.
 
     A rank is ready when each of its party waits for the same exchange in the same lane, or has
     faulted and will send poison. If ranks are waiting and none is ready, none ever will be.
     """
     pending = statuses[:, 0]
-    labels = jnp.asarray(parties)[jnp.maximum(pending, 0)]
+    labels = jnp.asarray(participants)[jnp.maximum(pending, 0)]
     needs = labels == jnp.diagonal(labels)[:, None]  # Whether rank i needs rank j.
     stopped = (pending == _STOPPED)[None, :]
     agrees = (statuses[:, None, :2] == statuses[None, :, :2]).all(-1)
@@ -294,4 +287,4 @@ def _agree(
     otherwise = jnp.where(exchange < 0, _Command.ABANDON, _Command.WAIT)
     commands = jnp.where(ready & (pending == exchange), receive, otherwise)
     absent = misses[rank].argmax()
-    return exchange, _order(commands[rank], absent=(absent, *statuses[absent]))
+    return exchange, _request(commands[rank], absent=(absent, *statuses[absent]))

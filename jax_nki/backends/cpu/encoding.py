@@ -7,11 +7,11 @@ import functools
 import weakref
 from collections.abc import Iterator
 
-from jax_nki.backends.cpu import footprints, library, strands, wire
+from jax_nki.backends.cpu import footprints, library, tasks, wire
 from jax_nki.backends.cpu.exchanges import Exchange
-from jax_nki.backends.cpu.flattening import Core, Numbering
-from jax_nki.backends.cpu.probes import Checks, Probes
-from jax_nki.backends.cpu.storage import Buffer, inferring_tiles, plan
+from jax_nki.backends.cpu.flattening import CoreFlattener, Numbering
+from jax_nki.backends.cpu.instrumentation import Checks, Instrumentation
+from jax_nki.backends.cpu.memory_plan import XlaBuffer, auto_accumulate_tiles, plan
 from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import Program
@@ -29,17 +29,17 @@ class Encoding:
     Attributes:
       instructions: For each core, what each of the executor's ops stands for, if anything.
       exchanges: The distinct movements of data, by the numbers that the executor reports.
-      schedule: The exchanges that one lane goes through, unless run-time values decide that.
+      exchange_order: The exchanges that one lane goes through, unless run-time values decide that.
       sources: For a trial, what each source of uninitialised memory is.
     """
 
     program: weakref.ref[Program]
     data: bytes
     digest: int
-    buffers: list[Buffer]
+    buffers: list[XlaBuffer]
     instructions: list[list[Instruction | None]]
     exchanges: list[Exchange]
-    schedule: list[int] | None
+    exchange_order: list[int] | None
     rank_queries: list[RankQuery]
     sources: list[str]
 
@@ -55,7 +55,7 @@ class Encoding:
 
 _ENCODINGS: dict[int, dict[Checks, Encoding]] = {}
 # Each of these lists gains every program that is encoded, and so keeps it alive.
-keepers: dict[int, list[Program]] = {}
+keep_alive: dict[int, list[Program]] = {}
 
 
 def encode(program: Program, checks: Checks = _NO_CHECKS) -> Encoding:
@@ -64,10 +64,10 @@ def encode(program: Program, checks: Checks = _NO_CHECKS) -> Encoding:
     if key not in _ENCODINGS:
         _ENCODINGS[key] = {}
         weakref.finalize(program, _ENCODINGS.pop, key, None)
-        for keeper in list(keepers.values()):
-            keeper.append(program)
+        for programs in list(keep_alive.values()):
+            programs.append(program)
     if checks not in _ENCODINGS[key]:
-        _ENCODINGS[key][checks] = _encode(program, Probes(program, checks))
+        _ENCODINGS[key][checks] = _encode(program, Instrumentation(program, checks))
     return _ENCODINGS[key][checks]
 
 
@@ -83,48 +83,53 @@ def live_programs() -> Iterator[Program]:
 
 
 @collector_paused()
-def _encode(program: Program, probes: Probes) -> Encoding:
-    inferring = inferring_tiles(program)
-    is_serial = probes.checks.races  # The detector follows one order of events.
-    found = [strands.Strands() if is_serial else strands.find(b, inferring) for b in program.cores]
-    lifetimes = list(map(strands.Strands.holding_shared, found, program.lifetimes))
-    storage = plan(program, lifetimes, inferring, {key for each in found for key in each.private})
+def _encode(program: Program, instrumentation: Instrumentation) -> Encoding:
+    auto_accumulated = auto_accumulate_tiles(program)
+    is_serial = instrumentation.checks.races  # The detector follows one order of events.
+    found = [
+        tasks.ParallelPlan() if is_serial else tasks.find(b, auto_accumulated)
+        for b in program.cores
+    ]
+    lifetimes = list(map(tasks.ParallelPlan.extend_shared_lifetimes, found, program.lifetimes))
+    memory = plan(
+        program, lifetimes, auto_accumulated, {key for each in found for key in each.private}
+    )
 
-    unfilled = footprints.wholly_written(program)
-    lasting = [tensor for tensor in storage.lasting if tensor.id not in unfilled]
-    unfilled |= {tensor.id for tensor in (*program.inputs, *lasting)}
+    skip_fill = footprints.fully_overwritten(program)
+    persistent = [tensor for tensor in memory.persistent if tensor.id not in skip_fill]
+    skip_fill |= {tensor.id for tensor in (*program.inputs, *persistent)}
     shared = Numbering()
     cores = [
-        Core(i, shared, storage, lives, unfilled, each.forks, probes)
+        CoreFlattener(i, shared, memory, lives, skip_fill, each.regions, instrumentation)
         for i, (lives, each) in enumerate(zip(lifetimes, found, strict=True))
     ]
-    for tensor in lasting:  # The first core runs first.
+    for tensor in persistent:  # The first core runs first.
         cores[0].initialize(tensor, _NOWHERE)
     for core, block in zip(cores, program.cores, strict=True):
         core.block(block)
     data, digest = wire.serialize(
         program.name,
-        storage,
+        memory,
         [core.ops for core in cores],
-        independent_lanes=not is_serial and strands.has_independent_lanes(program),
+        independent_lanes=not is_serial and tasks.has_independent_lanes(program),
     )
     return Encoding(
         weakref.ref(program),
         data,
         digest,
-        storage.buffers,
+        memory.buffers,
         [core.instructions for core in cores],
         list(shared.exchanges),
-        None if any(core.has_dynamic_collective for core in cores) else _schedule(cores),
+        None if any(core.has_dynamic_collective for core in cores) else _exchange_order(cores),
         list(shared.rank_queries),
-        list(probes.sources),
+        list(instrumentation.sources),
     )
 
 
-def _schedule(cores: list[Core]) -> list[int]:
+def _exchange_order(cores: list[CoreFlattener]) -> list[int]:
     """Cores meet at each collective, and go through it in turn unless it is one they share."""
-    schedule = []
+    exchange_order = []
     for first, *others in zip(*(core.collectives for core in cores), strict=False):
         own = [op for op in others if not op["sharing"] or op["sharing"] != first["sharing"]]
-        schedule += [op["exchange"] for op in (first, *own)]
-    return schedule
+        exchange_order += [op["exchange"] for op in (first, *own)]
+    return exchange_order

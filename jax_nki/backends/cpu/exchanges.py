@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_nki.backends.cpu.storage import aligned
+from jax_nki.backends.cpu.memory_plan import aligned
 from jax_nki.backends.world import World, ring_order
-from jax_nki.ir.transfers import Pattern, RankQuery, Route
+from jax_nki.ir.transfers import CollectivePattern, RankQuery, Route
 
 
-class Leg(NamedTuple):
+class Payload(NamedTuple):
     """One transfer, as XLA sees it."""
 
     route: Route
@@ -24,7 +24,7 @@ class Leg(NamedTuple):
 
     @property
     def received(self) -> int:
-        gathers = self.route.pattern is Pattern.GATHER
+        gathers = self.route.pattern is CollectivePattern.GATHER
         return self.sent * len(self.route.groups[0]) if gathers else self.sent
 
 
@@ -36,17 +36,17 @@ class Exchange(NamedTuple):
         function is given the outbox, which then comes back as the inbox.
     """
 
-    legs: tuple[Leg, ...]
+    payloads: tuple[Payload, ...]
     receive: Callable[[jax.Array], None] | None = None
 
     @property
     def outbox_offsets(self) -> list[int]:
-        """Where each leg starts, and then where the last one ends."""
-        return _offsets(leg.sent for leg in self.legs)
+        """Where each payload starts, and then where the last one ends."""
+        return _offsets(payload.sent for payload in self.payloads)
 
     @property
     def inbox_offsets(self) -> list[int]:
-        return _offsets(leg.received for leg in self.legs)
+        return _offsets(payload.received for payload in self.payloads)
 
     def move(
         self, outbox: jax.Array, inbox_bytes: int, world: World, ring_seed: int | None
@@ -54,21 +54,21 @@ class Exchange(NamedTuple):
         """This rank's inbox. Every rank of the world must call it."""
         ends = [*self.inbox_offsets[1:-1], inbox_bytes]
         parts = []
-        for leg, at, start, end in zip(
-            self.legs, self.outbox_offsets, self.inbox_offsets, ends, strict=False
+        for payload, at, start, end in zip(
+            self.payloads, self.outbox_offsets, self.inbox_offsets, ends, strict=False
         ):
-            arrival = outbox[at : at + leg.sent]
+            arrival = outbox[at : at + payload.sent]
             if self.receive is None:
-                arrival = _deliver(arrival, leg.route, world, ring_seed)
+                arrival = _deliver(arrival, payload.route, world, ring_seed)
             else:  # It is typed like the inboxes that other ranks fill.
                 arrival += (0 * own_rank(world)).astype(np.uint8)
-            parts.append(lax.pad(arrival, np.uint8(0), [(0, end - start - leg.received, 0)]))
+            parts.append(lax.pad(arrival, np.uint8(0), [(0, end - start - payload.received, 0)]))
         return jnp.concatenate(parts)
 
-    def parties(self, world: World) -> list[int]:
+    def participants(self, world: World) -> list[int]:
         """A label for each rank, shared by the ranks that must arrive together."""
         labels = np.arange(count_ranks(world))
-        for groups in {leg.route.groups for leg in self.legs if self.receive is None}:
+        for groups in {payload.route.groups for payload in self.payloads if self.receive is None}:
             for group in world.manual_groups(groups):
                 joined = labels[list(group)]
                 labels[np.isin(labels, joined)] = joined.min()
@@ -105,11 +105,11 @@ def _deliver(payload: jax.Array, route: Route, world: World, ring_seed: int | No
     if count_ranks(world) == 1:
         return payload
     axes, groups = world.manual, world.manual_groups(route.groups)
-    if route.pattern is Pattern.GATHER:
+    if route.pattern is CollectivePattern.GATHER:
         return lax.all_gather(payload, axes, axis_index_groups=groups, tiled=True)
-    if route.pattern is Pattern.SCATTER:
+    if route.pattern is CollectivePattern.SCATTER:
         return lax.all_to_all(payload, axes, 0, 0, axis_index_groups=groups, tiled=True)
-    if route.pattern is Pattern.PAIRS:
+    if route.pattern is CollectivePattern.PAIRS:
         return lax.ppermute(payload, axes, groups)
     hops = [hop for group in groups for hop in _ring(group, route.channel, ring_seed)]
     return lax.ppermute(payload, axes, hops)

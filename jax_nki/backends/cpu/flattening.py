@@ -1,4 +1,4 @@
-"""Turns one core's block into the executor's ops: flat code with jumps, fills and forks."""
+"""Turns one core's block into the executor's ops: flat code with jumps, fills and regions."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from jax_nki.backends.cpu import strands
-from jax_nki.backends.cpu.exchanges import Exchange, Leg
-from jax_nki.backends.cpu.probes import Probes
-from jax_nki.backends.cpu.storage import PRIVATE, Storage
+from jax_nki.backends.cpu import tasks
+from jax_nki.backends.cpu.exchanges import Exchange, Payload
+from jax_nki.backends.cpu.instrumentation import Instrumentation
+from jax_nki.backends.cpu.memory_plan import PRIVATE, MemoryPlan
 from jax_nki.backends.cpu.wire import Encodable, Op, Table
 from jax_nki.ir import dtypes, liveness
 from jax_nki.ir.effects import Effect
@@ -22,7 +22,7 @@ from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import HostCallback
 from jax_nki.ir.statements import Block, ForLoop, IfElse, Instruction, NoReorder, WhileLoop
-from jax_nki.ir.transfers import Pattern, RankQuery, Route, Transfer
+from jax_nki.ir.transfers import CollectivePattern, RankQuery, Route, Transfer
 from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 
 
@@ -35,45 +35,45 @@ class Numbering:
     shared_transfers: Table[Hashable] = dataclasses.field(default_factory=Table)
 
 
-class Core:
+class CoreFlattener:
     """Flattens one core's block. The ops that are not NKI calls are in `control.cc`."""
 
     def __init__(
         self,
         index: int,
         numbering: Numbering,
-        storage: Storage,
+        memory: MemoryPlan,
         lifetimes: dict[int, liveness.Lifetime],
-        unfilled: set[int],
-        forks: list[strands.Fork],
-        probes: Probes,
+        skip_fill: set[int],
+        regions: list[tasks.ParallelRegion],
+        instrumentation: Instrumentation,
     ) -> None:
         self.ops: list[Op] = []
         self.instructions: list[Instruction | None] = []
         self.collectives: list[dict[str, Any]] = []
         self.has_dynamic_collective = False
-        self._index, self._numbering, self._probes = index, numbering, probes
+        self._index, self._numbering, self._instrumentation = index, numbering, instrumentation
         self._position = -1
-        self._bounds: dict[str, Any] = {}  # The arguments of the latest fork.
-        # What to emit ahead of each position. Shared tensors are set up before a fork begins.
+        self._bounds: dict[str, Any] = {}  # The arguments of the latest parallel region.
+        # What to emit ahead of each position. Shared tensors are set up before the threads start.
         self._ahead: dict[int, list[Callable[[Location], None]]] = collections.defaultdict(list)
-        self._fork_ends = {fork.last for fork in forks}
-        private = {key for key in lifetimes if storage.places[key].buffer == PRIVATE}
+        self._region_ends = {region.last for region in regions}
+        private = {key for key in lifetimes if memory.placements[key].buffer == PRIVATE}
 
         def set_up(key: int, life: liveness.Lifetime) -> None:
-            if key not in unfilled and not life.overwritten:
+            if key not in skip_fill and not life.overwritten:
                 self._ahead[life.first].append(functools.partial(self.initialize, life.tensor))
-            if storage.places[key].reached >= 0:
+            if memory.placements[key].coverage >= 0:
                 start = functools.partial(self._start_accumulation, life.tensor)
                 self._ahead[life.allocated if life.is_in_body else life.first].append(start)
 
         for key, life in lifetimes.items():
             if key not in private:
                 set_up(key, life)
-        for fork in forks:
-            self._ahead[fork.starts[0]].append(self._fork)
-            for position in fork.starts:
-                self._ahead[position].append(self._strand_bound)
+        for region in regions:
+            self._ahead[region.starts[0]].append(self._begin_region)
+            for position in region.starts:
+                self._ahead[position].append(self._task_bound)
         for key, life in lifetimes.items():
             if key in private:
                 set_up(key, life)
@@ -82,18 +82,20 @@ class Core:
         if tensor.constant is not None:
             dst = View(tensor, dtypes.uint8, 0, (tensor.nbytes,), (1,))
             self._emit("fill_constant", at, dst=dst, bytes=tensor.constant)
-        elif tensor.nbytes and self._probes.checks.uninitialized:
-            self._emit("fill_for_trial", at, dst=_flat(tensor), source=self._probes.source(tensor))
+        elif tensor.nbytes and self._instrumentation.checks.uninitialized:
+            self._emit(
+                "fill_for_trial", at, dst=_flat(tensor), source=self._instrumentation.source(tensor)
+            )
         elif tensor.nbytes:
             self._emit("fill_fresh", at, dst=_flat(tensor))
 
     def _start_accumulation(self, tensor: Tensor, at: Location) -> None:
         self._emit("start_accumulation", at, dst=_flat(tensor))
 
-    def _fork(self, at: Location) -> None:
+    def _begin_region(self, at: Location) -> None:
         self._bounds = self._emit("fork", at, bounds=())
 
-    def _strand_bound(self, _: Location) -> None:
+    def _task_bound(self, _: Location) -> None:
         self._bounds["bounds"] += (len(self.ops),)
 
     def block(self, block: Block) -> None:
@@ -104,8 +106,8 @@ class Core:
             match statement:
                 case Instruction():
                     self._instruction(statement)
-                    if self._position in self._fork_ends:
-                        self._strand_bound(statement.location)
+                    if self._position in self._region_ends:
+                        self._task_bound(statement.location)
                 case NoReorder():
                     self.block(statement.body)
                 case ForLoop():
@@ -122,23 +124,23 @@ class Core:
         return arguments
 
     def _instruction(self, call: Instruction) -> None:
-        if self._probes.checks.uninitialized and call.has(Effect.PRINT):
+        if self._instrumentation.checks.uninitialized and call.has(Effect.PRINT):
             return
-        self._note(call, of_writes=False)
+        self._emit_race_ops(call, of_writes=False)
         self.ops.append(self._call(call))
         self.instructions.append(call)
-        self._note(call, of_writes=True)
+        self._emit_race_ops(call, of_writes=True)
 
-    def _note(self, call: Instruction, *, of_writes: bool) -> None:
-        for op in self._probes.notes(self._index, call, of_writes=of_writes):
+    def _emit_race_ops(self, call: Instruction, *, of_writes: bool) -> None:
+        for op in self._instrumentation.race_ops(self._index, call, of_writes=of_writes):
             self._emit(op.name, op.location, **op.arguments)
 
     def _compare_cores(self, name: str, at: Location, **arguments: Encodable) -> None:
-        if self._probes.compares_cores:
+        if self._instrumentation.compares_cores:
             self._emit(name, at, **arguments)
 
     def _trip_counter(self, at: Location, owner: Register, is_needed: bool) -> Register | None:
-        if not is_needed and self._probes.checks.max_trips is None:
+        if not is_needed and self._instrumentation.checks.max_trips is None:
             return None
         trips = Register(-1 - owner.id, dtypes.int64, RegisterKind.VIRTUAL)
         self._emit("register_move", at, dst=trips, src=0)
@@ -146,7 +148,7 @@ class Core:
 
     def _trip(self, loop: ForLoop | WhileLoop, trips: Register | None) -> None:
         if trips is not None:
-            limit = self._probes.checks.max_trips
+            limit = self._instrumentation.checks.max_trips
             self._emit("count_trip", loop.location, trips=trips, limit=limit)
         self._dynamic(loop.body)
 
@@ -171,12 +173,12 @@ class Core:
     def _while(self, loop: WhileLoop) -> None:
         at, condition = loop.location, loop.condition
         self._emit("register_move", at, dst=condition, src=loop.initial)
-        trips = self._trip_counter(at, condition, is_needed=self._probes.compares_cores)
+        trips = self._trip_counter(at, condition, is_needed=self._instrumentation.compares_cores)
         self._compare_cores("loop_test", at, condition=condition, trips=trips)
         head = self._emit("jump_if_zero", at, condition=condition)
         body = len(self.ops)
         self._trip(loop, trips)
-        self._emit("register_move", at, dst=condition, src=loop.following)
+        self._emit("register_move", at, dst=condition, src=loop.next_condition)
         self._compare_cores("loop_test", at, condition=condition, trips=trips)
         self._emit("while_next", at, condition=condition, body=body)
         head["target"] = len(self.ops)
@@ -200,7 +202,7 @@ class Core:
         ):
             # The executor stops for the host as it does for another rank.
             payload = call.view("tensor")
-            echo = Transfer(Route(Pattern.PAIRS, ((0, 0),)), (payload,), payload)
+            echo = Transfer(Route(CollectivePattern.PAIRS, ((0, 0),)), (payload,), payload)
             self.collectives.append(self._collective([echo], callback.receive) | {"sent_bytes": 0})
             return Op("collective", call.location, self.collectives[-1])
         if spec.rank_query is not None:
@@ -211,8 +213,8 @@ class Core:
     def _collective(
         self, transfers: list[Transfer], receive: Callable[[jax.Array], None] | None = None
     ) -> dict[str, Any]:
-        legs = tuple(Leg(each.route, each.payload_bytes) for each in transfers)
-        exchange = Exchange(legs, receive)
+        payloads = tuple(Payload(each.route, each.payload_bytes) for each in transfers)
+        exchange = Exchange(payloads, receive)
         views = [view for each in transfers for view in (*each.sources, each.dst)]
         sharing = 0
         if all(view.space is SHARED_HBM for view in views):

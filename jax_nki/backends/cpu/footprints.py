@@ -63,7 +63,7 @@ def _hull(a: ByteRange, b: ByteRange) -> ByteRange:
     return ByteRange(min(a.low, b.low), max(a.high, b.high), tuple(bands))
 
 
-def wholly_written(program: Program) -> set[int]:
+def fully_overwritten(program: Program) -> set[int]:
     """The ids of HBM tensors of which every run writes every byte, before anything reads one."""
     writes: dict[int, list[View]] = collections.defaultdict(list)
     # Two cores may run in any order.

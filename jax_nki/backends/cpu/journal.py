@@ -22,7 +22,7 @@ class Run:
     """One call of a kernel on one device, over all its lanes.
 
     Attributes:
-      spans: Each core's order of execution, a row `(core, begin, end, repeat)` for each time it
+      ranges: Each core's order of execution, a row `(core, begin, end, repeat)` for each time it
         ran `code(core)[begin:end]`, `repeat` times over.
       skipped_hbm_bytes: What DMA did not read or write because of `oob_mode.skip`.
       sent_bytes: What its collectives sent, counting once a collective that the cores share.
@@ -30,7 +30,7 @@ class Run:
 
     program: Program
     device: int
-    spans: np.ndarray
+    ranges: np.ndarray
     skipped_hbm_bytes: int
     sent_bytes: int
 
@@ -42,7 +42,7 @@ class Run:
         """Each instruction that ran, after its core and before the number of times."""
         for core in range(len(self.program.cores)):
             code = self.code(core)
-            _, begin, end, repeat = self.spans[self.spans[:, 0] == core].T
+            _, begin, end, repeat = self.ranges[self.ranges[:, 0] == core].T
             changes = np.zeros(len(code) + 1, np.int64)
             np.add.at(changes, begin, repeat)
             np.subtract.at(changes, end, repeat)
@@ -63,13 +63,13 @@ def recorded_runs() -> Iterator[list[Run]]:
     with _lock:
         _distribute(keep_recording=True)
         _recordings[key] = []
-        encoding.keepers[key] = list(encoding.live_programs())
+        encoding.keep_alive[key] = list(encoding.live_programs())
     try:
         yield runs
     finally:
         with _lock:
             _distribute(keep_recording=len(_recordings) > 1)
-            segments, programs = _recordings.pop(key), encoding.keepers.pop(key)
+            segments, programs = _recordings.pop(key), encoding.keep_alive.pop(key)
         runs += _assemble(np.frombuffer(b"".join(segments), np.int64), programs)
 
 
@@ -87,8 +87,8 @@ def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
     calls: dict[tuple[int, int, int], list[tuple[np.ndarray, int, int]]] = {}
     while len(words):
         call, digest, device, skipped, sent, count = words[:6].tolist()
-        spans, words = words[6 : 6 + 4 * count], words[6 + 4 * count :]
-        calls.setdefault((call, digest, device), []).append((spans, skipped, sent))
+        ranges, words = words[6 : 6 + 4 * count], words[6 + 4 * count :]
+        calls.setdefault((call, digest, device), []).append((ranges, skipped, sent))
     for (_, digest, device), segments in calls.items():
         if digest in by_digest:  # Otherwise it was lowered by another process, and exported.
             pieces, skips, sends = zip(*segments, strict=True)
@@ -98,12 +98,12 @@ def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
             yield Run(program, device, order, sum(skips), sum(sends))
 
 
-def _renumber(spans: np.ndarray, ran: encoding.Encoding, plain: encoding.Encoding) -> None:
-    """Makes spans of code that had checks added into spans of the plain code."""
+def _renumber(ranges: np.ndarray, ran: encoding.Encoding, plain: encoding.Encoding) -> None:
+    """Makes ranges of code that had checks added into ranges of the plain code."""
     if ran is plain:
         return
     for core, (old, new) in enumerate(zip(ran.instructions, plain.instructions, strict=True)):
         calls_before = np.cumsum([0, *(each is not None for each in old)])
-        places = np.flatnonzero([*(each is not None for each in new), True])
-        own = spans[:, 0] == core
-        spans[own, 1:3] = places[calls_before[spans[own, 1:3]]]
+        positions = np.flatnonzero([*(each is not None for each in new), True])
+        own = ranges[:, 0] == core
+        ranges[own, 1:3] = positions[calls_before[ranges[own, 1:3]]]

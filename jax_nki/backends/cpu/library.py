@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
@@ -25,14 +24,9 @@ _PARAMETERS: dict[str, list[type]] = {
 }
 
 
-class _Library(NamedTuple):
-    functions: ctypes.CDLL
-    cpu_level: str
-
-
 def cpu_level() -> str:
     """The vector instructions in use: the CPU's best, unless `JAX_NKI_CPU_LEVEL` names less."""
-    return _load().cpu_level
+    return _load()[1]
 
 
 def validate(encoded: bytes) -> int:
@@ -41,27 +35,27 @@ def validate(encoded: bytes) -> int:
     Raises:
       ValueError: The program is malformed.
     """
-    return _call(_load().functions, "jax_nki_validate", encoded, len(encoded))[0]
+    return _call(_load()[0], "jax_nki_validate", encoded, len(encoded))[0]
 
 
-def rehearse(encoded: bytes, budget: int) -> None:
+def run_standalone(encoded: bytes, budget: int) -> None:
     """Decodes a program and runs it briefly on zeros, without XLA, as fuzzing needs.
 
     Raises:
       ValueError: The program is malformed, faults, or has a buffer or operand over `budget`.
     """
-    _call(_load().functions, "jax_nki_rehearse", encoded, len(encoded), budget)
+    _call(_load()[0], "jax_nki_rehearse", encoded, len(encoded), budget)
 
 
 def take_faults() -> list[bytes]:
     if not _load.cache_info().currsize:  # Nothing has run, and a Neuron user may never load it.
         return []
-    return _call(_load().functions, "jax_nki_take_faults")[1]
+    return _call(_load()[0], "jax_nki_take_faults")[1]
 
 
 def take_segments(keep_recording: bool) -> bytes:
     """What has run since the last call, as `csrc/runtime/journal.h` lays it out."""
-    return _call(_load().functions, "jax_nki_take_segments", keep_recording)[1][0]
+    return _call(_load()[0], "jax_nki_take_segments", keep_recording)[1][0]
 
 
 def _call(functions: ctypes.CDLL, name: str, *arguments: object) -> tuple[int, list[bytes]]:
@@ -74,7 +68,8 @@ def _call(functions: ctypes.CDLL, name: str, *arguments: object) -> tuple[int, l
 
 
 @functools.cache
-def _load() -> _Library:
+def _load() -> tuple[ctypes.CDLL, str]:
+    """Returns the library, and the CPU level that it chose."""
     if not PATH.exists():
         raise ImportError(
             f"jax_nki's CPU executor has not been built ({PATH} is missing); "
@@ -88,7 +83,7 @@ def _load() -> _Library:
     for name in (FFI_TARGET, REPORT_TARGET):
         handler = jax.ffi.pycapsule(getattr(functions, name))
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    return _Library(functions, level.decode())
+    return functions, level.decode()
 
 
 def _sgemm() -> int:

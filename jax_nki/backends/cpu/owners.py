@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -58,14 +58,12 @@ def thread_number() -> int:
     if not hasattr(_thread, "number"):
         is_main = threading.current_thread() is threading.main_thread()
         _thread.number = 0 if is_main else next(_thread_numbers)
-    number: int = _thread.number
-    return number
+    return _thread.number
 
 
-def exclusive_calls() -> contextlib.AbstractContextManager[Any]:
+def exclusive_calls() -> contextlib.AbstractContextManager[None]:
     """A context in which `jit` shares no compiled function with another thread."""
-    context: contextlib.AbstractContextManager[Any] = _exclusive_to(thread_number())
-    return context
+    return _exclusive_to(thread_number())
 
 
 def current_owner() -> Owner:

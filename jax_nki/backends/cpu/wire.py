@@ -13,7 +13,7 @@ many `x`; a name, dtype, tensor, layout or the like is a position in its table.
     [location: file, line]  [register: dtype]  [layout: [count, stride]]  [opcode: name, [name]]
     [core: [instruction: opcode, location, result, a value for each of the opcode's names]]
 
-A value is a `Tag` and its content. A view is its tensor, dtype, offset, layout, and whether it is
+A value is a tag and its content. A view is its tensor, dtype, offset, layout, and whether it is
 addressed at run time; if so, the tensor's description, its index if any, and its guards. An index
 ends with 1 if it is for each row, minus its `columns` if it has any, and otherwise 0.
 """
@@ -29,7 +29,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from jax_nki.backends.cpu.storage import Storage
+from jax_nki.backends.cpu.memory_plan import MemoryPlan
 from jax_nki.ir.errors import Location
 from jax_nki.ir.kinds import Argument
 from jax_nki.ir.values import Register, Shape, View
@@ -41,17 +41,8 @@ Encodable: TypeAlias = "Argument | bytes | tuple[Encodable, ...]"
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Tag(enum.IntEnum):
-    NONE = 0
-    INTEGER = 1
-    FLOAT = 2  # The bits of a float64.
-    TEXT = 3  # Also bytes, and the name of an operator or of an enumeration's member.
-    REGISTER = 4
-    VIEW = 5
-    LIST = 6
-
-
-_NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = map(int, Tag)
+# A value's tag. A float is the bits of a float64. Text also covers bytes, operators and enums.
+_NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = range(7)
 
 
 class Op(NamedTuple):
@@ -84,10 +75,10 @@ def varints(values: Sequence[int]) -> bytes:
 
 
 def serialize(
-    name: str, storage: Storage, cores: Sequence[Sequence[Op]], *, independent_lanes: bool = False
+    name: str, memory: MemoryPlan, cores: Sequence[Sequence[Op]], *, independent_lanes: bool = False
 ) -> tuple[bytes, int]:
     """The encoded program, and the digest that identifies it."""
-    return _Writer().program(name, storage, cores, independent_lanes)
+    return _Writer().program(name, memory, cores, independent_lanes)
 
 
 def _counted(rows: Iterable[Iterable[int]]) -> list[int]:
@@ -107,14 +98,14 @@ class _Writer:
         self._opcodes: Table[tuple[str, ...]] = Table()
 
     def program(
-        self, name: str, storage: Storage, cores: Sequence[Sequence[Op]], independent_lanes: bool
+        self, name: str, memory: MemoryPlan, cores: Sequence[Sequence[Op]], independent_lanes: bool
     ) -> tuple[bytes, int]:
         for ops in cores:
             self._code.append(len(ops))
             for op in ops:
                 self._op(op)
         head = self._text(name), independent_lanes
-        body = varints([*head, *self._tables(storage), len(cores), *self._code])
+        body = varints([*head, *self._tables(memory), len(cores), *self._code])
         strings = [
             each if isinstance(each, bytes) else each.encode(errors="backslashreplace")
             for each in self._strings
@@ -123,16 +114,16 @@ class _Writer:
         digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
         return MAGIC + varints([VERSION, digest]) + content, digest
 
-    def _tables(self, storage: Storage) -> list[int]:
+    def _tables(self, memory: MemoryPlan) -> list[int]:
         text = self._text
-        places = (storage.places[tensor] for tensor in self._tensors)
+        placements = (memory.placements[tensor] for tensor in self._tensors)
         return [
-            *storage.arena_bytes,
-            *_counted((b.tensor.nbytes, text(b.dtype), b.is_result) for b in storage.buffers),
-            storage.inputs,
+            *memory.arena_bytes,
+            *_counted((b.tensor.nbytes, text(b.dtype), b.is_result) for b in memory.buffers),
+            memory.inputs,
             *_counted(
-                (p.buffer, p.offset, p.tensor.nbytes, p.reached, text(p.tensor.space.name))
-                for p in places
+                (p.buffer, p.offset, p.tensor.nbytes, p.coverage, text(p.tensor.space.name))
+                for p in placements
             ),
             *_counted((text(file), line) for file, line in self._locations),
             *_counted((text(register.dtype),) for register in self._registers),

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nki.backends import sdk
+from jax_nki.backends.results import check_results
 from jax_nki.backends.sdk.redirection import belongs_to_aws
 from jax_nki.backends.specialization import Specialization
 from jax_nki.ir.errors import KernelError
@@ -178,20 +179,3 @@ def _without_cache(function: types.FunctionType) -> Callable[..., Any]:
     )
     copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
     return copy
-
-
-def check_results(
-    name: str,
-    results: Sequence[jax.Array],
-    expected: Sequence[tuple[Any, Any]],
-    authority: str = "its recording",
-) -> None:
-    """Holds what AWS's bridge returned to the shapes and NKI dtypes that JAX was promised."""
-    found = [f"{np.dtype(each.dtype).name}{list(each.shape)}" for each in results]
-    promised = [f"{dtype.storage.name}{list(shape)}" for shape, dtype in expected]
-    if found != promised:
-        raise KernelError(
-            f"AWS's nki.jit gave the results ({', '.join(found)}), but {authority} says "
-            f"({', '.join(promised)}); give jax_nki.kernel an out_shape that matches the first",
-            name,
-        )

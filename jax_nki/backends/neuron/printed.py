@@ -7,17 +7,16 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_nki.backends import sdk
-from jax_nki.backends.neuron.direct import check_results
 from jax_nki.backends.neuron.files import load_module
+from jax_nki.backends.results import as_result, broadcast_to_lanes, check_results
 from jax_nki.ir import dtypes
 from jax_nki.ir.enums import SHARED_HBM
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer import function_name, print_program
 from jax_nki.ir.program import Program
-from jax_nki.ir.values import Tensor, View
+from jax_nki.ir.values import Tensor
 
 
 def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> list[jax.Array]:
@@ -28,7 +27,7 @@ def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -
     """
     written = program.written_inputs
     arrays = {
-        tensor.id: _in_every_lane(operands[i], tensor, lanes, i)
+        tensor.id: broadcast_to_lanes(operands[i], i, lanes)
         for i, tensor in enumerate(program.inputs)
         if i not in written and any(view.tensor is tensor for view in program.outputs)
     }
@@ -38,7 +37,7 @@ def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -
         outputs = tuple(tensor.whole() for tensor in returned.values())
         results = _launch(dataclasses.replace(program, outputs=outputs), operands, lanes)
         arrays.update(zip(returned, results, strict=True))
-    return [_seen_as(view, arrays[view.tensor.id], lanes) for view in program.outputs]
+    return [as_result(arrays[view.tensor.id], view, lanes) for view in program.outputs]
 
 
 def _launch(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> list[jax.Array]:
@@ -54,14 +53,3 @@ def _launch(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> li
     expected = [(lanes.shape + view.shape, view.dtype) for view in program.outputs]
     check_results(program.name, results, expected)
     return results
-
-
-def _in_every_lane(operand: jax.Array, tensor: Tensor, lanes: Lanes, i: int) -> jax.Array:
-    shared = [dim for dim, has in enumerate(lanes.mapped[i]) if not has]
-    return jnp.broadcast_to(lax.expand_dims(operand, shared), lanes.shape + tensor.shape)
-
-
-def _seen_as(view: View, array: jax.Array, lanes: Lanes) -> jax.Array:
-    if array.dtype != view.dtype.storage:
-        array = array.reshape(*lanes.shape, -1).view(view.dtype.storage)
-    return array.reshape(lanes.shape + view.shape)

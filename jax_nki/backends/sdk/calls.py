@@ -14,7 +14,7 @@ from jax_nki.backends.sdk.modules import aws_nki, nki_lock
 from jax_nki.backends.sdk.redirection import belongs_to_aws
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType, bool_
-from jax_nki.ir.enums import MemoryRegion, Token, nc_version
+from jax_nki.ir.enums import MemoryRegion, NkiEnum, nc_version
 from jax_nki.lang import nki as our_nki
 from jax_nki.lang.operations import Operation
 
@@ -50,7 +50,7 @@ def to_aws(value: Any) -> Any:
         return getattr(_module("language"), "bool_" if value is bool_ else value)
     if isinstance(value, MemoryRegion):
         return getattr(_module("language"), value.name)
-    if isinstance(value, Token | nc_version):
+    if isinstance(value, NkiEnum | nc_version):
         return getattr(getattr(_module("isa"), type(value).__name__), value.name)
     if isinstance(value, Operation):
         return getattr(_module("language"), value.__name__)

@@ -6,11 +6,11 @@ Each takes time in proportion to the program's size. `docs/checks.md` lists them
 from __future__ import annotations
 
 from jax_nki.ir.checks import buffers, capacity, loops
-from jax_nki.ir.findings import Located
+from jax_nki.ir.findings import LocatedFindings
 from jax_nki.ir.program import Program
 
 
-def check_program(program: Program) -> Located:
+def check_program(program: Program) -> LocatedFindings:
     for block, lives in zip(program.cores, program.lifetimes, strict=True):
         yield from capacity.check(program, block, lives)
         yield from buffers.check(program, block)

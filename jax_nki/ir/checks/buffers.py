@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, engine
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import Located, forbidden, hazard
+from jax_nki.ir.findings import LocatedFindings, hazard, unsupported
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Program
@@ -17,14 +17,14 @@ from jax_nki.ir.values import Tensor, View
 REPLICA_GROUPS = 16
 
 
-def check(program: Program, block: Block) -> Located:
+def check(program: Program, block: Block) -> LocatedFindings:
     uses = _Uses(program)
     for statement in walk(block):
         if type(statement) is Allocate:
             yield from uses.allocation(statement.tensor, statement.location)
         elif type(statement) is Instruction:
             if statement.has(Effect.COLLECTIVE) or statement.spec.refuses_kernel_io:
-                yield from uses.own_buffers(statement)
+                yield from uses.internal_buffers(statement)
             elif statement.spec.engine is engine.dma:
                 yield from _dynamic_sources(statement)
             elif isinstance(dst := statement.arguments.get("dst"), View) and dst.space is PSUM:
@@ -44,7 +44,7 @@ class _Uses:
         self._multiplied: set[int] = set()
         self._filled_by: dict[int, str] = {}
 
-    def allocation(self, tensor: Tensor, location: Location) -> Located:
+    def allocation(self, tensor: Tensor, location: Location) -> LocatedFindings:
         if tensor.id in self._outputs and tensor.space is PRIVATE_HBM:
             yield hazard(f"the output {tensor} should be allocated in nl.shared_hbm"), location
         if not tensor.name:
@@ -61,7 +61,7 @@ class _Uses:
             )
             yield hazard(message), location
 
-    def own_buffers(self, each: Instruction) -> Located:
+    def internal_buffers(self, each: Instruction) -> LocatedFindings:
         """For the calls that may not touch the kernel's inputs and outputs."""
         spec = each.spec
         for name, _, view in each.operands():
@@ -70,7 +70,7 @@ class _Uses:
                     f"{spec.name}: {name} is an input or output of the kernel; "
                     "go through a tensor of your own with nisa.dma_copy"
                 )
-                yield forbidden(message), each.location
+                yield unsupported(message), each.location
             elif each.has(Effect.COLLECTIVE):
                 if view.space is SHARED_HBM and self._lnc == 1:
                     message = (
@@ -85,7 +85,7 @@ class _Uses:
                     )
                     yield hazard(message), allocated
 
-    def psum_write(self, each: Instruction, tile: Tensor) -> Located:
+    def psum_write(self, each: Instruction, tile: Tensor) -> LocatedFindings:
         # A placed tile may continue what another at its address began.
         if each.has(Effect.ADDS_TO_PSUM) and tile.id not in self._multiplied and not tile.address:
             filler = self._filled_by.get(tile.id)
@@ -101,7 +101,7 @@ class _Uses:
         self._filled_by[tile.id] = each.spec.name
 
 
-def _dynamic_sources(each: Instruction) -> Located:
+def _dynamic_sources(each: Instruction) -> LocatedFindings:
     for name, kind, view in each.operands():
         if view.index is not None and view.space is SBUF and kind.access is Access.READ:
             message = (
@@ -111,7 +111,9 @@ def _dynamic_sources(each: Instruction) -> Located:
             yield hazard(message), each.location
 
 
-def unwritten_outputs(program: Program, lifetimes: Sequence[dict[int, Lifetime]]) -> Located:
+def unwritten_outputs(
+    program: Program, lifetimes: Sequence[dict[int, Lifetime]]
+) -> LocatedFindings:
     unwritten = {
         view.tensor.id
         for view in program.outputs
@@ -127,7 +129,7 @@ def unwritten_outputs(program: Program, lifetimes: Sequence[dict[int, Lifetime]]
             yield hazard(message), statement.location
 
 
-def replica_groups(program: Program) -> Located:
+def replica_groups(program: Program) -> LocatedFindings:
     lines = [line for use, line in program.rank_uses.items() if use.groups is not None]
     if len(lines) > REPLICA_GROUPS:
         message = (

@@ -13,7 +13,7 @@ from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import Finding, Located, forbidden, hazard, meaningless
+from jax_nki.ir.findings import Finding, LocatedFindings, hazard, invalid, unsupported
 from jax_nki.ir.liveness import Lifetime, LiveRange, max_live
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Block, ForLoop, Instruction, WhileLoop, walk
@@ -28,7 +28,7 @@ SMALL_TILE_BYTES = 32 << 10
 _TILES_LISTED = 8
 
 
-def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Located:
+def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> LocatedFindings:
     chip, lives = program.target.chip, lifetimes.values()
     for space, size in ((SBUF, chip.sbuf_bytes), (PSUM, PSUM_BYTES)):
         tiles = [life for life in lives if life.tensor.space is space]
@@ -36,15 +36,15 @@ def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Loc
     yield from _hbm(program, block, [life for life in lives if not life.tensor.on_chip])
 
 
-def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> Located:
+def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> LocatedFindings:
     chip = program.target.chip
-    lasting = {each.id: each for each in (*program.inputs, *(v.tensor for v in program.outputs))}
-    spans = [LiveRange(x, x.first, x.last) for x in lives if x.tensor.id not in lasting]
-    scratch, at = max_live(spans, [span.life.tensor.nbytes for span in spans])
-    total = scratch + sum(tensor.nbytes for tensor in lasting.values())
+    persistent = {each.id: each for each in (*program.inputs, *(v.tensor for v in program.outputs))}
+    ranges = [LiveRange(x, x.first, x.last) for x in lives if x.tensor.id not in persistent]
+    scratch, at = max_live(ranges, [live.life.tensor.nbytes for live in ranges])
+    total = scratch + sum(tensor.nbytes for tensor in persistent.values())
     if total > chip.hbm_bytes and block:
         message = f"the kernel's tensors take {beyond_hbm(total, chip)}"
-        yield meaningless(message), list(walk(block))[at].location
+        yield invalid(message), list(walk(block))[at].location
 
 
 class _Memory:
@@ -53,52 +53,57 @@ class _Memory:
     def __init__(self, space: MemoryRegion, size: int, chip: Chip, block: Block) -> None:
         self.space, self.size, self.chip, self.block = space, size, chip, block
 
-    def check(self, lives: Sequence[Lifetime]) -> Located:
+    def check(self, lives: Sequence[Lifetime]) -> LocatedFindings:
         for life in lives:
             tile = life.tensor
             top, left = tile.address or (0, 0)
             outside = min(top, left) < 0 or top + tile.shape[0] > PARTITIONS
             if left + tile.partition_bytes > self.size or (tile.address and outside):
-                yield forbidden(self._too_large(tile)), self._lines()[life.allocated]
+                yield unsupported(self._too_large(tile)), self._lines()[life.allocated]
                 return
-        in_turns = [_in_turns(life) for life in lives]
-        spans = in_turns if self.space is PSUM else [LiveRange(x, x.first, x.last) for x in lives]
+        with_reuse = [_with_reuse_in_loops(life) for life in lives]
+        ranges = (
+            with_reuse if self.space is PSUM else [LiveRange(x, x.first, x.last) for x in lives]
+        )
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
-        if max_live(spans, at_most)[0] > self.size:
+        if max_live(ranges, at_most)[0] > self.size:
             findings = itertools.chain(
-                self._unspillable([x for x in spans if not _is_small_local(x.life)], forbidden),
-                self._unspillable(in_turns, forbidden),
-                self._spilling(in_turns),
-                self._unspillable(spans, hazard),
+                self._unspillable([x for x in ranges if not _is_small_local(x.life)], unsupported),
+                self._unspillable(with_reuse, unsupported),
+                self._spilling(with_reuse),
+                self._unspillable(ranges, hazard),
             )
             yield from itertools.islice(findings, 1)
 
-    def _held(self, span: LiveRange) -> LiveRange:
+    def _until_last_write(self, live: LiveRange) -> LiveRange:
         """A finished product need not wait in PSUM: AWS's kernels leave 64 for a later loop."""
-        if self.space is PSUM and span.last == span.life.last_use:
-            return span._replace(last=max(span.first, span.life.last_write))
-        return span
+        if self.space is PSUM and live.last == live.life.last_use:
+            return live._replace(last=max(live.first, live.life.last_write))
+        return live
 
-    def _spilling(self, spans: Sequence[LiveRange]) -> Located:
-        needed, at, tiles = self._worst(spans)
+    def _spilling(self, ranges: Sequence[LiveRange]) -> LocatedFindings:
+        needed, at, tiles = self._worst(ranges)
         if needed > self.size:
             remedy = "use smaller tiles, or finish with some before starting on others"
-            severity: Callable[[str], Finding] = forbidden
-            if self._worst([*map(self._held, spans)])[0] <= self.size * SPILLABLE[self.space]:
+            severity: Callable[[str], Finding] = unsupported
+            if (
+                self._worst([*map(self._until_last_write, ranges)])[0]
+                <= self.size * SPILLABLE[self.space]
+            ):
                 severity = hazard
                 remedy = "AWS's compiler will spill some, which is slow, so " + remedy
             message = self._message("the tiles live here", needed, tiles, remedy)
             yield severity(message), self._lines()[at]
 
     def _unspillable(
-        self, spans: Sequence[LiveRange], severity: Callable[[str], Finding]
-    ) -> Located:
+        self, ranges: Sequence[LiveRange], severity: Callable[[str], Finding]
+    ) -> LocatedFindings:
         """The tiles that must be on chip together: a dynamic loop's, and an instruction's."""
-        by_id = {span.life.tensor.id: span for span in spans}
+        by_id = {live.life.tensor.id: live for live in ranges}
         for start, end, touched in _unspillable_units(self.block):
             used = [by_id[key] for key in sorted(touched) if key in by_id]
             subject, remedy = "the tiles of this one instruction", "use smaller tiles"
-            tiles = [span.life for span in used]
+            tiles = [live.life for live in used]
             if start < end:
                 used = [x for x in used if self.space is SBUF or not x.life.is_in_body]
                 subject = "the tiles that this dynamic loop touches, live throughout it,"
@@ -109,17 +114,17 @@ class _Memory:
             if (needed := self._needed(tiles)) > self.size:
                 yield severity(self._message(subject, needed, tiles, remedy)), self._lines()[start]
 
-    def _worst(self, spans: Sequence[LiveRange]) -> tuple[int, int, list[Lifetime]]:
+    def _worst(self, ranges: Sequence[LiveRange]) -> tuple[int, int, list[Lifetime]]:
         """The bytes needed, the position and the tiles, at the fullest point."""
-        tensors = [span.life.tensor for span in spans]
+        tensors = [live.life.tensor for live in ranges]
         measures = (
             [tile.nbytes for tile in tensors],
             [0 if tile.address else tile.nbytes for tile in tensors],
             [self._exclusive(tile) for tile in tensors],
         )
         candidates = []
-        for at in {max_live(spans, weights)[1] for weights in measures}:
-            tiles = [life for life, first, last in spans if first <= at <= last]
+        for at in {max_live(ranges, weights)[1] for weights in measures}:
+            tiles = [life for life, first, last in ranges if first <= at <= last]
             candidates.append((self._needed(tiles), at, tiles))
         return max(candidates, key=lambda each: (each[0], -each[1]))
 
@@ -174,8 +179,8 @@ class _Memory:
         return "\n".join([f"{heading}; {remedy}:", *listed])
 
 
-def _in_turns(life: Lifetime) -> LiveRange:
-    """A tile's span if those that a loop's body allocates take turns, as they do in PSUM."""
+def _with_reuse_in_loops(life: Lifetime) -> LiveRange:
+    """A tile's live if those that a loop's body allocates take turns, as they do in PSUM."""
     if life.is_in_body:
         return LiveRange(life, life.first_use, life.last_use)
     return LiveRange(life, life.first, life.last)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import Found, Located, Topic, hazard
+from jax_nki.ir.findings import LocatedFinding, LocatedFindings, Topic, hazard
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import (
@@ -22,23 +22,23 @@ from jax_nki.ir.statements import (
     WhileLoop,
     walk,
 )
-from jax_nki.ir.transfers import Pattern
+from jax_nki.ir.transfers import CollectivePattern
 from jax_nki.ir.values import Register, Tensor, View
 
-Loop = ForLoop | WhileLoop
+DynamicLoop = ForLoop | WhileLoop
 State = Register | Tensor  # A register or a PSUM tile: what a loop may not keep its state in.
 
 
-def check(program: Program, block: Block) -> Located:
-    if any(isinstance(statement, Loop) for statement in walk(block)):
+def check(program: Program, block: Block) -> LocatedFindings:
+    if any(isinstance(statement, DynamicLoop) for statement in walk(block)):
         yield from _Loops(program.target.lnc).visit(block)
 
 
 @dataclasses.dataclass
-class _Open:
+class _OpenLoop:
     """A loop being visited, and the ids of the registers and PSUM tiles that its body uses."""
 
-    loop: Loop
+    loop: DynamicLoop
     made: set[int] = dataclasses.field(default_factory=set)
     written: set[int] = dataclasses.field(default_factory=set)
     read_first: dict[int, Location] = dataclasses.field(default_factory=dict)
@@ -47,12 +47,16 @@ class _Open:
 class _Loops:
     def __init__(self, lnc: int) -> None:
         self._lnc = lnc
-        self._open: list[_Open] = []
-        self._left_by: dict[int, Loop] = {}  # State whose last write was in a loop that has ended.
-        self._stored_by: dict[int, Loop] = {}  # HBM tensors, and the outermost loop that wrote one.
-        self._staged_by: dict[int, Loop] = {}  # Collectives' buffers.
+        self._open: list[_OpenLoop] = []
+        self._written_by: dict[
+            int, DynamicLoop
+        ] = {}  # State whose last write was in a loop that has ended.
+        self._stored_by: dict[
+            int, DynamicLoop
+        ] = {}  # HBM tensors, and the outermost loop that wrote one.
+        self._collective_buffers: dict[int, DynamicLoop] = {}  # Collectives' buffers.
 
-    def visit(self, block: Block) -> Located:
+    def visit(self, block: Block) -> LocatedFindings:
         for statement in block:
             match statement:
                 case Instruction():
@@ -67,7 +71,7 @@ class _Loops:
                     for inner in statement.blocks:
                         yield from self.visit(inner)
 
-    def _loop(self, loop: Loop) -> Located:
+    def _loop(self, loop: DynamicLoop) -> LocatedFindings:
         if self._open:
             message = (
                 f"this dynamic loop is inside the one at {self._open[-1].loop.location}, which "
@@ -78,15 +82,15 @@ class _Loops:
         bounds = (loop.lower, loop.upper) if isinstance(loop, ForLoop) else (loop.initial,)
         for bound in bounds:
             yield from self._read(bound, loop.location)
-        self._open.append(state := _Open(loop))
+        self._open.append(state := _OpenLoop(loop))
         self._make(loop.index if isinstance(loop, ForLoop) else loop.condition)
         yield from self.visit(loop.body)
         if isinstance(loop, WhileLoop):
-            yield from self._read(loop.following, loop.location)
+            yield from self._read(loop.next_condition, loop.location)
         self._open.pop()
-        self._left_by.update(dict.fromkeys(state.written - state.made, loop))
+        self._written_by.update(dict.fromkeys(state.written - state.made, loop))
 
-    def _instruction(self, each: Instruction) -> Located:
+    def _instruction(self, each: Instruction) -> LocatedFindings:
         spec, line = each.spec, each.location
         written: list[State] = []
         if each.result is not None:
@@ -106,7 +110,7 @@ class _Loops:
                 yield from self._hbm(each, view, access)
         for value in written:
             yield from self._write(value)
-        if self._open and any(x.route.pattern is Pattern.RING for x in each.transfers()):
+        if self._open and any(x.route.pattern is CollectivePattern.RING for x in each.transfers()):
             message = (
                 f"{spec.name}: no AWS kernel or document has the implicit ring inside a dynamic "
                 "loop, so it may not compile; unroll the loop, or move the ring out of it"
@@ -117,17 +121,17 @@ class _Loops:
         for state in self._open:
             state.made.add(value.id)
 
-    def _read(self, value: object, line: Location) -> Located:
+    def _read(self, value: object, line: Location) -> LocatedFindings:
         if not isinstance(value, Register | Tensor):
             return
-        if loop := self._left_by.pop(value.id, None):
-            yield _misplaced_state(value, f"after the dynamic loop at {loop.location} wrote", line)
+        if loop := self._written_by.pop(value.id, None):
+            yield _lost_state(value, f"after the dynamic loop at {loop.location} wrote", line)
         for state in self._open:
             if value.id not in state.made and value.id not in state.written:
                 state.read_first.setdefault(value.id, line)
 
-    def _write(self, value: State) -> Located:
-        self._left_by.pop(value.id, None)
+    def _write(self, value: State) -> LocatedFindings:
+        self._written_by.pop(value.id, None)
         carried = None
         for state in self._open:
             state.written.add(value.id)
@@ -136,9 +140,9 @@ class _Loops:
         if carried is not None:
             loop, line = carried
             when = f"after an earlier trip of the dynamic loop at {loop.location} wrote"
-            yield _misplaced_state(value, when, line)
+            yield _lost_state(value, when, line)
 
-    def _hbm(self, each: Instruction, view: View, access: Access) -> Located:
+    def _hbm(self, each: Instruction, view: View, access: Access) -> LocatedFindings:
         tensor = view.tensor
         if each.has(Effect.BARRIER):
             self._stored_by.pop(tensor.id, None)
@@ -156,8 +160,11 @@ class _Loops:
                 "SBUF, merge the loops, or make them two kernels"
             )
             yield hazard(message, topic=Topic.UNFENCED_LOOPS), each.location
-        is_staged = each.has(Effect.COLLECTIVE) and self._lnc > 1
-        if is_staged and (other := self._staged_by.setdefault(tensor.id, loop)) is not loop:
+        is_collective = each.has(Effect.COLLECTIVE) and self._lnc > 1
+        if (
+            is_collective
+            and (other := self._collective_buffers.setdefault(tensor.id, loop)) is not loop
+        ):
             message = (
                 f"{tensor} also serves a collective in the dynamic loop at {other.location}, "
                 "which fails to compile at LNC2 (NCC_IESL012); give each loop its own buffers"
@@ -165,7 +172,7 @@ class _Loops:
             yield hazard(message), each.location
 
 
-def _misplaced_state(value: State, when: str, line: Location) -> Found:
+def _lost_state(value: State, when: str, line: Location) -> LocatedFinding:
     if isinstance(value, Register):
         what, remedy = "a register", "keep the value in an SBUF tile, and load it where it is used"
     else:
@@ -174,7 +181,7 @@ def _misplaced_state(value: State, when: str, line: Location) -> Found:
     return hazard(message), line
 
 
-def cores_agree(program: Program) -> Located:
+def cores_agree(program: Program) -> LocatedFindings:
     """The two cores take each trip of a dynamic loop together."""
     if len(program.cores) == 1:
         return
@@ -197,7 +204,7 @@ def cores_agree(program: Program) -> Located:
 
 def _loops_with_depth(block: Block, depth: int = 0) -> Iterator[tuple[int, Statement]]:
     for statement in block:
-        if is_loop := isinstance(statement, Loop):
+        if is_loop := isinstance(statement, DynamicLoop):
             yield depth, statement
         for inner in statement.blocks:
             yield from _loops_with_depth(inner, depth + is_loop)

@@ -13,35 +13,10 @@ import numpy as np
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
+from jax_nki.ir.instructions import rules
 from jax_nki.ir.instructions.elementwise import scalar_operand, two_input_work
-from jax_nki.ir.instructions.rules import (
-    FLOATS,
-    WORDS,
-    dtype_in,
-    dtype_not_in,
-    engine_in,
-    newer_operators,
-    not_both_in_psum,
-    one_of,
-    same_tile,
-    tile_of,
-)
-from jax_nki.ir.kinds import (
-    ActivationOp,
-    ArithmeticOp,
-    ComparisonOp,
-    Constant,
-    Engine,
-    Flag,
-    In,
-    InOrNumber,
-    Int,
-    Name,
-    OneOf,
-    Out,
-    ReduceCmd,
-)
+from jax_nki.ir.kinds import ActivationOp, ArithmeticOp, ComparisonOp, In, InOrNumber, OneOf, Out
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import instruction
 from jax_nki.ir.values import View
@@ -71,45 +46,45 @@ def _start_rules(command: enums.reduce_cmd, rows: int, **initial: View | float |
     """`initial` is the argument that `load_reduce` starts from, if the instruction has one."""
     loads = command is enums.reduce_cmd.load_reduce
     if loads and not initial:
-        yield meaningless("reduce_cmd.load_reduce has no value to load here; use reset_reduce")
+        yield invalid("reduce_cmd.load_reduce has no value to load here; use reset_reduce")
     for name, value in initial.items():
         if loads and value is None:
-            yield meaningless(f"reduce_cmd.load_reduce has no value to load; pass {name}")
+            yield invalid(f"reduce_cmd.load_reduce has no value to load; pass {name}")
         if not loads and value not in (None, 0):
             yield hazard(
                 f"{name} is ignored unless reduce_cmd is load_reduce; pass both or neither"
             )
-    yield from tile_of(rows, 1, **initial)
-    yield from dtype_in((dtypes.float32,), **initial)
+    yield from rules.tile_of(rows, 1, **initial)
+    yield from rules.dtype_in((dtypes.float32,), **initial)
 
 
 def _function_rules(
     op: Operator, unit: enums.engine, dst: View, data: View, accumulates: bool
 ) -> Findings:
-    yield from same_tile(dst=dst, data=data)
+    yield from rules.same_tile(dst=dst, data=data)
     if unit is engine.unknown:
-        yield forbidden("engine is unknown; leave it out, or use one of: scalar gpsimd")
-    yield from engine_in(unit, "scalar gpsimd", dst=dst, data=data)
+        yield unsupported("engine is unknown; leave it out, or use one of: scalar gpsimd")
+    yield from rules.engine_in(unit, "scalar gpsimd", dst=dst, data=data)
     if unit is engine.gpsimd:
         yield needs_generation(4, "an activation on gpsimd")
         if accumulates:
-            yield forbidden("gpsimd has no accumulators; leave out engine, or the reduction")
+            yield unsupported("gpsimd has no accumulators; leave out engine, or the reduction")
     elif op == "log1p":
-        yield forbidden("nl.log1p runs only on gpsimd; pass engine=nisa.engine.gpsimd")
+        yield unsupported("nl.log1p runs only on gpsimd; pass engine=nisa.engine.gpsimd")
 
 
 def _affine_rules(
     op: Operator, data: View, bias: View | float | None, scale: View | float | None
 ) -> Findings:
-    yield from tile_of(data.rows, 1, bias=bias, scale=scale)
-    yield from dtype_in((dtypes.float32,), scale=scale)
-    yield from dtype_not_in((dtypes.tfloat32,), bias=bias)
+    yield from rules.tile_of(data.rows, 1, bias=bias, scale=scale)
+    yield from rules.dtype_in((dtypes.float32,), scale=scale)
+    yield from rules.dtype_not_in((dtypes.tfloat32,), bias=bias)
     if isinstance(bias, int | float):
         yield needs_generation(3, "a constant bias")
     if op == "reciprocal" and bias is not None:
         yield needs_generation(3, "a bias with nl.reciprocal")
     if op == "prelu":
-        yield forbidden("nl.prelu needs a slope; use nisa.activate2 with relu_param")
+        yield unsupported("nl.prelu needs a slope; use nisa.activate2 with relu_param")
 
 
 @instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
@@ -121,16 +96,16 @@ def activation(
     scale: InOrNumber | None = 1.0,
     reduce_op: AccumulateOp | None = None,
     reduce_res: Out | None = None,
-    reduce_cmd: ReduceCmd = _IDLE,
-    engine: Engine = engine.scalar,
-    name: Name | None = None,
+    reduce_cmd: enums.reduce_cmd = _IDLE,
+    engine: enums.engine = engine.scalar,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op(data * scale + bias)`, optionally summed into the scalar engine's accumulators."""
     accumulates = reduce_cmd is not _IDLE or reduce_res is not None
     yield from _function_rules(op, engine, dst, data, accumulates)
     yield from _affine_rules(op, data, bias, scale)
-    yield from tile_of(data.rows, 1, reduce_res=reduce_res)
-    yield from one_of("add", reduce_op=reduce_op)
+    yield from rules.tile_of(data.rows, 1, reduce_res=reduce_res)
+    yield from rules.one_of("add", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)
 
 
@@ -143,13 +118,13 @@ def activation_reduce(
     reduce_res: Out | None,
     bias: InOrNumber | None = None,
     scale: InOrNumber | None = 1.0,
-    name: Name | None = None,
+    name: str | None = None,
 ) -> Findings:
     """`activation` with `reduce_cmd.reset_reduce`."""
     yield from _function_rules(op, engine.scalar, dst, data, True)
     yield from _affine_rules(op, data, bias, scale)
-    yield from tile_of(data.rows, 1, reduce_res=reduce_res)
-    yield from one_of("add", reduce_op=reduce_op)
+    yield from rules.tile_of(data.rows, 1, reduce_res=reduce_res)
+    yield from rules.one_of("add", reduce_op=reduce_op)
 
 
 @instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
@@ -162,31 +137,31 @@ def activate2(
     op0: ArithmeticOp,
     op1: ArithmeticOp,
     relu_param: InOrNumber = 0.0,
-    reverse0: Flag = False,
-    reverse1: Flag = False,
+    reverse0: bool = False,
+    reverse1: bool = False,
     reduce_op: AccumulateOp | None = None,
     reduce_res: Out | None = None,
-    reduce_cmd: ReduceCmd = _IDLE,
-    engine: Engine = engine.scalar,
-    name: Name | None = None,
+    reduce_cmd: enums.reduce_cmd = _IDLE,
+    engine: enums.engine = engine.scalar,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op(op1(op0(data, imm0), imm1))`, optionally reduced; `prelu` takes `relu_param`."""
     yield needs_generation(4, "activate2")
     accumulates = reduce_cmd is not _IDLE or reduce_res is not None
     yield from _function_rules(op, engine, dst, data, accumulates)
-    yield from tile_of(
+    yield from rules.tile_of(
         data.rows, 1, imm0=imm0, imm1=imm1, relu_param=relu_param, reduce_res=reduce_res
     )
     if f"{op0} {op1}" not in _ACTIVATE2_STAGES.split(", "):
-        yield forbidden(f"op0 and op1 are {op0} and {op1}; use one of: {_ACTIVATE2_STAGES}")
+        yield unsupported(f"op0 and op1 are {op0} and {op1}; use one of: {_ACTIVATE2_STAGES}")
     for n, (stage, operand, reverse) in enumerate([(op0, imm0, reverse0), (op1, imm1, reverse1)]):
         if stage != "bypass" and operand is None:
-            yield meaningless(f"nl.{stage} takes two operands; pass imm{n}")
+            yield invalid(f"nl.{stage} takes two operands; pass imm{n}")
         if stage == "bypass" and reverse:
-            yield forbidden(f"op{n} is nl.bypass, which cannot be reversed; leave out reverse{n}")
+            yield unsupported(f"op{n} is nl.bypass, which cannot be reversed; leave out reverse{n}")
     if isinstance(imm0, View) and isinstance(imm1, View):
-        yield from dtype_in((imm0.dtype,), imm1=imm1)
-    yield from one_of("add maximum minimum abs_max abs_min", reduce_op=reduce_op)
+        yield from rules.dtype_in((imm0.dtype,), imm1=imm1)
+    yield from rules.one_of("add maximum minimum abs_max abs_min", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)
 
 
@@ -196,18 +171,18 @@ def exponential(
     src: In,
     max_value: InOrNumber = 0.0,
     reduce_res: Out | None = None,
-    reduce_cmd: ReduceCmd = _IDLE,
+    reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_init: InOrNumber = 0.0,
-    name: Name | None = None,
+    name: str | None = None,
 ) -> Findings:
     """`dst = exp(src - max_value)`, optionally summed into the vector engine's accumulators."""
     yield needs_generation(4, "exponential")
-    yield from same_tile(dst=dst, src=src)
-    yield from tile_of(src.rows, 1, max_value=max_value, reduce_res=reduce_res)
-    yield from dtype_in((dtypes.float32,), max_value=max_value)
-    yield from dtype_in(FLOATS, reduce_res=reduce_res)
-    yield from dtype_not_in((dtypes.uint32,), dst=dst)
-    yield from dtype_not_in((dtypes.tfloat32,), src=src)
+    yield from rules.same_tile(dst=dst, src=src)
+    yield from rules.tile_of(src.rows, 1, max_value=max_value, reduce_res=reduce_res)
+    yield from rules.dtype_in((dtypes.float32,), max_value=max_value)
+    yield from rules.dtype_in(rules.FLOATS, reduce_res=reduce_res)
+    yield from rules.dtype_not_in((dtypes.uint32,), dst=dst)
+    yield from rules.dtype_not_in((dtypes.tfloat32,), src=src)
     yield from _start_rules(reduce_cmd, src.rows, reduce_init=reduce_init)
 
 
@@ -219,21 +194,21 @@ def scalar_tensor_tensor(
     operand0: InOrNumber | None,
     op1: ArithmeticOp,
     operand1: In,
-    reverse0: Flag = False,
-    reverse1: Flag = False,
-    reduce_cmd: ReduceCmd = _IDLE,
+    reverse0: bool = False,
+    reverse1: bool = False,
+    reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_op: AccumulateOp | None = None,
     reduce_res: Out | None = None,
-    name: Name | None = None,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op1(op0(data, operand0), operand1)`, for a full tile `operand1`, and its sum."""
-    yield from same_tile(dst=dst, data=data, operand1=operand1)
+    yield from rules.same_tile(dst=dst, data=data, operand1=operand1)
     if operand0 is None:
         yield from scalar_operand(op0, data, "operand0", operand0)
-    yield from tile_of(data.rows, 1, operand0=operand0, reduce_res=reduce_res)
-    yield from not_both_in_psum(data=data, operand1=operand1)
-    yield from newer_operators(op0, op1)
-    yield from one_of("add", reduce_op=reduce_op)
+    yield from rules.tile_of(data.rows, 1, operand0=operand0, reduce_res=reduce_res)
+    yield from rules.not_both_in_psum(data=data, operand1=operand1)
+    yield from rules.newer_operators(op0, op1)
+    yield from rules.one_of("add", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)
 
 
@@ -245,18 +220,18 @@ def tensor_scalar_reduce(
     operand0: InOrNumber | None,
     reduce_op: AccumulateOp,
     reduce_res: Out | None = None,
-    reverse0: Flag = False,
-    reduce_cmd: ReduceCmd = _RESET_REDUCE,
+    reverse0: bool = False,
+    reduce_cmd: enums.reduce_cmd = _RESET_REDUCE,
     reduce_init: InOrNumber | None = None,
-    reduce_res_negate: Flag = False,
-    name: Name | None = None,
+    reduce_res_negate: bool = False,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op0(data, operand0)`, reduced into the vector engine's accumulators."""
-    yield from same_tile(dst=dst, data=data)
+    yield from rules.same_tile(dst=dst, data=data)
     yield from scalar_operand(op0, data, "operand0", operand0)
-    yield from newer_operators(op0)
-    yield from tile_of(data.rows, 1, reduce_res=reduce_res)
-    yield from one_of("add multiply maximum minimum", reduce_op=reduce_op)
+    yield from rules.newer_operators(op0)
+    yield from rules.tile_of(data.rows, 1, reduce_res=reduce_res)
+    yield from rules.one_of("add multiply maximum minimum", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows, reduce_init=reduce_init)
     if reverse0:
         yield hazard("reverse0 is documented as not supported yet; use nisa.tensor_scalar")
@@ -270,17 +245,19 @@ def tensor_scalar_cumulative(
     op1: Annotated[Operator, OneOf(operators.CUMULATIONS)],
     imm0: InOrNumber | None,
     imm1: InOrNumber | None = None,
-    reduce_cmd: ReduceCmd = _RESET_REDUCE,
-    name: Name | None = None,
+    reduce_cmd: enums.reduce_cmd = _RESET_REDUCE,
+    name: str | None = None,
 ) -> Findings:
     """`dst[i] = total = op1(op0(src[i], imm0), total)`, in the vector engine's accumulators."""
-    yield from same_tile(dst=dst, src=src)
+    yield from rules.same_tile(dst=dst, src=src)
     yield from scalar_operand(op0, src, "imm0", imm0)
-    yield from newer_operators(op0)
-    yield from dtype_not_in(WORDS, dst=dst, src=src)
+    yield from rules.newer_operators(op0)
+    yield from rules.dtype_not_in(rules.WORDS, dst=dst, src=src)
     yield from _start_rules(reduce_cmd, src.rows, imm1=imm1)
     if reduce_cmd in (_IDLE, enums.reduce_cmd.reset):
-        yield forbidden(f"reduce_cmd is {reduce_cmd.name}; use reset_reduce, reduce or load_reduce")
+        yield unsupported(
+            f"reduce_cmd is {reduce_cmd.name}; use reset_reduce, reduce or load_reduce"
+        )
 
 
 @instruction(engine.vector, effects=_accumulator_effects)
@@ -291,22 +268,22 @@ def range_select(
     comp_op1: ComparisonOp,
     bound0: In,
     bound1: In,
-    reduce_cmd: ReduceCmd = _RESET_REDUCE,
+    reduce_cmd: enums.reduce_cmd = _RESET_REDUCE,
     reduce_res: Out | None = None,
     reduce_op: AccumulateOp | None = operators.MAXIMUM,
-    range_start: Int = 0,
-    on_false_value: Constant = LOWEST_FLOAT32,
-    name: Name | None = None,
+    range_start: int = 0,
+    on_false_value: float = LOWEST_FLOAT32,
+    name: str | None = None,
 ) -> Findings:
     """Keeps the elements whose position passes both bounds; the rest become the lowest float32."""
     yield needs_generation(3, "range_select")
-    yield from same_tile(dst=dst, on_true_tile=on_true_tile)
-    yield from tile_of(dst.rows, 1, bound0=bound0, bound1=bound1, reduce_res=reduce_res)
-    yield from dtype_in(FLOATS, on_true_tile=on_true_tile)
-    yield from dtype_in((dtypes.float32,), bound0=bound0, bound1=bound1)
+    yield from rules.same_tile(dst=dst, on_true_tile=on_true_tile)
+    yield from rules.tile_of(dst.rows, 1, bound0=bound0, bound1=bound1, reduce_res=reduce_res)
+    yield from rules.dtype_in(rules.FLOATS, on_true_tile=on_true_tile)
+    yield from rules.dtype_in((dtypes.float32,), bound0=bound0, bound1=bound1)
     orderings = "equal less less_equal greater greater_equal"
-    yield from one_of(orderings, comp_op0=comp_op0, comp_op1=comp_op1)
-    yield from one_of("maximum", reduce_op=reduce_op)
+    yield from rules.one_of(orderings, comp_op0=comp_op0, comp_op1=comp_op1)
+    yield from rules.one_of("maximum", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, dst.rows)
     if not 1.000001 * LOWEST_FLOAT32 < on_false_value < 0.999999 * LOWEST_FLOAT32:
         yield hazard(
@@ -326,18 +303,18 @@ def select_reduce(
     on_true: In,
     on_false: InOrNumber,
     reduce_res: Out | None = None,
-    reduce_cmd: ReduceCmd = _IDLE,
+    reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_op: AccumulateOp | None = operators.MAXIMUM,
-    reverse_pred: Flag = False,
-    name: Name | None = None,
+    reverse_pred: bool = False,
+    name: str | None = None,
 ) -> Findings:
     """`dst = where(predicate, on_true, on_false)`, optionally with its running maximum."""
-    yield from same_tile(dst=dst, predicate=predicate, on_true=on_true)
-    yield from tile_of(dst.rows, 1, on_false=on_false, reduce_res=reduce_res)
-    yield from not_both_in_psum(predicate=predicate, on_true=on_true)
+    yield from rules.same_tile(dst=dst, predicate=predicate, on_true=on_true)
+    yield from rules.tile_of(dst.rows, 1, on_false=on_false, reduce_res=reduce_res)
+    yield from rules.not_both_in_psum(predicate=predicate, on_true=on_true)
     narrow = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16, dtypes.bool_)
-    yield from dtype_in(narrow, predicate=predicate)
-    yield from dtype_not_in((dtypes.tfloat32, *WORDS), on_true=on_true)
-    yield from dtype_in(FLOATS, reduce_res=reduce_res)
-    yield from one_of("maximum", reduce_op=reduce_op)
+    yield from rules.dtype_in(narrow, predicate=predicate)
+    yield from rules.dtype_not_in((dtypes.tfloat32, *rules.WORDS), on_true=on_true)
+    yield from rules.dtype_in(rules.FLOATS, reduce_res=reduce_res)
+    yield from rules.one_of("maximum", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, dst.rows)

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 
 from jax_nki.ir.chips import Target
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless
+from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
 from jax_nki.ir.instructions.dma import priority_rules
 from jax_nki.ir.instructions.rules import same_size
-from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Group, Int, Ints, Many, Name, RingOp
+from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Group, Ints, Many, RingOp
 from jax_nki.ir.spec import instruction
-from jax_nki.ir.transfers import Pattern, RankQuery, Route, Transfer
+from jax_nki.ir.transfers import CollectivePattern, RankQuery, Route, Transfer
 from jax_nki.ir.values import Groups, View
 
 ByChannel = tuple[tuple[View, ...], ...]
@@ -24,15 +24,15 @@ def buffer_rules(sources: Iterable[View], dsts: Iterable[View]) -> Findings:
     """What every collective asks of its buffers."""
     views = (*sources, *dsts)
     if len({view.tensor.on_chip for view in views}) > 1:
-        yield forbidden("its tensors mix sbuf and HBM; put them all in one or the other")
+        yield unsupported("its tensors mix sbuf and HBM; put them all in one or the other")
     if any(view.index is not None for view in views):
-        yield meaningless("a tensor has a run-time offset; copy it to a buffer of its own first")
+        yield invalid("a tensor has a run-time offset; copy it to a buffer of its own first")
 
 
 def reduction_rules(dsts: Iterable[View]) -> Findings:
     for dtype in {dst.dtype for dst in dsts}:
         if dtype.family == "packed":
-            yield meaningless(f"{dtype} is packed, and cannot be reduced; unpack it first")
+            yield invalid(f"{dtype} is packed, and cannot be reduced; unpack it first")
         if dtype.is_integer and dtype.itemsize > 2:
             yield hazard("it reduces in float32, so integers above 2**24 are inexact; use float32")
 
@@ -40,16 +40,16 @@ def reduction_rules(dsts: Iterable[View]) -> Findings:
 def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findings:
     """The last of `by_channel` is the destinations."""
     if not channel_ids or channel_ids != tuple(range(len(channel_ids))):
-        yield meaningless(f"channel_ids is {list(channel_ids)}; number the channels 0, 1, ...")
+        yield invalid(f"channel_ids is {list(channel_ids)}; number the channels 0, 1, ...")
     for name, channels in by_channel.items():
         if len(channels) != len(channel_ids):
-            yield meaningless(
+            yield invalid(
                 f"{name} has {len(channels)} channel(s) but channel_ids is {list(channel_ids)}; "
                 "give each channel one entry"
             )
         for channel, tensors in enumerate(channels):
             if len(tensors) != 1:
-                yield meaningless(
+                yield invalid(
                     f"{name}[{channel}] has {len(tensors)} tensors; "
                     "give each channel exactly one tensor"
                 )
@@ -58,7 +58,7 @@ def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findin
         yield from same_size(**views)
         if len({view.dtype for view in views.values()}) > 1:
             found = ", ".join(f"{name} is {view.dtype}" for name, view in views.items())
-            yield meaningless(f"{found}; a collective does not cast, so give them one dtype")
+            yield invalid(f"{found}; a collective does not cast, so give them one dtype")
     *sources, dsts = ([view for (view,) in each] for each in by_channel.values())
     every_source = [view for each in sources for view in each]
     yield from buffer_rules(every_source, dsts)
@@ -70,7 +70,7 @@ def _channel_limit(count: int, replica_group: Groups, target: Target) -> Finding
     ranks = len(replica_group[0])
     if count > (most := target.ring_channels(ranks)):
         node = target.chip.cores_per_node // target.lnc
-        yield forbidden(
+        yield unsupported(
             f"it uses {count} channels, but a group of {ranks} ranks has at most {most} "
             f"(4 for a whole node, which is {node} ranks on {target}, and otherwise 2); "
             "use fewer channel_ids"
@@ -95,7 +95,7 @@ def _ring_transfers(**arguments: Any) -> list[Transfer]:
     sources = [value for name, value in arguments.items() if name.startswith("srcs")]
     return [
         Transfer(
-            Route(Pattern.RING, arguments["replica_group"], channel),
+            Route(CollectivePattern.RING, arguments["replica_group"], channel),
             tuple(each[channel][0] for each in sources),
             arguments["dsts_by_channel"][channel][0],
             combine=arguments.get("op"),
@@ -110,8 +110,8 @@ def collective_permute_implicit(
     dsts_by_channel: OutByChannel,
     replica_group: Group,
     channel_ids: Ints = (0,),
-    priority: Int | None = None,
-    name: Name | None = None,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """On each channel, sends the source to this rank's successor in that channel's ring."""
     yield from _ring_rules(
@@ -128,8 +128,8 @@ def collective_permute_implicit_reduce(
     replica_group: Group,
     op: RingOp,
     channel_ids: Ints = (0,),
-    priority: Int | None = None,
-    name: Name | None = None,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """On each channel, sends `op(src0, src1)`, computed in float32, to this rank's successor."""
     yield from _ring_rules(
@@ -144,16 +144,16 @@ def collective_permute_implicit_reduce(
 
 @instruction(engine.sync, "collectives", limits=_query_limits, rank_query=_ring_query)
 def collective_permute_implicit_current_processing_rank_id(
-    iteration_id: Int, replica_group: Group, channel_id: Int = 0, name: Name | None = None
+    iteration_id: int, replica_group: Group, channel_id: int = 0, name: str | None = None
 ) -> Findings:
     """Returns the index, in its group, of the rank whose data is here after that many hops."""
     if iteration_id < 0 or channel_id < 0:
-        yield meaningless(
+        yield invalid(
             f"iteration_id is {iteration_id} and channel_id is {channel_id}; count both from 0"
         )
 
 
 @instruction(engine.sync, "collectives", rank_query=lambda **_: RankQuery())
-def rank_id(name: Name | None = None) -> Findings:
+def rank_id(name: str | None = None) -> Findings:
     """Returns this rank's position in the whole mesh."""
     yield from ()

@@ -9,35 +9,14 @@ from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, engine
 from jax_nki.ir.findings import (
     Findings,
-    forbidden,
     hazard,
-    meaningless,
+    invalid,
     needs_generation,
     needs_nki_08,
+    unsupported,
 )
-from jax_nki.ir.instructions.rules import (
-    castable,
-    dtype_in,
-    engine_in,
-    same_dtype,
-    same_size,
-    within,
-)
-from jax_nki.ir.kinds import (
-    DMA_IN,
-    DgeMode,
-    DmaIn,
-    DmaOut,
-    Engine,
-    Flag,
-    Int,
-    Ints,
-    Many,
-    Name,
-    Number,
-    OneOf,
-    OobMode,
-)
+from jax_nki.ir.instructions import rules
+from jax_nki.ir.kinds import DMA_IN, DmaIn, DmaOut, Ints, Many, Number, OneOf
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
@@ -62,63 +41,65 @@ def priority_rules(priority: int | None) -> Findings:
     if priority is not None:
         yield needs_generation(4, "priority=")
         if not 0 <= priority <= 3:
-            yield forbidden(f"priority is {priority}; use 0 to 3")
+            yield unsupported(f"priority is {priority}; use 0 to 3")
 
 
 def _descriptor_rules(mode: enums.dge_mode, *views: View) -> Findings:
     if mode is enums.dge_mode.hwdge:
         yield needs_generation(3, "dge_mode.hwdge")
         if any(view.has_index_per_row for view in views):
-            yield forbidden("dge_mode.hwdge cannot serve a vector_offset; use dge_mode.swdge")
+            yield unsupported("dge_mode.hwdge cannot serve a vector_offset; use dge_mode.swdge")
     if mode is enums.dge_mode.none and any(view.index is not None for view in views):
-        yield forbidden("dge_mode.none cannot serve a run-time address; leave out dge_mode")
+        yield unsupported("dge_mode.none cannot serve a run-time address; leave out dge_mode")
 
 
 @instruction(engine.dma, work=copy_work, effects=_skip_effects)
 def dma_copy(
     dst: DmaOut,
     src: DmaIn,
-    priority: Int | None = None,
-    oob_mode: OobMode = enums.oob_mode.error,
-    dge_mode: DgeMode = enums.dge_mode.unknown,
-    engine: Engine = engine.unknown,
-    name: Name | None = None,
+    priority: int | None = None,
+    oob_mode: enums.oob_mode = enums.oob_mode.error,
+    dge_mode: enums.dge_mode = enums.dge_mode.unknown,
+    engine: enums.engine = engine.unknown,
+    name: str | None = None,
     *,
-    dma_engines: Int | None = None,
+    dma_engines: int | None = None,
 ) -> Findings:
     """Copies `src` to `dst` in element order, casting through float32 if their dtypes differ."""
-    yield from same_size(dst=dst, src=src)
-    yield from castable(dst, src)
+    yield from rules.same_size(dst=dst, src=src)
+    yield from rules.castable(dst, src)
     yield from priority_rules(priority)
     yield from _descriptor_rules(dge_mode, dst, src)
     if dge_mode is enums.dge_mode.hwdge:
-        yield from engine_in(engine, "sync scalar")
+        yield from rules.engine_in(engine, "sync scalar")
         if dst.dtype is not src.dtype:
-            yield forbidden(f"dge_mode.hwdge cannot cast {src.dtype} to {dst.dtype}; leave it out")
+            yield unsupported(
+                f"dge_mode.hwdge cannot cast {src.dtype} to {dst.dtype}; leave it out"
+            )
     elif engine is not enums.engine.unknown:
-        yield forbidden(f"engine is {engine.name}, which goes with dge_mode.hwdge; leave it out")
+        yield unsupported(f"engine is {engine.name}, which goes with dge_mode.hwdge; leave it out")
     if dma_engines is not None:
         yield needs_nki_08("dma_copy(dma_engines=)")
 
 
 def _narrow_transpose_rules(src: View, how: str) -> Findings:
     if src.dtype.itemsize != 2:
-        yield forbidden(f"src is {src.dtype}, but {how} moves 2-byte elements; use nc_transpose")
+        yield unsupported(f"src is {src.dtype}, but {how} moves 2-byte elements; use nc_transpose")
     if src.rows * (src.shape[-2] if len(src.shape) > 2 else 1) % 16:
-        yield forbidden(f"src is {src}, but {how} moves 16 rows at a time; pad it")
+        yield unsupported(f"src is {src}, but {how} moves 16 rows at a time; pad it")
 
 
 def _gathering_transpose_rules(src: View, index: View) -> Findings:
     yield needs_generation(3, "a transpose with a vector_offset")
     yield from _narrow_transpose_rules(src, "a gathering transpose")
     if len(src.shape) == 4 and 1 not in src.shape[1:3]:
-        yield forbidden(f"src is {src}; one of its middle dimensions must have size 1")
+        yield unsupported(f"src is {src}; one of its middle dimensions must have size 1")
     if index.rows % 16 or (index.columns > 1 and index.rows != 128):
-        yield forbidden(
+        yield unsupported(
             f"the vector_offset is {index}; give it a multiple of 16 partitions, and all 128 if "
             "it has several columns"
         )
-    yield from dtype_in((dtypes.uint32,), vector_offset=index)
+    yield from rules.dtype_in((dtypes.uint32,), vector_offset=index)
 
 
 @instruction(engine.dma, work=copy_work, effects=_skip_effects)
@@ -126,23 +107,23 @@ def dma_transpose(
     dst: DmaOut,
     src: DmaIn,
     axes: Ints | None = None,
-    priority: Int | None = None,
-    dge_mode: DgeMode = enums.dge_mode.unknown,
-    oob_mode: OobMode = enums.oob_mode.error,
-    name: Name | None = None,
+    priority: int | None = None,
+    dge_mode: enums.dge_mode = enums.dge_mode.unknown,
+    oob_mode: enums.oob_mode = enums.oob_mode.error,
+    name: str | None = None,
 ) -> Findings:
     """Copies `src` to `dst` with its first and last dimensions swapped."""
     order = TRANSPOSE_AXES.get(len(src.shape))
     if order is None or axes not in (None, order):
-        yield meaningless(
+        yield invalid(
             f"src is {src} and axes is {axes}; the choices are "
             + ", ".join(map(str, TRANSPOSE_AXES.values()))
         )
     elif (dst.rows, dst.size) != (src.shape[-1], src.size):
         wanted = [src.shape[axis] for axis in order]
-        yield meaningless(f"src is {src} and dst is {dst}; give dst the shape {wanted}")
+        yield invalid(f"src is {src} and dst is {dst}; give dst the shape {wanted}")
     if dst.space is not SBUF:
-        yield forbidden(f"dst is {dst}; transpose into sbuf, then copy from there")
+        yield unsupported(f"dst is {dst}; transpose into sbuf, then copy from there")
     if src.index is not None and src.index.per_row:
         assert isinstance(src.index.source, View)
         yield from _gathering_transpose_rules(src, src.index.source)
@@ -151,12 +132,12 @@ def dma_transpose(
     elif dge_mode is enums.dge_mode.hwdge:
         yield from _narrow_transpose_rules(src, "dge_mode.hwdge")
         if 16 % src.rows:
-            yield forbidden(
+            yield unsupported(
                 f"src is {src}, but dge_mode.hwdge takes 1, 2, 4, 8 or 16 rows; split it"
             )
     elif dge_mode is not enums.dge_mode.unknown:
         yield hazard(f"dge_mode.{dge_mode.name} is not documented for this transpose; leave it out")
-    yield from same_dtype(dst=dst, src=src)
+    yield from rules.same_dtype(dst=dst, src=src)
     yield from priority_rules(priority)
     yield from _descriptor_rules(dge_mode, dst, src)
 
@@ -167,24 +148,24 @@ def dma_compute(
     srcs: Annotated[tuple[View, ...], Many(DMA_IN)],
     reduce_op: Annotated[Operator, OneOf({Operator("add")})],
     scales: Annotated[tuple[float, ...], Many(Number())] | None = None,
-    unique_indices: Flag = True,
-    oob_mode: OobMode = enums.oob_mode.error,
-    name: Name | None = None,
+    unique_indices: bool = True,
+    oob_mode: enums.oob_mode = enums.oob_mode.error,
+    name: str | None = None,
 ) -> Findings:
     """`dst = sum(srcs)`, in float32. With a `vector_offset`, it adds into the rows of `dst`."""
     if not srcs or (scales is not None and len(scales) != len(srcs)):
-        yield meaningless(f"srcs has {len(srcs)} tensor(s) and scales is {scales}; pair them up")
-    yield from same_size(dst=dst, **{f"srcs[{i}]": src for i, src in enumerate(srcs)})
-    yield from within(1, 16, "the number of srcs", len(srcs))
+        yield invalid(f"srcs has {len(srcs)} tensor(s) and scales is {scales}; pair them up")
+    yield from rules.same_size(dst=dst, **{f"srcs[{i}]": src for i, src in enumerate(srcs)})
+    yield from rules.within(1, 16, "the number of srcs", len(srcs))
     if any(scale != 1 for scale in scales or ()):
-        yield forbidden(f"scales is {scales}, but must be all 1; scale with nisa.tensor_scalar")
+        yield unsupported(f"scales is {scales}, but must be all 1; scale with nisa.tensor_scalar")
     views = (dst, *srcs)
     if any(view.has_index_per_row for view in views):
         if len(srcs) != 2 or dst not in srcs:
-            yield forbidden("with a vector_offset it adds into dst; pass srcs=[dst, one other]")
+            yield unsupported("with a vector_offset it adds into dst; pass srcs=[dst, one other]")
         if not unique_indices:
-            yield forbidden("unique_indices is False; add repeated rows in separate calls")
+            yield unsupported("unique_indices is False; add repeated rows in separate calls")
     elif any(view.index is not None for view in views):
         yield hazard("a scalar_offset is not documented here; copy that tensor with dma_copy first")
     elif oob_mode is enums.oob_mode.skip:
-        yield forbidden("oob_mode.skip needs a vector_offset; leave it out")
+        yield unsupported("oob_mode.skip needs a vector_offset; leave it out")

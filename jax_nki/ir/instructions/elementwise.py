@@ -7,35 +7,9 @@ from __future__ import annotations
 
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
-from jax_nki.ir.instructions.rules import (
-    castable,
-    dtype_in,
-    engine_in,
-    index_pattern,
-    integers_if_bitwise,
-    newer_operators,
-    not_both_in_psum,
-    same_dtype,
-    same_tile,
-    tile_of,
-)
-from jax_nki.ir.kinds import (
-    AluOp,
-    ComparisonOp,
-    Constant,
-    Engine,
-    Flag,
-    In,
-    InOrNumber,
-    InOut,
-    Int,
-    Name,
-    Out,
-    Pairs,
-    SbufIn,
-    SbufOut,
-)
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
+from jax_nki.ir.instructions import rules
+from jax_nki.ir.kinds import AluOp, ComparisonOp, In, InOrNumber, InOut, Out, Pairs, SbufIn, SbufOut
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Work, chosen_engine, instruction
 from jax_nki.ir.values import View
@@ -54,38 +28,38 @@ def scalar_operand(op: Operator, data: View, name: str, operand: View | float | 
             yield hazard(f"nl.{op} takes one operand and ignores {name}; pass None or 0")
         return
     if operand is None:
-        yield meaningless(f"nl.{op} takes two operands; pass {name}")
+        yield invalid(f"nl.{op} takes two operands; pass {name}")
     elif op in operators.BITWISE:
         if isinstance(operand, float):
-            yield meaningless(f"nl.{op} works on integers, but {name} is {operand}; pass an int")
-        yield from integers_if_bitwise(op, **{name: operand})
+            yield invalid(f"nl.{op} works on integers, but {name} is {operand}; pass an int")
+        yield from rules.integers_if_bitwise(op, **{name: operand})
     else:
-        yield from dtype_in((dtypes.float32,), **{name: operand})
-    yield from tile_of(data.rows, 1, **{name: operand})
+        yield from rules.dtype_in((dtypes.float32,), **{name: operand})
+    yield from rules.tile_of(data.rows, 1, **{name: operand})
 
 
 @instruction(engine.vector, indirect=("dst", "src"))
 def tensor_copy(
-    dst: Out, src: In, engine: Engine = engine.unknown, name: Name | None = None
+    dst: Out, src: In, engine: enums.engine = engine.unknown, name: str | None = None
 ) -> Findings:
     """`dst = src`: bit for bit if their dtypes agree, and otherwise through float32."""
-    yield from same_tile(dst=dst, src=src)
-    yield from castable(dst, src)
+    yield from rules.same_tile(dst=dst, src=src)
+    yield from rules.castable(dst, src)
     is_indirect = dst.is_indirect or src.is_indirect
     engines = "vector scalar" if is_indirect else "vector scalar gpsimd"
-    yield from engine_in(engine, engines, dst=dst, src=src)
+    yield from rules.engine_in(engine, engines, dst=dst, src=src)
     if engine is enums.engine.scalar:
         yield needs_generation(3, "a copy on the scalar engine")
 
 
 @instruction(engine.vector)
 def memset(
-    dst: Out, value: Constant, engine: Engine = engine.unknown, name: Name | None = None
+    dst: Out, value: float, engine: enums.engine = engine.unknown, name: str | None = None
 ) -> Findings:
     """Fills `dst` with `value`. An int goes into an integer tile exactly."""
-    yield from engine_in(engine, "vector gpsimd", dst=dst)
+    yield from rules.engine_in(engine, "vector gpsimd", dst=dst)
     if dst.dtype.family == "packed" and value != 0:
-        yield meaningless(f"value is {value}, but a {dst.dtype} tile can only be set to 0")
+        yield invalid(f"value is {value}, but a {dst.dtype} tile can only be set to 0")
 
 
 @instruction(engine.vector, work=two_input_work, indirect=("dst", "data1"))
@@ -94,27 +68,27 @@ def tensor_tensor(
     data1: In,
     data2: In,
     op: AluOp,
-    engine: Engine = engine.unknown,
-    name: Name | None = None,
+    engine: enums.engine = engine.unknown,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op(data1, data2)`.
 
     It is exact, and wraps, if all three are 32-bit integers in SBUF and `engine` is not `vector`.
     """
-    yield from same_tile(dst=dst, data1=data1, data2=data2)
-    yield from not_both_in_psum(data1=data1, data2=data2)
-    yield from integers_if_bitwise(op, dst=dst, data1=data1, data2=data2)
-    yield from newer_operators(op)
+    yield from rules.same_tile(dst=dst, data1=data1, data2=data2)
+    yield from rules.not_both_in_psum(data1=data1, data2=data2)
+    yield from rules.integers_if_bitwise(op, dst=dst, data1=data1, data2=data2)
+    yield from rules.newer_operators(op)
     engine = enums.engine.gpsimd if op == "power" else engine
-    yield from engine_in(engine, "vector gpsimd", dst=dst, data1=data1, data2=data2)
+    yield from rules.engine_in(engine, "vector gpsimd", dst=dst, data1=data1, data2=data2)
 
 
 def _tensor_scalar_engine(engine: enums.engine, op0: Operator, op1: Operator | None) -> Findings:
     if op0 in operators.BITWISE:
-        yield from engine_in(engine, "vector")
+        yield from rules.engine_in(engine, "vector")
     stages = (op0, None if op1 == "bypass" else op1)
     if engine is enums.engine.scalar and stages not in _ON_SCALAR_ENGINE:
-        yield forbidden(
+        yield unsupported(
             f"the scalar engine cannot do nl.{op0}{f' then nl.{op1}' if op1 else ''}, only "
             "multiply, add, or both in that order; leave out engine",
             before=4,
@@ -129,62 +103,62 @@ def tensor_scalar(
     data: In,
     op0: AluOp,
     operand0: InOrNumber | None,
-    reverse0: Flag = False,
+    reverse0: bool = False,
     op1: AluOp | None = None,
     operand1: InOrNumber | None = None,
-    reverse1: Flag = False,
-    engine: Engine = engine.unknown,
-    name: Name | None = None,
+    reverse1: bool = False,
+    engine: enums.engine = engine.unknown,
+    name: str | None = None,
 ) -> Findings:
     """`dst = op1(op0(data, operand0), operand1)`, each operand a constant or one a partition."""
-    yield from same_tile(dst=dst, data=data)
-    yield from integers_if_bitwise(op0, dst=dst, data=data)
+    yield from rules.same_tile(dst=dst, data=data)
+    yield from rules.integers_if_bitwise(op0, dst=dst, data=data)
     yield from scalar_operand(op0, data, "operand0", operand0)
     if op1 is not None:
         if op1 != "bypass" and (op0 in operators.BITWISE) != (op1 in operators.BITWISE):
-            yield meaningless(
+            yield invalid(
                 f"nl.{op0} and nl.{op1} mix bitwise and arithmetic operators; use two instructions"
             )
         yield from scalar_operand(op1, data, "operand1", operand1)
     elif operand1 is not None:
         yield hazard("operand1 is ignored without op1; pass both or neither")
-    yield from newer_operators(op0, op1)
+    yield from rules.newer_operators(op0, op1)
     yield from _tensor_scalar_engine(engine, op0, op1)
-    yield from engine_in(engine, "vector scalar gpsimd", dst=dst, data=data)
+    yield from rules.engine_in(engine, "vector scalar gpsimd", dst=dst, data=data)
 
 
 @instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, 8 * dst.columns))
-def reciprocal(dst: Out, data: In, name: Name | None = None) -> Findings:
+def reciprocal(dst: Out, data: In, name: str | None = None) -> Findings:
     """`dst = 1 / data`."""
-    yield from same_tile(dst=dst, data=data)
+    yield from rules.same_tile(dst=dst, data=data)
 
 
 @instruction(engine.gpsimd)
 def iota(
     dst: SbufOut,
     pattern: Pairs,
-    offset: Int = 0,
-    channel_multiplier: Int = 0,
-    name: Name | None = None,
+    offset: int = 0,
+    channel_multiplier: int = 0,
+    name: str | None = None,
 ) -> Findings:
     """Fills `dst` with `offset + partition * channel_multiplier + sum(step * position)`."""
-    yield from index_pattern(pattern, dst)
+    yield from rules.index_pattern(pattern, dst)
 
 
 @instruction(engine.gpsimd)
 def affine_select(
     dst: SbufOut,
     pattern: Pairs,
-    channel_multiplier: Int,
+    channel_multiplier: int,
     on_true_tile: SbufIn,
-    on_false_value: Constant,
+    on_false_value: float,
     cmp_op: ComparisonOp = operators.EQUAL,
-    offset: Int = 0,
-    name: Name | None = None,
+    offset: int = 0,
+    name: str | None = None,
 ) -> Findings:
     """`dst = where(cmp_op(what iota would make, 0), on_true_tile, on_false_value)`."""
-    yield from same_tile(dst=dst, on_true_tile=on_true_tile)
-    yield from index_pattern(pattern, dst)
+    yield from rules.same_tile(dst=dst, on_true_tile=on_true_tile)
+    yield from rules.index_pattern(pattern, dst)
 
 
 @instruction(engine.vector, work=two_input_work, indirect=("dst", "predicate"))
@@ -192,12 +166,12 @@ def tensor_copy_predicated(
     dst: InOut,
     src: InOrNumber,
     predicate: In,
-    reverse_pred: Flag = False,
-    name: Name | None = None,
+    reverse_pred: bool = False,
+    name: str | None = None,
 ) -> Findings:
     """Copies `src` to `dst`, bit for bit, where `predicate` is nonzero."""
-    yield from same_tile(dst=dst, src=src, predicate=predicate)
-    yield from same_dtype(dst=dst, src=src)
+    yield from rules.same_tile(dst=dst, src=src, predicate=predicate)
+    yield from rules.same_dtype(dst=dst, src=src)
     unsigned = (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.bool_)
-    yield from dtype_in(unsigned, predicate=predicate)
-    yield from not_both_in_psum(src=src, predicate=predicate)
+    yield from rules.dtype_in(unsigned, predicate=predicate)
+    yield from rules.not_both_in_psum(src=src, predicate=predicate)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from typing import Annotated
 
+from jax_nki.ir.dtypes import DType
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import HBM, SBUF, engine
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.instructions.rules import same_tile
-from jax_nki.ir.kinds import Access, In, InOrNumber, Name, Operand, SbufOut, Type
+from jax_nki.ir.kinds import Access, In, InOrNumber, Operand, SbufOut
 from jax_nki.ir.spec import Spec, Work, instruction
 from jax_nki.ir.values import View
 
@@ -19,7 +20,7 @@ Printed = Annotated[View, Operand(Access.READ, (SBUF, *HBM), dma=True)]
 
 
 def _unary(name: str, meaning: str) -> Spec:
-    def describe(dst: SbufOut, x: In, dtype: Type) -> Findings:
+    def describe(dst: SbufOut, x: In, dtype: DType) -> Findings:
         yield from same_tile(dst=dst, x=x)
 
     describe.__name__, describe.__doc__ = name, meaning
@@ -27,7 +28,7 @@ def _unary(name: str, meaning: str) -> Spec:
 
 
 def _binary(name: str, meaning: str) -> Spec:
-    def describe(dst: SbufOut, x: InOrNumber, y: InOrNumber, dtype: Type) -> Findings:
+    def describe(dst: SbufOut, x: InOrNumber, y: InOrNumber, dtype: DType) -> Findings:
         yield from same_tile(dst=dst, x=x, y=y)
 
     describe.__name__, describe.__doc__ = name, meaning
@@ -50,6 +51,6 @@ BINARY = (
 
 
 @instruction(engine.sync, "language", effects=Effect.PRINT, work=lambda **_: Work(engine.sync))
-def device_print(print_prefix: Name, tensor: Printed) -> Findings:
+def device_print(print_prefix: str, tensor: Printed) -> Findings:
     """Prints `print_prefix` and the tensor's values each time that the kernel gets here."""
     yield from ()

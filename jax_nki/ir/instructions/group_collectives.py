@@ -9,24 +9,12 @@ from typing import Annotated, Any
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import Target
 from jax_nki.ir.enums import HBM, SBUF, engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions.collectives import buffer_rules, reduction_rules
 from jax_nki.ir.instructions.dma import priority_rules
-from jax_nki.ir.kinds import (
-    DMA_IN,
-    DMA_OUT,
-    Access,
-    Flag,
-    Group,
-    Int,
-    Many,
-    Name,
-    Operand,
-    Pairs,
-    RingOp,
-)
+from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Access, Group, Many, Operand, Pairs, RingOp
 from jax_nki.ir.spec import instruction
-from jax_nki.ir.transfers import Counts, Pattern, Route, Transfer
+from jax_nki.ir.transfers import CollectivePattern, Counts, Route, Transfer
 from jax_nki.ir.values import Groups, View, is_row_major
 
 Views = tuple[View, ...]
@@ -47,7 +35,7 @@ def _by_rank(view: View, dim: int, ranks: int) -> View:
 
 
 def _transfers(
-    pattern: Pattern, *, splits_src: bool = False, splits_dst: bool = False
+    pattern: CollectivePattern, *, splits_src: bool = False, splits_dst: bool = False
 ) -> Callable[..., list[Transfer]]:
     def transfers(**given: Any) -> list[Transfer]:
         groups = given.get("replica_group") or given["source_target_pairs"]
@@ -73,16 +61,16 @@ def _transfers(
 
 def _list_rules(srcs: Views, dsts: Views, priority: int | None) -> Findings:
     if not srcs or len(srcs) != len(dsts):
-        yield meaningless(f"srcs has {len(srcs)} tensor(s) and dsts {len(dsts)}; pair them up")
+        yield invalid(f"srcs has {len(srcs)} tensor(s) and dsts {len(dsts)}; pair them up")
     for i, (src, dst) in enumerate(zip(srcs, dsts, strict=True)):
         if src.dtype is not dst.dtype:
-            yield meaningless(
+            yield invalid(
                 f"srcs[{i}] is {src.dtype} and dsts[{i}] is {dst.dtype}; a collective does not "
                 "cast, so give them one dtype"
             )
     yield from buffer_rules(srcs, dsts)
     if len(srcs) > 1 and srcs[0].tensor.on_chip:
-        yield forbidden(f"it has {len(srcs)} tensors in sbuf; use one at a time, or HBM")
+        yield unsupported(f"it has {len(srcs)} tensors in sbuf; use one at a time, or HBM")
     yield from priority_rules(priority)
 
 
@@ -91,7 +79,7 @@ def _size_rules(srcs: Views, dsts: Views, sent: int = 1, received: int = 1) -> F
     for i, (src, dst) in enumerate(zip(srcs, dsts, strict=True)):
         if src.size * received != dst.size * sent or src.size % sent:
             ratio = "equal" if sent == received == 1 else f"in the ratio {sent}:{received}"
-            yield meaningless(
+            yield invalid(
                 f"srcs[{i}] is {src} and dsts[{i}] is {dst}; make their sizes {ratio}"
                 + (f", and multiples of {sent}" if sent == received > 1 else "")
             )
@@ -100,33 +88,33 @@ def _size_rules(srcs: Views, dsts: Views, sent: int = 1, received: int = 1) -> F
 def _split_rules(views: Views, dim: int, ranks: int, documented: tuple[int, ...]) -> Findings:
     for view in views:
         if not 0 <= dim < len(view.shape) or (dim and view.shape[dim] % ranks):
-            yield meaningless(
+            yield invalid(
                 f"collective_dim is {dim} for {view}; name a dimension that {ranks} ranks can share"
             )
     if dim not in documented:
         choices = " or ".join(map(str, documented))
-        yield forbidden(f"collective_dim is {dim}; in {views[0].space.name} use {choices}")
+        yield unsupported(f"collective_dim is {dim}; in {views[0].space.name} use {choices}")
 
 
 def _only_hbm(srcs: Views) -> Findings:
     if srcs[0].tensor.on_chip:
-        yield forbidden(f"srcs[0] is {srcs[0]}, but this collective works on HBM; copy it there")
+        yield unsupported(f"srcs[0] is {srcs[0]}, but this collective works on HBM; copy it there")
 
 
 def _only_one(srcs: Views) -> Findings:
     if len(srcs) > 1:
-        yield meaningless(f"srcs has {len(srcs)} tensors; use one collective for each")
+        yield invalid(f"srcs has {len(srcs)} tensors; use one collective for each")
     yield from _only_hbm(srcs)
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.GATHER))
+@instruction(engine.sync, "collectives", transfers=_transfers(CollectivePattern.GATHER))
 def all_reduce(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
     op: RingOp,
-    priority: Int | None = None,
-    name: Name | None = None,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Reduces the group's sources with `op`, in float32 and in group order, onto every rank."""
     yield from _list_rules(srcs, dsts, priority)
@@ -134,14 +122,16 @@ def all_reduce(
     yield from reduction_rules(dsts)
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.GATHER, splits_dst=True))
+@instruction(
+    engine.sync, "collectives", transfers=_transfers(CollectivePattern.GATHER, splits_dst=True)
+)
 def all_gather(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
-    collective_dim: Int,
-    priority: Int | None = None,
-    name: Name | None = None,
+    collective_dim: int,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Joins the group's sources along `collective_dim`, on every rank."""
     ranks = len(replica_group[0])
@@ -150,15 +140,17 @@ def all_gather(
     yield from _split_rules(dsts, collective_dim, ranks, (0, 1) if dsts[0].tensor.on_chip else (0,))
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.SCATTER, splits_src=True))
+@instruction(
+    engine.sync, "collectives", transfers=_transfers(CollectivePattern.SCATTER, splits_src=True)
+)
 def reduce_scatter(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
-    collective_dim: Int,
+    collective_dim: int,
     op: RingOp,
-    priority: Int | None = None,
-    name: Name | None = None,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Reduces the group's sources with `op`, in float32, and gives each rank its share."""
     ranks = len(replica_group[0])
@@ -171,15 +163,15 @@ def reduce_scatter(
 @instruction(
     engine.sync,
     "collectives",
-    transfers=_transfers(Pattern.SCATTER, splits_src=True, splits_dst=True),
+    transfers=_transfers(CollectivePattern.SCATTER, splits_src=True, splits_dst=True),
 )
 def all_to_all(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
-    collective_dim: Int,
-    priority: Int | None = None,
-    name: Name | None = None,
+    collective_dim: int,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Sends share `j` of rank `i`'s source to share `i` of rank `j`'s destination."""
     ranks = len(replica_group[0])
@@ -189,13 +181,13 @@ def all_to_all(
     yield from _only_hbm(srcs)
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(Pattern.PAIRS))
+@instruction(engine.sync, "collectives", transfers=_transfers(CollectivePattern.PAIRS))
 def collective_permute(
     srcs: Sources,
     dsts: Destinations,
     source_target_pairs: Pairs,
-    priority: Int | None = None,
-    name: Name | None = None,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Sends each source rank's tensor to its target."""
     yield from _list_rules(srcs, dsts, priority)
@@ -203,10 +195,10 @@ def collective_permute(
     yield from _size_rules(srcs, dsts)
     pairs = source_target_pairs
     if not pairs or any(len(pair) != 2 or min(pair) < 0 for pair in pairs):
-        yield meaningless(f"source_target_pairs is {list(pairs)}; list (source, target) ranks")
+        yield invalid(f"source_target_pairs is {list(pairs)}; list (source, target) ranks")
     sources, targets = map(set, zip(*pairs, strict=True))
     if min(len(sources), len(targets)) < len(pairs):
-        yield meaningless(
+        yield invalid(
             f"source_target_pairs is {list(pairs)}; let each rank send once and receive once"
         )
     if sources != targets:
@@ -217,9 +209,9 @@ def _metadata_rules(metadata: View, groups: Groups, has_rdispls: bool) -> Findin
     ranks = len(groups[0])
     shapes = [(1,) * metadata.tensor.on_chip + (rows, ranks) for rows in (3, 4)[has_rdispls:]]
     if metadata.dtype is not dtypes.uint32 or metadata.shape not in shapes:
-        yield meaningless(f"metadata_tensor is {metadata}; make it uint32{list(shapes[0])}")
+        yield invalid(f"metadata_tensor is {metadata}; make it uint32{list(shapes[0])}")
     if metadata.index is not None or not is_row_major(metadata.shape[-2:], metadata.strides[-2:]):
-        yield forbidden("metadata_tensor is not contiguous; copy it to a tensor of its own")
+        yield unsupported("metadata_tensor is not contiguous; copy it to a tensor of its own")
 
 
 def _gather_v_limits(
@@ -241,17 +233,20 @@ def _to_all_v_limits(target: Target, has_rdispls: bool, **_: object) -> Findings
 
 
 @instruction(
-    engine.sync, "collectives", transfers=_transfers(Pattern.GATHER), limits=_gather_v_limits
+    engine.sync,
+    "collectives",
+    transfers=_transfers(CollectivePattern.GATHER),
+    limits=_gather_v_limits,
 )
 def all_gather_v(
     srcs: Sources,
     dsts: PartDestinations,
     replica_group: Group,
     metadata_tensor: Metadata,
-    recv_counts_known: Flag = False,
-    has_rdispls: Flag = False,
-    priority: Int | None = None,
-    name: Name | None = None,
+    recv_counts_known: bool = False,
+    has_rdispls: bool = False,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Sends one stretch of the source, whose length is read at run time, to every rank."""
     yield from _list_rules(srcs, dsts, priority)
@@ -260,17 +255,20 @@ def all_gather_v(
 
 
 @instruction(
-    engine.sync, "collectives", transfers=_transfers(Pattern.SCATTER), limits=_to_all_v_limits
+    engine.sync,
+    "collectives",
+    transfers=_transfers(CollectivePattern.SCATTER),
+    limits=_to_all_v_limits,
 )
 def all_to_all_v(
     srcs: Sources,
     dsts: PartDestinations,
     replica_group: Group,
     metadata_tensor: Metadata,
-    recv_counts_known: Flag = False,
-    has_rdispls: Flag = False,
-    priority: Int | None = None,
-    name: Name | None = None,
+    recv_counts_known: bool = False,
+    has_rdispls: bool = False,
+    priority: int | None = None,
+    name: str | None = None,
 ) -> Findings:
     """Sends each rank its own stretch of the source, whose length is read at run time."""
     yield from _list_rules(srcs, dsts, priority)

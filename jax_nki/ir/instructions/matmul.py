@@ -13,9 +13,9 @@ from jax_nki.ir.chips import (
 )
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
-from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions.rules import dtype_in, engine_in, same_dtype, tile_of
-from jax_nki.ir.kinds import Engine, Flag, In, Ints, Name, Out, PerfMode, PsumOut, SbufIn
+from jax_nki.ir.kinds import In, Ints, Out, PsumOut, SbufIn
 from jax_nki.ir.spec import Work, chosen_engine, instruction
 from jax_nki.ir.values import Shape, View
 
@@ -54,7 +54,7 @@ def _transposing_engine(dst: View, data: View, named: enums.engine) -> enums.eng
 def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
     yield from dtype_in(_INPUTS, stationary=stationary, moving=moving)
     if (stationary.dtype in _WIDE) != (moving.dtype in _WIDE):
-        yield forbidden(
+        yield unsupported(
             f"stationary is {stationary.dtype} and moving is {moving.dtype}, but float32 pairs "
             "only with float32; cast one of them"
         )
@@ -62,7 +62,7 @@ def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
     if dtypes.float8_e4m3fn in inputs:
         yield needs_generation(4, "a float8_e4m3fn operand")
         if dtypes.float8_e4m3 in inputs:
-            yield forbidden("float8_e4m3 and float8_e4m3fn do not mix; cast one of the operands")
+            yield unsupported("float8_e4m3 and float8_e4m3fn do not mix; cast one of the operands")
     if dst.dtype is dtypes.bfloat16:
         yield needs_generation(4, "a bfloat16 dst")
     else:
@@ -71,7 +71,7 @@ def _dtype_rules(dst: View, stationary: View, moving: View) -> Findings:
 
 def contraction_rules(stationary: View, moving: View) -> Findings:
     if stationary.rows != moving.rows:
-        yield meaningless(
+        yield invalid(
             f"stationary is {stationary} and moving is {moving}; the partitions are contracted, "
             "so give them the same number"
         )
@@ -88,23 +88,25 @@ def tiling_rules(
     if not position and not size:
         return
     if not position or not size or len(position) != 2 or len(size) != 2:
-        yield forbidden(f"tile_position is {position} and tile_size {size}; give a pair for both")
+        yield unsupported(f"tile_position is {position} and tile_size {size}; give a pair for both")
         return
     dst, stationary, _ = operands
     if not set(size) <= {32, 64, PARTITIONS}:
-        yield forbidden(f"tile_size is {size}; use 32, 64 or {PARTITIONS} for each")
+        yield unsupported(f"tile_size is {size}; use 32, 64 or {PARTITIONS} for each")
     elif any(at % n or not 0 <= at < PARTITIONS for at, n in zip(position, size, strict=True)):
-        yield forbidden(
+        yield unsupported(
             f"tile_position is {position}; use multiples of tile_size {size}, below {PARTITIONS}"
         )
     if 32 in size:
         yield needs_generation(3, "a tile_size of 32")
     if stationary.rows > size[0] or dst.rows > size[1]:
-        yield forbidden(f"stationary is {stationary}, larger than tile_size {size}; split it")
+        yield unsupported(f"stationary is {stationary}, larger than tile_size {size}; split it")
     if size[1] != PARTITIONS and not splits_columns:
-        yield forbidden(f"tile_size is {size}, but this mode needs all {PARTITIONS} columns")
+        yield unsupported(f"tile_size is {size}, but this mode needs all {PARTITIONS} columns")
     if any(position) and any(view.is_indirect for view in operands):
-        yield forbidden(f"tile_position is {position}, but .indirect() needs (0, 0); leave it out")
+        yield unsupported(
+            f"tile_position is {position}, but .indirect() needs (0, 0); leave it out"
+        )
 
 
 def _transpose_limits(target: Target, dst: View, data: View, **_: object) -> Findings:
@@ -131,14 +133,14 @@ def nc_matmul(
     dst: PsumOut,
     stationary: SbufIn,
     moving: SbufIn,
-    is_stationary_onezero: Flag = False,
-    is_moving_onezero: Flag = False,
-    is_transpose: Flag = False,
-    accumulate: Flag | None = None,
+    is_stationary_onezero: bool = False,
+    is_moving_onezero: bool = False,
+    is_transpose: bool = False,
+    accumulate: bool | None = None,
     tile_position: Ints | None = (),
     tile_size: Ints | None = (),
-    perf_mode: PerfMode | None = matmul_perf_mode.none,
-    name: Name | None = None,
+    perf_mode: matmul_perf_mode | None = matmul_perf_mode.none,
+    name: str | None = None,
 ) -> Findings:
     """`dst = stationary.T @ moving`, or `+=` with `accumulate`, summed in float32.
 
@@ -149,7 +151,7 @@ def nc_matmul(
         yield needs_generation(3, "matmul_perf_mode.double_row")
         yield from dtype_in(_FP8, stationary=stationary, moving=moving)
         if stationary.shape[1:2] != (2,) or moving.shape[1:2] != (2,):
-            yield meaningless(
+            yield invalid(
                 f"stationary is {stationary} and moving is {moving}; "
                 "double_row needs both shaped [partitions, 2, ...]"
             )
@@ -157,37 +159,37 @@ def nc_matmul(
     height, width = stationary.columns // depth, moving.columns // depth
     yield from tile_of(height, width, dst=dst)
     if height > STATIONARY_COLUMNS:
-        yield forbidden(
+        yield unsupported(
             f"stationary has {height} columns; split it into tiles of {STATIONARY_COLUMNS}"
         )
     if width > MOVING_COLUMNS:
         fits_psum = width * dst.dtype.itemsize <= PSUM_BANKS * PSUM_BANK_BYTES
-        yield forbidden(
+        yield unsupported(
             f"moving has {width} columns; split it into tiles of {MOVING_COLUMNS}",
             before=4 if fits_psum else None,
         )
     if not is_transpose:
         yield from _dtype_rules(dst, stationary, moving)
     elif moving.is_indirect:
-        yield forbidden("moving is the identity of a transpose; do not make it .indirect()")
+        yield unsupported("moving is the identity of a transpose; do not make it .indirect()")
     operands = dst, stationary, moving
     yield from tiling_rules(tile_position, tile_size, operands, splits_columns=depth == 1)
 
 
 @instruction(engine.tensor, work=_transpose_work, limits=_transpose_limits)
 def nc_transpose(
-    dst: Out, data: In, engine: Engine = engine.unknown, name: Name | None = None
+    dst: Out, data: In, engine: enums.engine = engine.unknown, name: str | None = None
 ) -> Findings:
     """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
     yield from tile_of(data.columns, data.rows, dst=dst)
     yield from engine_in(engine, "tensor vector")
     if _transposing_engine(dst, data, engine) is enums.engine.tensor:
         if dst.space is not PSUM or data.space is not SBUF:
-            yield forbidden(
+            yield unsupported(
                 f"data is {data} and dst is {dst}; the tensor engine transposes from sbuf to psum"
             )
     elif max(data.rows, data.columns) > _VECTOR_TRANSPOSE_SIDE:
-        yield forbidden(
+        yield unsupported(
             f"data is {data}, but the vector engine transposes {_VECTOR_TRANSPOSE_SIDE} a side at "
             "most; transpose from sbuf to psum, on the tensor engine"
         )

@@ -11,10 +11,10 @@ from typing import Annotated
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PSUM_BANK_BYTES, PSUM_BANKS, STATIONARY_COLUMNS
 from jax_nki.ir.enums import SBUF, engine
-from jax_nki.ir.findings import Findings, forbidden, hazard, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions.matmul import contraction_rules, matmul_effects, tiling_rules
 from jax_nki.ir.instructions.rules import QUADRANT, dtype_in, tile_of, whole_groups, within
-from jax_nki.ir.kinds import Access, Flag, Ints, Name, Operand, PsumOut, SbufIn, SbufOut
+from jax_nki.ir.kinds import Access, Ints, Operand, PsumOut, SbufIn, SbufOut
 from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
 
@@ -28,25 +28,25 @@ _GROUP_ROWS = 8
 
 def _data_rules(name: str, data: View, allowed: tuple[dtypes.DType, ...]) -> Findings:
     if data.dtype not in allowed:
-        yield meaningless(
+        yield invalid(
             f"{name} is {data.dtype} but must be {' or '.join(allowed)}; allocate it so, or "
             "reinterpret it with .view(dtype)"
         )
     yield from whole_groups(_GROUP_ROWS, **{name: data})
     if data.rows % QUADRANT:
-        yield forbidden(f"{name} is {data}; pad it to a multiple of {QUADRANT} partitions")
+        yield unsupported(f"{name} is {data}; pad it to a multiple of {QUADRANT} partitions")
 
 
 def _scale_rules(name: str, scales: View, data: View) -> Findings:
     quadrant, within_quadrant = divmod(data.rows - 1, QUADRANT)
     rows = quadrant * QUADRANT + within_quadrant // _GROUP_ROWS + 1
     if scales.rows < rows or scales.columns != data.columns:
-        yield meaningless(
+        yield invalid(
             f"{name} is {scales}, but the scales for {data} lie in {rows} partition(s) of "
             f"{data.columns}; allocate at least that"
         )
     if scales.dtype not in (dtypes.uint8, dtypes.float8_e8m0fnu):
-        yield meaningless(f"{name} is {scales.dtype}; use float8_e8m0fnu or uint8")
+        yield invalid(f"{name} is {scales.dtype}; use float8_e8m0fnu or uint8")
     if scales.first_partition % QUADRANT not in (0, 4, 8, 12):
         yield hazard(
             f"{name} starts at partition {scales.first_partition}; scales are documented only "
@@ -56,7 +56,7 @@ def _scale_rules(name: str, scales: View, data: View) -> Findings:
 
 @instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, dst.columns))
 def quantize_mx(
-    dst: SbufOut, src: SbufIn, dst_scale: ScalesOut, name: Name | None = None
+    dst: SbufOut, src: SbufIn, dst_scale: ScalesOut, name: str | None = None
 ) -> Findings:
     """Packs `src` as MXFP8, scaling each group so that its largest value is below 2**emax."""
     yield needs_generation(4, "quantize_mx")
@@ -84,8 +84,8 @@ def nc_matmul_mx(
     moving_scale: ScalesIn,
     tile_position: Ints | None = None,
     tile_size: Ints | None = None,
-    accumulate: Flag | None = None,
-    name: Name | None = None,
+    accumulate: bool | None = None,
+    name: str | None = None,
 ) -> Findings:
     """`nc_matmul` on scaled MX data, contracting the partitions and the 4 values of an element."""
     yield needs_generation(4, "nc_matmul_mx")
@@ -97,13 +97,13 @@ def nc_matmul_mx(
             view.index.source for view in (data, scales) if view.index and view.index.columns
         ]
         if indices and indices != 2 * indices[:1]:
-            yield forbidden(f"give {role} and {role}_scale the same .indirect(index), or neither")
+            yield unsupported(f"give {role} and {role}_scale the same .indirect(index), or neither")
     yield from contraction_rules(stationary, moving)
     yield from tile_of(stationary.columns, moving.columns, dst=dst)
     yield from dtype_in((dtypes.float32, dtypes.bfloat16), dst=dst)
     yield from within(1, STATIONARY_COLUMNS, "the width of stationary", stationary.columns)
     if stationary.columns % 2:
-        yield forbidden(f"stationary is {stationary}; pad it to an even number of columns")
+        yield unsupported(f"stationary is {stationary}; pad it to an even number of columns")
     widest = PSUM_BANKS * PSUM_BANK_BYTES // dst.dtype.itemsize
     yield from within(1, widest, "the width of moving", moving.columns)
     yield from tiling_rules(

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import PSUM
-from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
+from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import View
 
@@ -29,7 +29,7 @@ def same_tile(**operands: MaybeView) -> Findings:
     (first_name, first), *others = _views(operands)
     for name, view in others:
         if view.shape != first.shape and (view.rows, view.size) != (first.rows, first.size):
-            yield meaningless(
+            yield invalid(
                 f"{first_name} is {first} and {name} is {view}; give them the same number of "
                 "partitions and of elements in each"
             )
@@ -40,7 +40,7 @@ def same_size(**operands: MaybeView) -> Findings:
     (first_name, first), *others = _views(operands)
     for name, view in others:
         if view.size != first.size:
-            yield meaningless(
+            yield invalid(
                 f"{first_name} is {first} ({first.size} elements) and {name} is {view} "
                 f"({view.size}); give them the same number of elements"
             )
@@ -50,7 +50,7 @@ def same_dtype(**operands: MaybeView) -> Findings:
     (first_name, first), *others = _views(operands)
     for name, view in others:
         if view.dtype is not first.dtype:
-            yield forbidden(
+            yield unsupported(
                 f"{first_name} is {first.dtype} and {name} is {view.dtype}, but this instruction "
                 "does not cast; give them one dtype"
             )
@@ -59,7 +59,7 @@ def same_dtype(**operands: MaybeView) -> Findings:
 def tile_of(rows: int, columns: int, **operands: MaybeView) -> Findings:
     for name, view in _views(operands):
         if (view.rows, view.columns) != (rows, columns):
-            yield meaningless(
+            yield invalid(
                 f"{name} is {view}; it must have {rows} partition(s) of {columns} element(s)"
             )
 
@@ -67,7 +67,7 @@ def tile_of(rows: int, columns: int, **operands: MaybeView) -> Findings:
 def dtype_in(allowed: Collection[DType], **operands: MaybeView) -> Findings:
     for name, view in _views(operands):
         if view.dtype not in allowed:
-            yield forbidden(
+            yield unsupported(
                 f"{name} is {view.dtype} but must be {' or '.join(allowed)}; "
                 "cast it with nisa.tensor_copy"
             )
@@ -76,7 +76,7 @@ def dtype_in(allowed: Collection[DType], **operands: MaybeView) -> Findings:
 def dtype_not_in(refused: Collection[DType], **operands: MaybeView) -> Findings:
     for name, view in _views(operands):
         if view.dtype in refused:
-            yield forbidden(
+            yield unsupported(
                 f"{name} is {view.dtype}, which this instruction does not take; "
                 "cast it with nisa.tensor_copy"
             )
@@ -84,7 +84,7 @@ def dtype_not_in(refused: Collection[DType], **operands: MaybeView) -> Findings:
 
 def castable(dst: View, src: View) -> Findings:
     if dst.dtype is not src.dtype and "packed" in (dst.dtype.family, src.dtype.family):
-        yield meaningless(
+        yield invalid(
             f"dst is {dst.dtype} and src is {src.dtype}, but a packed type cannot be cast; "
             "reinterpret one with .view(dtype)"
         )
@@ -93,12 +93,12 @@ def castable(dst: View, src: View) -> Findings:
 def whole_groups(size: int, **operands: MaybeView) -> Findings:
     for name, view in _views(operands):
         if view.rows % size:
-            yield meaningless(f"{name} is {view}; pad it to a multiple of {size} partitions")
+            yield invalid(f"{name} is {view}; pad it to a multiple of {size} partitions")
 
 
 def within(low: int, high: int, what: str, value: int) -> Findings:
     if not low <= value <= high:
-        yield forbidden(f"{what} is {value}; keep it from {low} to {high}")
+        yield unsupported(f"{what} is {value}; keep it from {low} to {high}")
 
 
 def one_of(allowed: str, **ops: Operator | None) -> Findings:
@@ -106,7 +106,7 @@ def one_of(allowed: str, **ops: Operator | None) -> Findings:
     for name, op in ops.items():
         if op is not None and op not in allowed.split():
             choices = " or ".join(f"nl.{each}" for each in allowed.split())
-            yield forbidden(f"{name} is nl.{op}; use {choices}")
+            yield unsupported(f"{name} is nl.{op}; use {choices}")
 
 
 def newer_operators(*ops: Operator | None) -> Findings:
@@ -118,7 +118,7 @@ def newer_operators(*ops: Operator | None) -> Findings:
 def not_both_in_psum(**operands: MaybeView) -> Findings:
     names = [name for name, view in _views(operands) if view.space is PSUM]
     if len(names) > 1:
-        yield forbidden(
+        yield unsupported(
             f"{' and '.join(names)} are both in psum; copy one to sbuf with nisa.tensor_copy"
         )
 
@@ -128,18 +128,18 @@ def engine_in(engine: enums.engine, allowed: str, **operands: MaybeView) -> Find
     if engine is enums.engine.unknown:
         return
     if engine.name not in allowed.split():
-        yield forbidden(f"engine is {engine.name}; leave it out, or use one of: {allowed}")
+        yield unsupported(f"engine is {engine.name}; leave it out, or use one of: {allowed}")
     if engine is enums.engine.gpsimd:
         for name, view in _views(operands):
             if view.space is PSUM:
-                yield forbidden(f"{name} is in psum, which gpsimd cannot reach; leave out engine")
+                yield unsupported(f"{name} is in psum, which gpsimd cannot reach; leave out engine")
 
 
 def integers_if_bitwise(op: Operator, **operands: MaybeView) -> Findings:
     if op in operators.BITWISE:
         for name, view in _views(operands):
             if not view.dtype.is_integer:
-                yield meaningless(
+                yield invalid(
                     f"nl.{op} works on integers, but {name} is {view.dtype}; "
                     "reinterpret it with .view(dtype)"
                 )
@@ -147,10 +147,10 @@ def integers_if_bitwise(op: Operator, **operands: MaybeView) -> Findings:
 
 def index_pattern(pattern: tuple[tuple[int, ...], ...], dst: View) -> Findings:
     if any(len(pair) != 2 or pair[1] < 1 for pair in pattern):
-        yield meaningless(f"pattern is {pattern}; write it as [[step, count], ...], counts above 0")
+        yield invalid(f"pattern is {pattern}; write it as [[step, count], ...], counts above 0")
     elif (count := math.prod(pair[1] for pair in pattern)) != dst.columns:
-        yield meaningless(
+        yield invalid(
             f"pattern makes {count} values a partition, but dst is {dst}; make the counts agree"
         )
     if len(pattern) > 4:
-        yield forbidden(f"pattern has {len(pattern)} dimensions; merge them into 4 at most")
+        yield unsupported(f"pattern has {len(pattern)} dimensions; merge them into 4 at most")

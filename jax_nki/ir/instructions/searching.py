@@ -4,16 +4,9 @@ from __future__ import annotations
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, forbidden, meaningless, needs_generation
-from jax_nki.ir.instructions.rules import (
-    GPSIMD_PARTITIONS,
-    dtype_in,
-    same_tile,
-    tile_of,
-    whole_groups,
-    within,
-)
-from jax_nki.ir.kinds import Constant, Flag, In, Int, Name, Out, SbufIn, SbufInOut, SbufOut
+from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
+from jax_nki.ir.instructions import rules
+from jax_nki.ir.kinds import In, Out, SbufIn, SbufInOut, SbufOut
 from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
 
@@ -21,25 +14,25 @@ _POSITIONS = (dtypes.uint16, dtypes.uint32)
 _SEARCHABLE = (dtypes.float32, dtypes.int32)
 
 
-def _searched(name: str, view: View) -> Findings:
+def _search_rules(name: str, view: View) -> Findings:
     if view.columns < 8:
-        yield meaningless(f"{name} is {view}; pad it to 8 elements a partition")
-    yield from within(8, 16384, f"the size of a partition of {name}", view.columns)
+        yield invalid(f"{name} is {view}; pad it to 8 elements a partition")
+    yield from rules.within(8, 16384, f"the size of a partition of {name}", view.columns)
 
 
 @instruction(engine.vector)
-def max8(dst: Out, src: In, name: Name | None = None) -> Findings:
+def max8(dst: Out, src: In, name: str | None = None) -> Findings:
     """The 8 largest values of each partition, in descending order."""
-    yield from tile_of(src.rows, 8, dst=dst)
-    yield from _searched("src", src)
+    yield from rules.tile_of(src.rows, 8, dst=dst)
+    yield from _search_rules("src", src)
 
 
 @instruction(engine.vector)
-def nc_find_index8(dst: Out, data: In, vals: In, name: Name | None = None) -> Findings:
+def nc_find_index8(dst: Out, data: In, vals: In, name: str | None = None) -> Findings:
     """Where each of 8 values first occurs, or all ones. Repeats take later occurrences."""
-    yield from tile_of(data.rows, 8, dst=dst, vals=vals)
-    yield from _searched("data", data)
-    yield from dtype_in(_POSITIONS, dst=dst)
+    yield from rules.tile_of(data.rows, 8, dst=dst, vals=vals)
+    yield from _search_rules("data", data)
+    yield from rules.dtype_in(_POSITIONS, dst=dst)
 
 
 @instruction(engine.vector)
@@ -47,15 +40,15 @@ def nc_match_replace8(
     dst: Out,
     data: In,
     vals: In,
-    imm: Constant,
+    imm: float,
     dst_idx: Out | None = None,
-    name: Name | None = None,
+    name: str | None = None,
 ) -> Findings:
     """`data`, with the first occurrence of each of 8 values, last to first, replaced by `imm`."""
-    yield from same_tile(dst=dst, data=data)
-    yield from tile_of(data.rows, 8, vals=vals, dst_idx=dst_idx)
-    yield from _searched("data", data)
-    yield from dtype_in(_POSITIONS, dst_idx=dst_idx)
+    yield from rules.same_tile(dst=dst, data=data)
+    yield from rules.tile_of(data.rows, 8, vals=vals, dst_idx=dst_idx)
+    yield from _search_rules("data", data)
+    yield from rules.dtype_in(_POSITIONS, dst_idx=dst_idx)
 
 
 @instruction(
@@ -65,9 +58,9 @@ def topk(
     val_dst: SbufInOut,
     idx_dst: SbufInOut,
     src: SbufIn,
-    n: Int,
-    sorted: Flag = False,
-    name: Name | None = None,
+    n: int,
+    sorted: bool = False,
+    name: str | None = None,
 ) -> Findings:
     """The `k` largest of `n` values in each 16 partitions, and their positions.
 
@@ -75,40 +68,40 @@ def topk(
     """
     yield needs_generation(3, "topk")
     k = val_dst.columns
-    yield from tile_of(src.rows, k, val_dst=val_dst, idx_dst=idx_dst)
-    yield from whole_groups(GPSIMD_PARTITIONS, src=src)
-    if not k <= n <= src.columns * GPSIMD_PARTITIONS:
-        yield meaningless(
+    yield from rules.tile_of(src.rows, k, val_dst=val_dst, idx_dst=idx_dst)
+    yield from rules.whole_groups(rules.GPSIMD_PARTITIONS, src=src)
+    if not k <= n <= src.columns * rules.GPSIMD_PARTITIONS:
+        yield invalid(
             f"n is {n}; it must be from {k}, the width of val_dst, to "
-            f"{src.columns * GPSIMD_PARTITIONS}, what {GPSIMD_PARTITIONS} partitions of src hold"
+            f"{src.columns * rules.GPSIMD_PARTITIONS}, what {rules.GPSIMD_PARTITIONS} partitions of src hold"
         )
-    yield from within(8, 65535, "n", n)
-    yield from within(1, 8192 if sorted else 16384, "the width of val_dst", k)
-    yield from dtype_in((dtypes.bfloat16,), val_dst=val_dst, src=src)
-    yield from dtype_in((dtypes.uint32,), idx_dst=idx_dst)
+    yield from rules.within(8, 65535, "n", n)
+    yield from rules.within(1, 8192 if sorted else 16384, "the width of val_dst", k)
+    yield from rules.dtype_in((dtypes.bfloat16,), val_dst=val_dst, src=src)
+    yield from rules.dtype_in((dtypes.uint32,), idx_dst=idx_dst)
 
 
 @instruction(engine.gpsimd)
 def nonzero_with_count(
     dst: SbufInOut,
     src: SbufIn,
-    index_offset: Int = 0,
-    padding_val: Int = -1,
-    name: Name | None = None,
+    index_offset: int = 0,
+    padding_val: int = -1,
+    name: str | None = None,
 ) -> Findings:
     """In every 16th partition: the positions of the nonzero elements, padding, and their count."""
     yield needs_generation(3, "nonzero_with_count")
-    yield from tile_of(src.rows, src.columns + 1, dst=dst)
-    yield from dtype_in(_SEARCHABLE, src=src)
-    yield from dtype_in((dtypes.int32,), dst=dst)
-    yield from within(-(2**31), 2**31 - 1, "index_offset", index_offset)
-    yield from within(-(2**31), 2**31 - 1, "padding_val", padding_val)
+    yield from rules.tile_of(src.rows, src.columns + 1, dst=dst)
+    yield from rules.dtype_in(_SEARCHABLE, src=src)
+    yield from rules.dtype_in((dtypes.int32,), dst=dst)
+    yield from rules.within(-(2**31), 2**31 - 1, "index_offset", index_offset)
+    yield from rules.within(-(2**31), 2**31 - 1, "padding_val", padding_val)
 
 
 @instruction(engine.gpsimd)
-def sequence_bounds(dst: SbufOut, segment_ids: SbufIn, name: Name | None = None) -> Findings:
+def sequence_bounds(dst: SbufOut, segment_ids: SbufIn, name: str | None = None) -> Findings:
     """Where each element's run of equal ids starts, then where it ends; id 0 gives `n` and -1."""
-    yield from tile_of(segment_ids.rows, 2 * segment_ids.columns, dst=dst)
-    yield from dtype_in(_SEARCHABLE, dst=dst, segment_ids=segment_ids)
+    yield from rules.tile_of(segment_ids.rows, 2 * segment_ids.columns, dst=dst)
+    yield from rules.dtype_in(_SEARCHABLE, dst=dst, segment_ids=segment_ids)
     if segment_ids.rows != 1:
-        yield forbidden(f"segment_ids is {segment_ids}; pass one partition at a time")
+        yield unsupported(f"segment_ids is {segment_ids}; pass one partition at a time")

@@ -10,7 +10,7 @@ from jax_nki.ir.enums import PRIVATE_HBM, SHARED_HBM
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.printer.literals import literal
 from jax_nki.ir.printer.statements import CorePrinter
-from jax_nki.ir.printer.views import Variable, spell_result
+from jax_nki.ir.printer.views import Variable, format_result
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, walk
 from jax_nki.ir.values import Tensor
@@ -55,7 +55,7 @@ class BatchedPrinter(CorePrinter):
                 if self.variables[tensor.id] != variable:
                     self._copy_out(tensor, variable)
         return [
-            spell_result(view, destinations[view.tensor.id][1]) for view in self.program.outputs
+            format_result(view, destinations[view.tensor.id][1]) for view in self.program.outputs
         ]
 
     def _batched_inputs(self) -> dict[int, Variable]:

@@ -7,7 +7,6 @@ import json
 import math
 import textwrap
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import Tensor
 
 
-def literal(value: Any) -> str:
+def literal(value: object) -> str:
     """An expression for exactly `value`."""
     if isinstance(value, DType):
         return "nl.bool_" if value is bool_ else f"nl.{value}"

@@ -12,7 +12,7 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.instructions.scalars import INFIX
 from jax_nki.ir.kinds import Argument, ReplicaGroups
 from jax_nki.ir.printer.literals import constant_array, list_of, literal
-from jax_nki.ir.printer.views import Variable, spell_result, spell_view
+from jax_nki.ir.printer.views import Variable, format_result, format_view
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import (
     Allocate,
@@ -76,7 +76,7 @@ class CorePrinter:
         results = self.body(block)
         self.line(f"return {', '.join(results)}".rstrip())
         groups = [
-            Line(f"{name} = ncc.ReplicaGroup({self.spell(groups)})")
+            Line(f"{name} = ncc.ReplicaGroup({self.expression(groups)})")
             for groups, name in self._groups.items()
         ]
         return groups + self._lines
@@ -84,7 +84,9 @@ class CorePrinter:
     def body(self, block: Block) -> list[str]:
         """Prints everything before `return`, and gives the expressions to return."""
         self.block(block)
-        return [spell_result(view, self.variables[view.tensor.id]) for view in self.program.outputs]
+        return [
+            format_result(view, self.variables[view.tensor.id]) for view in self.program.outputs
+        ]
 
     def label(self, name: str) -> str:
         """The expression for the `name=` of a tensor or an instruction."""
@@ -136,15 +138,18 @@ class CorePrinter:
                 index = self._define(statement.index, "i")
                 with self._function("body", index) as body:
                     self.block(statement.body)
-                arguments = [self.spell(lower), self.spell(upper), body]
+                arguments = [self.expression(lower), self.expression(upper), body]
                 self.call("nl.fori_loop", arguments if step == 1 else [*arguments, f"step={step}"])
             case WhileLoop():
                 with self._function("body", self._define(statement.condition, "condition")) as body:
                     self.block(statement.body)
-                    self.line(f"return {self.spell(statement.following)}")
-                self.call("nl.while_loop", [self.spell(statement.initial), body])
+                    self.line(f"return {self.expression(statement.next_condition)}")
+                self.call("nl.while_loop", [self.expression(statement.initial), body])
             case IfElse():
-                arguments = [self.spell(statement.condition), self._branch("then", statement.then)]
+                arguments = [
+                    self.expression(statement.condition),
+                    self._branch("then", statement.then),
+                ]
                 if statement.otherwise:
                     arguments.append(self._branch("otherwise", statement.otherwise))
                 self.call("nl.if_else", arguments)
@@ -207,7 +212,7 @@ class CorePrinter:
         elif instruction.result is not None:
             result = self._define(instruction.result, _REGISTER_NAMES[instruction.result.kind])
         if spec.name == "scalar_alu" and given["op"] in INFIX and given["name"] is None:
-            left, right = self.spell(given["data1"]), self.spell(given["data2"])
+            left, right = self.expression(given["data1"]), self.expression(given["data2"])
             self.line(f"{result} = {left} {INFIX[str(given['op'])]} {right}")
             return
         # The operands of the register and scalar calls have changed name between releases.
@@ -228,19 +233,19 @@ class CorePrinter:
                 text = (
                     literal(list(value))
                     if name in _LISTS and isinstance(value, tuple)
-                    else self.spell(value)
+                    else self.expression(value)
                 )
             by_position = by_position and name not in ("engine", "name")
             arguments.append(text if by_position else f"{name}={text}")
         self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)
 
-    def spell(self, value: object) -> str:
+    def expression(self, value: object) -> str:
         if isinstance(value, View):
-            return spell_view(value, self.variables[value.tensor.id], self.spell)
+            return format_view(value, self.variables[value.tensor.id], self.expression)
         if isinstance(value, Register):
             return self._registers[value.id]
         if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
-            return list_of(self.spell(list(x) if _is_numbers(x) else x) for x in value)
+            return list_of(self.expression(list(x) if _is_numbers(x) else x) for x in value)
         return literal(value)
 
 

@@ -28,14 +28,16 @@ class Variable(NamedTuple):
         return f"{self.name}[{', '.join(every)}]" if every else self.name
 
 
-def spell_view(view: View, variable: Variable, spell: Callable[[Register | View], str]) -> str:
-    """An expression that records as `view`. `spell` gives that of a run-time index."""
+def format_view(
+    view: View, variable: Variable, expression: Callable[[Register | View], str]
+) -> str:
+    """An expression that records as `view`. `expression` gives that of a run-time index."""
     tensor = view.tensor
     if (index := view.index) is not None and index.columns:
         shape, strides = (view.rows, index.columns), (view.strides[0], index.stride)
         whole = dataclasses.replace(view, shape=shape, strides=strides, index=None)
-        picks = f"{spell(index.source)}, num_elem={view.columns}"
-        return f"{spell_view(whole, variable, spell)}.indirect({picks})"
+        picks = f"{expression(index.source)}, num_elem={view.columns}"
+        return f"{format_view(whole, variable, expression)}.indirect({picks})"
     if view.index is None and view.dtype is tensor.dtype:
         if (subscripts := _subscripts(view)) is not None:
             return variable.subscripted(*subscripts)
@@ -49,13 +51,13 @@ def spell_view(view: View, variable: Variable, spell: Callable[[Register | View]
     if view.index is not None:
         base, dim = _indexable(view, variable)
         keyword = "vector_offset" if view.index.per_row else "scalar_offset"
-        arguments += [f"{keyword}={spell(view.index.source)}", f"indirect_dim={dim}"]
+        arguments += [f"{keyword}={expression(view.index.source)}", f"indirect_dim={dim}"]
     elif view.dtype is not tensor.dtype:
         arguments.append(f"dtype={literal(view.dtype)}")
     return f"{base}.ap({', '.join(arguments)})"
 
 
-def spell_result(view: View, variable: Variable) -> str:
+def format_result(view: View, variable: Variable) -> str:
     """A view of a whole HBM tensor, with all its lanes."""
     tensor = view.tensor
     base, shape = variable.name, variable.leading + tensor.shape

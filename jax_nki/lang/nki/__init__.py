@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from jax_nki.ir.errors import KernelError
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
 
 
@@ -30,7 +30,7 @@ class Kernel:
             raise KernelError(f"the LNC degree is {lnc!r}; use 1 or 2", self.func.__name__)
         return type(self)(self.func, lnc)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.func(*args, **kwargs)
 
     @classmethod
@@ -53,4 +53,4 @@ MODULES: dict[str, ModuleType] = {
     "nki.lnc": lnc,
     "nki.typing": typing,
 }
-__getattr__ = refusing_other_names("nki")
+__getattr__ = missing_name_handler("nki")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.instructions import collectives as specs
@@ -11,7 +10,7 @@ from jax_nki.ir.instructions import group_collectives
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.values import RegisterKind
 from jax_nki.lang.calls import described_by, export_instructions
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.objects import ReplicaGroup as ReplicaGroup
 from jax_nki.lang.objects import rg_partition_op as rg_partition_op
 from jax_nki.lang.paired import split
@@ -19,7 +18,7 @@ from jax_nki.lang.scalars import NkiScalar, emit_with_result
 
 
 def _rank_query(spec: Spec) -> Callable[..., NkiScalar]:
-    def query(*args: Any, **kwargs: Any) -> NkiScalar:
+    def query(*args: object, **kwargs: object) -> NkiScalar:
         return NkiScalar(emit_with_result(spec, dtypes.int32, RegisterKind.RANK, *args, **kwargs))
 
     return described_by(spec, query)
@@ -35,4 +34,4 @@ all_to_all_v_prepare, all_to_all_v_trigger = split(group_collectives.all_to_all_
 export_instructions("collectives", globals())
 __all__ = ["ReplicaGroup", "rg_partition_op"]
 __all__ += [name for name in dir() if name.startswith(("all_", "collective_", "rank_", "reduce_"))]
-__getattr__ = refusing_other_names("nki.collectives")
+__getattr__ = missing_name_handler("nki.collectives")

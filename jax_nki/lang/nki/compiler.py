@@ -2,7 +2,7 @@
 
 import types
 
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.missing import missing_name_handler
 
 
 class CompileConfig(types.SimpleNamespace):
@@ -13,4 +13,4 @@ class SpecializationConfig(types.SimpleNamespace):
     """For `nki.jit(specialization_config=...)`."""
 
 
-__getattr__ = refusing_other_names("nki.compiler")
+__getattr__ = missing_name_handler("nki.compiler")

@@ -5,14 +5,17 @@ They are recorded as their twins in `nki.isa`, which have no `priority`.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from jax_nki.ir import enums
-from jax_nki.ir.findings import forbidden, needs_nki_08
+from jax_nki.ir.findings import needs_nki_08, unsupported
 from jax_nki.ir.instructions.dma import priority_rules
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.calls import NkiInstruction
+from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.nki import isa
+from jax_nki.lang.operations import Operation
 from jax_nki.lang.recorder import current
+from jax_nki.lang.tensor import NkiTensor
 
 __all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
 
@@ -23,41 +26,44 @@ def _use(priority: int | None = None) -> None:
 
 
 def core_barrier(
-    data: Any, cores: Any, engine: Any = enums.engine.gpsimd, name: str | None = None
-) -> Any:
+    data: NkiTensor,
+    cores: Sequence[int],
+    engine: enums.engine = enums.engine.gpsimd,
+    name: str | None = None,
+) -> NkiInstruction:
     """Waits until the other core has reached its own barrier, and its writes have landed."""
     _use()
     return isa.core_barrier(data, cores, engine, name)
 
 
 def sendrecv(
-    src: Any,
-    dst: Any,
+    src: NkiTensor,
+    dst: NkiTensor,
     send_to_rank: int,
     recv_from_rank: int,
-    dma_engine: Any = enums.dma_engine.dma,
+    dma_engine: enums.dma_engine = enums.dma_engine.dma,
     name: str | None = None,
     priority: int | None = None,
-) -> Any:
+) -> NkiInstruction:
     """Swaps tiles with the other core. The cores' calls pair up in program order."""
     _use(priority)
     if priority is not None and dma_engine == enums.dma_engine.gpsimd_dma:
-        current().report(forbidden(f"priority is {priority}, but gpsimd_dma has none; omit it"))
+        current().report(unsupported(f"priority is {priority}, but gpsimd_dma has none; omit it"))
     return isa.sendrecv(src, dst, send_to_rank, recv_from_rank, 0, dma_engine, name)
 
 
 def sendrecv_compute(
-    src: Any,
-    dst: Any,
+    src: NkiTensor,
+    dst: NkiTensor,
     send_to_rank: int,
     recv_from_rank: int,
-    reduce_op: Any,
+    reduce_op: Operation,
     name: str | None = None,
     priority: int | None = None,
-) -> Any:
+) -> NkiInstruction:
     """`dst = reduce_op(src, the other core's src)`, in float32."""
     _use(priority)
     return isa.sendrecv_compute(src, dst, send_to_rank, recv_from_rank, reduce_op, name)
 
 
-__getattr__ = refusing_other_names("nki.lnc")
+__getattr__ = missing_name_handler("nki.lnc")

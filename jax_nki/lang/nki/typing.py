@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 
 class tensor:
     """Written `tensor` or `tensor[128, 512]`."""
 
-    def __class_getitem__(cls, shape: Any) -> type[tensor]:
+    def __class_getitem__(cls, shape: object) -> type[tensor]:
         return cls
 
 

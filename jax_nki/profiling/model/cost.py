@@ -15,7 +15,7 @@ from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, dge_mode, engine
 from jax_nki.ir.spec import Work
 from jax_nki.ir.statements import Instruction
-from jax_nki.ir.transfers import Pattern, Transfer
+from jax_nki.ir.transfers import CollectivePattern, Transfer
 from jax_nki.ir.values import View
 
 TENSOR, VECTOR, SCALAR, GPSIMD, DMA, RING, SYNC, LOOP = ENGINES = (
@@ -144,9 +144,9 @@ def _hops(transfers: Iterable[Transfer]) -> int:
     most = 0
     for each in transfers:
         others = len(each.route.groups[0]) - 1
-        if each.route.pattern in (Pattern.RING, Pattern.PAIRS):
+        if each.route.pattern in (CollectivePattern.RING, CollectivePattern.PAIRS):
             others = min(others, 1)
-        elif each.route.pattern is Pattern.GATHER and each.fold:
+        elif each.route.pattern is CollectivePattern.GATHER and each.fold:
             others *= 2
         most = max(most, others)
     return most

@@ -9,17 +9,17 @@ from collections.abc import Hashable
 
 from jax_nki.ir.overlap import ByteRange, band_length
 from jax_nki.ir.values import Register, Shape, View
-from jax_nki.profiling.model.tasks import Task
+from jax_nki.profiling.model.events import Job
 
-# Older parts of a tensor are merged, which only ever adds dependences, to keep the work linear.
-_PARTS_KEPT = 256
+# Older histories of a tensor are merged, which only ever adds dependences, to keep the work linear.
+_MAX_HISTORIES = 256
 
 
 _EVERYTHING = ByteRange(-math.inf, math.inf)
 _PLACED_PITCH = 1 << 24  # Wider than any partition.
 
 
-def _region(view: View) -> ByteRange:
+def _byte_range(view: View) -> ByteRange:
     size, tensor = view.dtype.itemsize, view.tensor
     low, high = view.byte_span()
     if tensor.address is not None:
@@ -49,65 +49,68 @@ def _bands(shape: Shape, strides: Shape, itemsize: int) -> tuple[tuple[int, int]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Part:
-    """A region, the last task to write it, those that have read it since, and what it overlaps."""
+class AccessHistory:
+    """A byte_range, the last job to write it, those that have read it since, and what it overlaps."""
 
-    written: Task | None = None
-    read: Task | None = None
-    neighbours: list[Part] = dataclasses.field(default_factory=list)
+    written: Job | None = None
+    read: Job | None = None
+    neighbours: list[AccessHistory] = dataclasses.field(default_factory=list)
 
 
-class _Storage:
-    """The parts of one tensor or register, or of all the tiles placed in one memory."""
+class _Histories:
+    """The histories of one tensor or register, or of all the tiles placed in one memory."""
 
     def __init__(self) -> None:
-        self._parts: dict[ByteRange, Part] = {}
-        self._merged: Part | None = None
+        self._by_range: dict[ByteRange, AccessHistory] = {}
+        self._merged: AccessHistory | None = None
 
-    def part(self, region: ByteRange) -> Part:
-        part = self._parts.pop(region, None)
-        if part is None:
-            if len(self._parts) >= _PARTS_KEPT:
+    def history(self, byte_range: ByteRange) -> AccessHistory:
+        history = self._by_range.pop(byte_range, None)
+        if history is None:
+            if len(self._by_range) >= _MAX_HISTORIES:
                 self._merge_older_half()
-            part = Part()
-            for other_region, other in self._parts.items():
-                if region.overlaps(other_region):
-                    part.neighbours.append(other)
-                    other.neighbours.append(part)
-            part.neighbours += [part, self._merged] if self._merged else [part]
-        self._parts[region] = part  # Now the most recent.
-        return part
+            history = AccessHistory()
+            for other_range, other in self._by_range.items():
+                if byte_range.overlaps(other_range):
+                    history.neighbours.append(other)
+                    other.neighbours.append(history)
+            history.neighbours += [history, self._merged] if self._merged else [history]
+        self._by_range[byte_range] = history  # Now the most recent.
+        return history
 
     def _merge_older_half(self) -> None:
-        old = {self._parts.pop(region) for region in list(self._parts)[: _PARTS_KEPT // 2]}
+        old = {
+            self._by_range.pop(byte_range)
+            for byte_range in list(self._by_range)[: _MAX_HISTORIES // 2]
+        }
         old |= {self._merged} if self._merged else set()
-        self._merged = Part(_all([x.written for x in old]), _all([x.read for x in old]))
-        for part in self._parts.values():
-            kept = [each for each in part.neighbours if each not in old]
-            part.neighbours = kept + [self._merged] * (len(kept) < len(part.neighbours))
+        self._merged = AccessHistory(_all([x.written for x in old]), _all([x.read for x in old]))
+        for history in self._by_range.values():
+            kept = [each for each in history.neighbours if each not in old]
+            history.neighbours = kept + [self._merged] * (len(kept) < len(history.neighbours))
 
 
-def _all(tasks: list[Task | None]) -> Task | None:
-    return Task().follow(tasks) if any(tasks) else None
+def _all(jobs: list[Job | None]) -> Job | None:
+    return Job().follow(jobs) if any(jobs) else None
 
 
 class Dependences:
-    """One core's memory and registers, during one stretch."""
+    """One core's memory and registers, during one block."""
 
     def __init__(self) -> None:
-        self._storages: dict[Hashable, _Storage] = {}
+        self._histories: dict[Hashable, _Histories] = {}
 
-    def part(self, value: View | Register) -> Part:
+    def history(self, value: View | Register) -> AccessHistory:
         if isinstance(value, Register):
-            return self._storage(value.id).part(_EVERYTHING)
+            return self._histories_of(value.id).history(_EVERYTHING)
         tensor = value.tensor
         key = tensor.id if tensor.address is None else tensor.space
-        return self._storage(key).part(_region(value))
+        return self._histories_of(key).history(_byte_range(value))
 
     def forget(self, key: int) -> None:
-        self._storages.pop(key, None)
+        self._histories.pop(key, None)
 
-    def _storage(self, key: Hashable) -> _Storage:
-        if key not in self._storages:
-            self._storages[key] = _Storage()
-        return self._storages[key]
+    def _histories_of(self, key: Hashable) -> _Histories:
+        if key not in self._histories:
+            self._histories[key] = _Histories()
+        return self._histories[key]

@@ -1,4 +1,4 @@
-"""Turns the instructions of one stretch into tasks, and so into times on the engines."""
+"""Turns the instructions of one block into jobs, and so into times on the engines."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from jax_nki.ir.kinds import Access
 from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import Register, View
 from jax_nki.profiling.model import cost
-from jax_nki.profiling.model.basic_blocks import Step, Stretch, footprint
+from jax_nki.profiling.model.basic_blocks import BasicBlock, LiveInstruction, occupied_bytes
 from jax_nki.profiling.model.dependences import Dependences
-from jax_nki.profiling.model.tasks import Pool, Task, Track, both, simulate
+from jax_nki.profiling.model.events import Job, MemoryPool, Track, after_both, simulate
 
 
 class Slot(NamedTuple):
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Schedule:
+class EngineSchedule:
     slots: list[Slot]
 
     @functools.cached_property
@@ -47,49 +47,49 @@ class Schedule:
         return totals
 
 
-def schedule(by_core: Mapping[int, Stretch], target: Target) -> Schedule:
-    """One run of a stretch on each of some cores, which wait for each other where they meet."""
+def schedule(by_core: Mapping[int, BasicBlock], target: Target) -> EngineSchedule:
+    """One run of a block on each of some cores, which wait for each other where they meet."""
     slots = [
-        Slot((core, cost.LOOP), 0.0, cost.TRIP_SECONDS, "trip", stretch.loop.location)
-        for core, stretch in by_core.items()
-        if stretch.loop is not None
+        Slot((core, cost.LOOP), 0.0, cost.TRIP_SECONDS, "trip", block.loop.location)
+        for core, block in by_core.items()
+        if block.loop is not None
     ]
-    graph = _Graph(Task(start=cost.TRIP_SECONDS if slots else 0.0))
-    for core, stretch in by_core.items():
-        _Core(core, stretch, target, graph).add_tasks()
-    simulate(graph.root, [task for task, _, _ in graph.calls], graph.pools)
-    for task, track, call in graph.calls:
-        slots.append(Slot(track, task.start, task.seconds, call.spec.name, call.location))
-    return Schedule(slots)
+    graph = _JobGraph(Job(start=cost.TRIP_SECONDS if slots else 0.0))
+    for core, block in by_core.items():
+        _CoreBuilder(core, block, target, graph).add_jobs()
+    simulate(graph.root, [job for job, _, _ in graph.calls], graph.pools)
+    for job, track, call in graph.calls:
+        slots.append(Slot(track, job.start, job.seconds, call.spec.name, call.location))
+    return EngineSchedule(slots)
 
 
 @dataclasses.dataclass
-class _Graph:
-    """The tasks of both cores.
+class _JobGraph:
+    """The jobs of after_both cores.
 
     Attributes:
-      meetings: For each call that the first core makes with the second, a task that ends when
-        both are ready, and the call's own.
+      rendezvous: For each call that the first core makes with the second, a job that ends when
+        after_both are ready, and the call's own.
     """
 
-    root: Task
-    calls: list[tuple[Task, Track, Instruction]] = dataclasses.field(default_factory=list)
-    pools: list[Pool] = dataclasses.field(default_factory=list)
-    meetings: list[tuple[Task, Task]] = dataclasses.field(default_factory=list)
+    root: Job
+    calls: list[tuple[Job, Track, Instruction]] = dataclasses.field(default_factory=list)
+    pools: list[MemoryPool] = dataclasses.field(default_factory=list)
+    rendezvous: list[tuple[Job, Job]] = dataclasses.field(default_factory=list)
 
 
-class _Core:
-    def __init__(self, number: int, stretch: Stretch, target: Target, graph: _Graph) -> None:
-        self._number, self._steps, self._target, self._graph = number, stretch.steps, target, graph
+class _CoreBuilder:
+    def __init__(self, number: int, block: BasicBlock, target: Target, graph: _JobGraph) -> None:
+        self._number, self._steps, self._target, self._graph = number, block.steps, target, graph
         sizes = {SBUF: target.chip.sbuf_bytes, PSUM: PSUM_BYTES}
-        self._pools = {space: Pool(size - stretch.held[space]) for space, size in sizes.items()}
+        self._pools = {space: MemoryPool(size - block.held[space]) for space, size in sizes.items()}
         graph.pools += self._pools.values()
-        self._meetings = iter(list(graph.meetings))
+        self._rendezvous = iter(list(graph.rendezvous))
         self._dependences = Dependences()
-        self._room: dict[int, Task] = {}
-        self._uses: dict[int, Task] = {}
+        self._room: dict[int, Job] = {}
+        self._uses: dict[int, Job] = {}
 
-    def add_tasks(self) -> None:
+    def add_jobs(self) -> None:
         calls = [step.instruction for step in self._steps]
         accesses = [list(_accesses(call)) for call in calls]
         changing = {
@@ -104,16 +104,16 @@ class _Core:
 
     def _add(
         self,
-        step: Step,
+        step: LiveInstruction,
         timing: cost.Timing,
         accesses: Sequence[tuple[View | Register, Access]],
         changing: set[int],
     ) -> None:
-        for tile in step.taken:
-            self._room[tile.id] = self._pools[tile.space].take(footprint(tile))
-        needs: set[Task | None] = {self._graph.root}
-        overwrites: set[Task | None] = set()
-        parts, tiles = [], set()
+        for tile in step.allocated:
+            self._room[tile.id] = self._pools[tile.space].take(occupied_bytes(tile))
+        needs: set[Job | None] = {self._graph.root}
+        overwrites: set[Job | None] = set()
+        histories, tiles = [], set()
         for value, access in accesses:
             if isinstance(value, View):
                 if value.tensor.on_chip:
@@ -121,46 +121,46 @@ class _Core:
                     needs.add(self._room.get(value.tensor.id))
                 if value.tensor.id not in changing and value.tensor.address is None:
                     continue
-            part = self._dependences.part(value)
-            parts.append((part, access))
+            history = self._dependences.history(value)
+            histories.append((history, access))
             # Matmuls into one tile follow each other down the pipeline, like any two writes.
             accumulates = access is Access.UPDATE and timing.engine == cost.TENSOR
             writers = overwrites if access is Access.WRITE or accumulates else needs
-            writers.update([each.written for each in part.neighbours])
+            writers.update([each.written for each in history.neighbours])
             if access is not Access.READ:
-                needs.update([each.read for each in part.neighbours])
-        task = self._task(step.instruction, timing, needs, overwrites)
-        for part, access in parts:
+                needs.update([each.read for each in history.neighbours])
+        job = self._job(step.instruction, timing, needs, overwrites)
+        for history, access in histories:
             if access is Access.READ:
-                part.read = both(part.read, task)
+                history.read = after_both(history.read, job)
             else:
-                part.written, part.read = task, None
+                history.written, history.read = job, None
         for key in tiles:
-            self._uses[key] = both(self._uses.get(key), task)
+            self._uses[key] = after_both(self._uses.get(key), job)
         for tile in step.freed:
             last_use = self._uses.pop(tile.id, self._graph.root)
-            self._pools[tile.space].free_after(last_use, footprint(tile))
+            self._pools[tile.space].free_after(last_use, occupied_bytes(tile))
             self._dependences.forget(tile.id)
 
-    def _task(
+    def _job(
         self,
         call: Instruction,
         timing: cost.Timing,
-        needs: set[Task | None],
-        overwrites: set[Task | None],
-    ) -> Task:
+        needs: set[Job | None],
+        overwrites: set[Job | None],
+    ) -> Job:
         track = (0 if timing.engine == cost.RING else self._number, timing.engine)
-        task = Task(track, timing.seconds)
+        job = Job(track, timing.seconds)
         if call.has(SYNCHRONIZES_CORES):
-            ready, first = next(self._meetings, (Task(), task))
+            ready, first = next(self._rendezvous, (Job(), job))
             ready.follow(needs | overwrites)
-            if first is task:
-                self._graph.meetings.append((ready, task))
-            elif _is_one_for_both(call):
+            if first is job:
+                self._graph.rendezvous.append((ready, job))
+            elif _is_shared_collective(call):
                 return first
             needs, overwrites = {ready}, set()
-        self._graph.calls.append((task, track, call))
-        return task.follow(needs, timing.latency).follow(overwrites)
+        self._graph.calls.append((job, track, call))
+        return job.follow(needs, timing.latency).follow(overwrites)
 
 
 def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Timing]:
@@ -176,7 +176,7 @@ def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Tim
         yield chosen
 
 
-def _is_one_for_both(call: Instruction) -> bool:
+def _is_shared_collective(call: Instruction) -> bool:
     """Returns whether `call` is a collective that the two cores carry out once between them."""
     return call.has(Effect.COLLECTIVE) and all(x.space is SHARED_HBM for *_, x in call.operands())
 

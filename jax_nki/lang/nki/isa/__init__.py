@@ -3,7 +3,7 @@
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import accumulating, elementwise
 from jax_nki.lang import calls, queries, scalars
-from jax_nki.lang.missing import refusing_other_names
+from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.nki.isa import constants
 
 dge_mode = constants.dge_mode
@@ -35,7 +35,7 @@ scalar_alu = scalars.scalar_alu
 scalar_load = scalars.scalar_load
 scalar_store = scalars.scalar_store
 
-scalar_tensor_tensor = calls.ignoring_dtype(accumulating.scalar_tensor_tensor)
-tensor_scalar = calls.bypassing_none(elementwise.tensor_scalar)
+scalar_tensor_tensor = calls.recording(accumulating.scalar_tensor_tensor, calls.drop_dtype)
+tensor_scalar = calls.recording(elementwise.tensor_scalar, calls.bypass_missing_op)
 calls.export_instructions("isa", globals())
-__getattr__ = refusing_other_names("nki.isa")
+__getattr__ = missing_name_handler("nki.isa")

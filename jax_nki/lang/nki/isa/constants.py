@@ -1,5 +1,6 @@
 """`nki.isa.constants`: where older kernels find the enumerations."""
 
+# ruff: noqa: F401
 from jax_nki.ir.enums import (
     dge_mode,
     dma_engine,
@@ -9,13 +10,3 @@ from jax_nki.ir.enums import (
     oob_mode,
     reduce_cmd,
 )
-
-__all__ = [
-    "dge_mode",
-    "dma_engine",
-    "engine",
-    "matmul_perf_mode",
-    "nc_version",
-    "oob_mode",
-    "reduce_cmd",
-]

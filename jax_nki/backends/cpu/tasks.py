@@ -1,8 +1,8 @@
 """Finds the parts of a core's code that threads can run side by side, with no change in effect.
 
-An unrolled kernel is mostly a series of strands, such as "load, compute, store", that pass no
-tile to one another. Each thread has its own copy of the tiles that stay within strands. Successive
-strands form a fork for as long as none touches what another writes.
+An unrolled kernel is mostly a series of tasks, such as "load, compute, store", that pass no
+tile to one another. Each thread has its own copy of the tiles that stay within tasks. Successive
+tasks form a fork for as long as none touches what another writes.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from jax_nki.ir.values import View
 
 # Waking a thread takes about as long as moving this many bytes.
 WORTHWHILE_BYTES = 1 << 20
-_MOST_STRANDS = 128  # In a fork. Each is compared with all the others.
-_ENOUGH_STRANDS = 16  # As many as there can be threads.
+_MAX_TASKS = 128  # In a fork. Each is compared with all the others.
+_ENOUGH_TASKS = 16  # As many as there can be threads.
 # The only effects that may run on another thread. Any other, even a new one, keeps its order.
 _THREAD_SAFE = (
     KEEPS_DESTINATION
@@ -37,34 +37,34 @@ _THREAD_SAFE = (
 # Both cores of a `vmap` lane run on one thread, so they may also wait for each other.
 _LANE_SAFE = _THREAD_SAFE | Effect.BARRIER | Effect.CORE_EXCHANGE
 
-Span = tuple[int, int]  # Positions in `walk(block)`, both included.
+Positions = tuple[int, int]  # Positions in `walk(block)`, both included.
 
 
-class Fork(NamedTuple):
-    starts: tuple[int, ...]  # The position of each strand's first instruction.
+class ParallelRegion(NamedTuple):
+    starts: tuple[int, ...]  # The position of each task's first instruction.
     last: int
 
 
 @dataclasses.dataclass
-class Strands:
-    """The forks of one core, and the ids of the tiles that each thread has to itself."""
+class ParallelPlan:
+    """The regions of one core, and the ids of the tiles that each thread has to itself."""
 
-    forks: list[Fork] = dataclasses.field(default_factory=list)
+    regions: list[ParallelRegion] = dataclasses.field(default_factory=list)
     private: frozenset[int] = frozenset()
 
-    def holding_shared(self, lifetimes: dict[int, Lifetime]) -> dict[int, Lifetime]:
+    def extend_shared_lifetimes(self, lifetimes: dict[int, Lifetime]) -> dict[int, Lifetime]:
         """The lifetimes, with each shared tensor that a fork touches live throughout it."""
-        starts = [fork.starts[0] for fork in self.forks]
+        starts = [region.starts[0] for region in self.regions]
 
-        def around(position: int) -> Span:
+        def around(position: int) -> Positions:
             i = bisect.bisect(starts, position) - 1
-            is_inside = i >= 0 and position <= self.forks[i].last
-            return (starts[i], self.forks[i].last) if is_inside else (position, position)
+            is_inside = i >= 0 and position <= self.regions[i].last
+            return (starts[i], self.regions[i].last) if is_inside else (position, position)
 
         return lifetimes | {
             key: dataclasses.replace(life, first=around(life.first)[0], last=around(life.last)[1])
             for key, life in lifetimes.items()
-            if self.forks and key not in self.private
+            if self.regions and key not in self.private
         }
 
 
@@ -73,65 +73,67 @@ def has_independent_lanes(program: Program) -> bool:
     return all(call.effects in _LANE_SAFE for call in program.instructions())
 
 
-def find(block: Block, inferring: set[int]) -> Strands:
-    """`inferring` are the tiles that remember which of their elements a matmul has reached."""
-    code = _Code(block, inferring)
+def find(block: Block, auto_accumulated: set[int]) -> ParallelPlan:
+    """`auto_accumulated` are the tiles that remember which of their elements a matmul has coverage."""
+    code = _StraightLineCode(block, auto_accumulated)
     if code.total_bytes < WORTHWHILE_BYTES or code.leaks_accumulators:
-        return Strands()
-    starts = code.strand_starts()
+        return ParallelPlan()
+    starts = code.task_starts()
     private = code.private_tiles(starts)
-    forks = list(_forks(code.strands(starts, private)))
-    return Strands(forks, private) if forks else Strands()
+    regions = list(_parallel_regions(code.tasks(starts, private)))
+    return ParallelPlan(regions, private) if regions else ParallelPlan()
 
 
-def _is_plain(call: Instruction) -> bool:
+def _may_run_in_parallel(call: Instruction) -> bool:
     """Whether all that it changes is memory, and its engine's accumulators."""
     sets_register = any(how is not Access.READ for _, how in call.registers())
     return call.effects in _THREAD_SAFE and not sets_register
 
 
-class _Step(NamedTuple):
+class _Call(NamedTuple):
     position: int
-    follows_on: bool  # Nothing but allocations parts it from the plain instruction before.
+    is_adjacent: bool  # Nothing but allocations parts it from the plain instruction before.
     accesses: list[tuple[View, Access]]
     nbytes: int
 
 
 @dataclasses.dataclass
-class _Strand:
+class _Task:
     start: int
-    follows_on: bool
+    is_adjacent: bool
     last: int = 0
     nbytes: int = 0
     footprint: Footprint = dataclasses.field(default_factory=Footprint)
 
 
-class _Code:
+class _StraightLineCode:
     """The plain instructions outside loops and branches, and the values that pass among them."""
 
-    def __init__(self, block: Block, inferring: set[int]) -> None:
+    def __init__(self, block: Block, auto_accumulated: set[int]) -> None:
         self.total_bytes = 0
         self.leaks_accumulators = False
-        self._steps: list[_Step] = []
-        self._inferring = inferring
+        self._steps: list[_Call] = []
+        self._auto_accumulated = auto_accumulated
         self._written: set[int] = set()
         self._pinned: set[int] = set()  # Touched by other instructions too.
-        self._bonds: list[Span] = []  # From a write to the next read. No strand starts within.
+        self._dependences: list[
+            Positions
+        ] = []  # From a write to the next read. No task starts within.
         self._unread: dict[int, int] = {}
         # For each tile, from each write of all of it to the last use before the next.
         self._values: dict[int, list[list[int]]] = collections.defaultdict(list)
         self._resets: dict[enums.engine, tuple[int, int]] = {}  # Where, and of how many rows.
 
-        position, follows_on = -1, False
+        position, is_adjacent = -1, False
         for statement in block:
             position += 1
-            if isinstance(statement, Instruction) and _is_plain(statement):
-                self._add(statement, position, follows_on)
-                follows_on = True
+            if isinstance(statement, Instruction) and _may_run_in_parallel(statement):
+                self._add(statement, position, is_adjacent)
+                is_adjacent = True
             elif not isinstance(statement, Allocate):
                 inside = list(walk([statement]))
                 self._pin(each for each in inside if isinstance(each, Instruction))
-                position, follows_on = position + len(inside) - 1, False
+                position, is_adjacent = position + len(inside) - 1, False
 
     def _pin(self, calls: Iterable[Instruction]) -> None:
         self._unread.clear()
@@ -140,23 +142,25 @@ class _Code:
             self._pinned.update(view.tensor.id for view, _ in call.accesses)
             self.leaks_accumulators |= call.has(Effect.READS_ACCUMULATORS)
 
-    def _add(self, call: Instruction, position: int, follows_on: bool) -> None:
+    def _add(self, call: Instruction, position: int, is_adjacent: bool) -> None:
         accesses, nbytes = call.accesses, 0
         for view, how in accesses:
             nbytes += view.nbytes
             if how is not Access.WRITE and view.tensor.on_chip:
                 self._use(view.tensor.id, position, is_new=False)
                 if (since := self._unread.pop(view.tensor.id, None)) is not None:
-                    self._bonds.append((since, position))
+                    self._dependences.append((since, position))
         for view, how in accesses:
             key = view.tensor.id
             if how is not Access.READ:
                 self._written.add(key)
                 if view.tensor.on_chip:
-                    is_new = how is Access.WRITE and view.is_whole and key not in self._inferring
+                    is_new = (
+                        how is Access.WRITE and view.is_whole and key not in self._auto_accumulated
+                    )
                     self._use(key, position, is_new)
                     self._unread.setdefault(key, position)
-        self._steps.append(_Step(position, follows_on, accesses, nbytes))
+        self._steps.append(_Call(position, is_adjacent, accesses, nbytes))
         self.total_bytes += nbytes
         self._accumulate(call, position)
 
@@ -167,29 +171,29 @@ class _Code:
         values[-1][1] = position
 
     def _accumulate(self, call: Instruction, position: int) -> None:
-        """A thread has its own accumulators, so a reduction must stay within one strand."""
+        """A thread has its own accumulators, so a reduction must stay within one task."""
         engine = call.spec.engine
         if call.has(Effect.READS_ACCUMULATORS):
             since, rows = self._resets.get(engine, (position, 0))
             self.leaks_accumulators |= rows < call.view("dst").rows
-            self._bonds.append((since, position))
+            self._dependences.append((since, position))
         elif call.has(Effect.RESETS_ACCUMULATORS):
             self._resets[engine] = position, call.view("dst").rows
 
-    def strand_starts(self) -> list[int]:
+    def task_starts(self) -> list[int]:
         changes = [0] * (self._steps[-1].position + 2)
-        for first, last in self._bonds:
+        for first, last in self._dependences:
             changes[first + 1] += 1
             changes[last + 1] -= 1
-        bonds = list(itertools.accumulate(changes))
-        cuts = [s.position for s in self._steps if s.follows_on and not bonds[s.position]]
-        # A value that strands share makes them wait for its writer, so prefer fewer, longer ones.
+        dependences = list(itertools.accumulate(changes))
+        cuts = [s.position for s in self._steps if s.is_adjacent and not dependences[s.position]]
+        # A value that tasks share makes them wait for its writer, so prefer fewer, longer ones.
         spans = (span for values in self._values.values() for span in values)
         for first, last in sorted(spans, key=lambda span: span[1] - span[0]):
             low, high = bisect.bisect(cuts, first), bisect.bisect(cuts, last)
-            if high - low == 1 or len(cuts) - (high - low) >= _ENOUGH_STRANDS:
+            if high - low == 1 or len(cuts) - (high - low) >= _ENOUGH_TASKS:
                 del cuts[low:high]
-        return sorted(cuts + [step.position for step in self._steps if not step.follows_on])
+        return sorted(cuts + [step.position for step in self._steps if not step.is_adjacent])
 
     def private_tiles(self, starts: Sequence[int]) -> frozenset[int]:
         return frozenset(
@@ -199,32 +203,32 @@ class _Code:
             and all(bisect.bisect(starts, a) == bisect.bisect(starts, b) for a, b in values)
         )
 
-    def strands(self, starts: Sequence[int], private: frozenset[int]) -> list[_Strand]:
+    def tasks(self, starts: Sequence[int], private: frozenset[int]) -> list[_Task]:
         beginnings, contested = set(starts), self._written - private
-        strands: list[_Strand] = []
-        for position, follows_on, accesses, nbytes in self._steps:
+        tasks: list[_Task] = []
+        for position, is_adjacent, accesses, nbytes in self._steps:
             if position in beginnings:
-                strands.append(_Strand(position, follows_on))
-            strand = strands[-1]
-            strand.last = position
-            strand.nbytes += nbytes
+                tasks.append(_Task(position, is_adjacent))
+            task = tasks[-1]
+            task.last = position
+            task.nbytes += nbytes
             for view, how in accesses:
                 if view.tensor.id in contested:
-                    strand.footprint.add(view, is_write=how is not Access.READ)
-        return strands
+                    task.footprint.add(view, is_write=how is not Access.READ)
+        return tasks
 
 
-def _forks(strands: Iterable[_Strand]) -> Iterator[Fork]:
-    groups: list[list[_Strand]] = []
-    for strand in strands:
+def _parallel_regions(tasks: Iterable[_Task]) -> Iterator[ParallelRegion]:
+    groups: list[list[_Task]] = []
+    for task in tasks:
         if (
-            not strand.follows_on
-            or len(groups[-1]) == _MOST_STRANDS
-            or any(strand.footprint.conflicts(other.footprint) for other in groups[-1])
+            not task.is_adjacent
+            or len(groups[-1]) == _MAX_TASKS
+            or any(task.footprint.conflicts(other.footprint) for other in groups[-1])
         ):
             groups.append([])
-        groups[-1].append(strand)
+        groups[-1].append(task)
     for group in groups:
-        sizes = [strand.nbytes for strand in group]
+        sizes = [task.nbytes for task in group]
         if len(group) > 1 and sum(sizes) - max(sizes) >= WORTHWHILE_BYTES:
-            yield Fork(tuple(strand.start for strand in group), group[-1].last)
+            yield ParallelRegion(tuple(task.start for task in group), group[-1].last)

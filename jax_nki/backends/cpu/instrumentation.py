@@ -27,7 +27,7 @@ class Checks(NamedTuple):
     max_trips: int | None = None
 
 
-class Probes:
+class Instrumentation:
     """What one encoding of a program checks.
 
     With `checks.uninitialized` it is for the trials of `trials.py`, and not for a real run.
@@ -41,9 +41,9 @@ class Probes:
         self.checks = checks
         self.sources: Table[str] = Table()
         # Cores whose loops and branches do not pair up are a matter for the recorder's checks.
-        outlines = [_outline(block) for block in program.cores]
-        self.compares_cores = len(outlines) == 2 and outlines[0] == outlines[1]
-        self._granules = _granules(program) if checks.races and len(outlines) == 2 else {}
+        structures = [_control_flow(block) for block in program.cores]
+        self.compares_cores = len(structures) == 2 and structures[0] == structures[1]
+        self._granules = _granules(program) if checks.races and len(structures) == 2 else {}
 
     def source(self, tensor: Tensor) -> int:
         return self.sources[self._allocations.get(tensor.id, str(tensor))]
@@ -52,7 +52,7 @@ class Probes:
     def _allocations(self) -> dict[int, str]:
         return allocations(self._program)
 
-    def notes(self, core: int, call: Instruction, *, of_writes: bool) -> Iterator[Op]:
+    def race_ops(self, core: int, call: Instruction, *, of_writes: bool) -> Iterator[Op]:
         """The ops that tell the race detector what `call` reads, or what it writes."""
         if not self._granules:
             return
@@ -83,15 +83,17 @@ def allocations(program: Program) -> dict[int, str]:
     }
 
 
-def _outline(block: Block) -> list[Hashable]:
+def _control_flow(block: Block) -> list[Hashable]:
     """The nesting of a block's loops and branches."""
-    outline: list[Hashable] = []
+    structure: list[Hashable] = []
     for statement in block:
         if isinstance(statement, NoReorder):
-            outline += _outline(statement.body)
+            structure += _control_flow(statement.body)
         elif statement.blocks:
-            outline.append((type(statement), *(tuple(_outline(each)) for each in statement.blocks)))
-    return outline
+            structure.append(
+                (type(statement), *(tuple(_control_flow(each)) for each in statement.blocks))
+            )
+    return structure
 
 
 def _shared_operands(call: Instruction) -> Iterator[tuple[View, Access]]:

@@ -18,10 +18,10 @@ from jax_nki.ir.values import Shape, Tensor
 ALIGNMENT = 64
 # The arenas: one that threads share, and one of which each thread has its own.
 SHARED, PRIVATE, _FIRST_BUFFER = range(3)
-_REACHED_HEADER_BYTES = 64  # As in `csrc/memory/view.h`.
+_COVERAGE_HEADER_BYTES = 64  # As in `csrc/memory/view.h`.
 
 
-class Buffer(NamedTuple):
+class XlaBuffer(NamedTuple):
     """An input, or an output that is not one, with the type that XLA knows it by."""
 
     tensor: Tensor
@@ -30,34 +30,34 @@ class Buffer(NamedTuple):
     is_result: bool
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """`buffer` is an arena, or else counts on from them.
 
-    `reached` is where in its arena to record which elements a matmul has reached, or -1.
+    `coverage` is where in its arena to record which elements a matmul has coverage, or -1.
     """
 
     tensor: Tensor
     buffer: int
     offset: int = 0
-    reached: int = -1
+    coverage: int = -1
 
 
 @dataclasses.dataclass
-class Storage:
+class MemoryPlan:
     """The memory of one program.
 
     Attributes:
       buffers: The inputs, then the other outputs.
       inputs: How many of them are inputs.
-      places: By tensor id.
-      lasting: The tensors that are set up before either core starts, and are never reused.
+      placements: By tensor id.
+      persistent: The tensors that are set up before either core starts, and are never reused.
       arena_bytes: The size of each arena.
     """
 
-    buffers: list[Buffer]
+    buffers: list[XlaBuffer]
     inputs: int
-    places: dict[int, Place]
-    lasting: list[Tensor]
+    placements: dict[int, Placement]
+    persistent: list[Tensor]
     arena_bytes: list[int] = dataclasses.field(default_factory=lambda: [0, 0])
 
 
@@ -65,8 +65,8 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def inferring_tiles(program: Program) -> set[int]:
-    """The ids of the tiles that need a record of which elements a matmul has reached."""
+def auto_accumulate_tiles(program: Program) -> set[int]:
+    """The ids of the tiles that need a record of which elements a matmul has coverage."""
     calls = (each for each in program.instructions() if each.has(Effect.AUTO_ACCUMULATE))
     return {each.view("dst").tensor.id for each in calls}
 
@@ -74,57 +74,71 @@ def inferring_tiles(program: Program) -> set[int]:
 def plan(
     program: Program,
     lifetimes: Sequence[dict[int, Lifetime]],
-    inferring: set[int],
+    auto_accumulated: set[int],
     private: Container[int],
-) -> Storage:
+) -> MemoryPlan:
     """Tensors share memory unless they are live together, or belong to different cores."""
     buffers = {
-        tensor.id: Buffer(tensor, tensor.shape, tensor.dtype, i in program.written_inputs)
+        tensor.id: XlaBuffer(tensor, tensor.shape, tensor.dtype, i in program.written_inputs)
         for i, tensor in enumerate(program.inputs)
     }
     for view in program.outputs:
-        buffers.setdefault(view.tensor.id, Buffer(view.tensor, view.shape, view.dtype, True))
-    places = {
-        b.tensor.id: Place(b.tensor, i) for i, b in enumerate(buffers.values(), _FIRST_BUFFER)
+        buffers.setdefault(view.tensor.id, XlaBuffer(view.tensor, view.shape, view.dtype, True))
+    placements = {
+        b.tensor.id: Placement(b.tensor, i) for i, b in enumerate(buffers.values(), _FIRST_BUFFER)
     }
-    storage = Storage(list(buffers.values()), len(program.inputs), places, [])
-    for buffer in storage.buffers[storage.inputs :]:
+    memory = MemoryPlan(list(buffers.values()), len(program.inputs), placements, [])
+    for buffer in memory.buffers[memory.inputs :]:
         if len(lifetimes) > 1 or buffer.tensor.id not in lifetimes[0]:
-            storage.lasting.append(buffer.tensor)
+            memory.persistent.append(buffer.tensor)
 
     if len(lifetimes) > 1:
         for key, life in (lifetimes[0] | lifetimes[1]).items():
             is_shared = life.tensor.space is SHARED_HBM or all(key in each for each in lifetimes)
-            if is_shared and key not in places:
-                places[key] = Place(life.tensor, SHARED, storage.arena_bytes[SHARED])
-                storage.arena_bytes[SHARED] += aligned(life.tensor.nbytes)
-                storage.lasting.append(life.tensor)
+            if is_shared and key not in placements:
+                placements[key] = Placement(life.tensor, SHARED, memory.arena_bytes[SHARED])
+                memory.arena_bytes[SHARED] += aligned(life.tensor.nbytes)
+                memory.persistent.append(life.tensor)
 
     for lives in lifetimes:
-        _pack(storage, PRIVATE, [life for key, life in lives.items() if key in private], inferring)
-        _pack(storage, SHARED, [x for key, x in lives.items() if key not in places], inferring)
-    return storage
+        _pack(
+            memory,
+            PRIVATE,
+            [life for key, life in lives.items() if key in private],
+            auto_accumulated,
+        )
+        _pack(
+            memory,
+            SHARED,
+            [x for key, x in lives.items() if key not in placements],
+            auto_accumulated,
+        )
+    return memory
 
 
-def _pack(storage: Storage, arena: int, lives: Iterable[Lifetime], inferring: set[int]) -> None:
+def _pack(
+    memory: MemoryPlan, arena: int, lives: Iterable[Lifetime], auto_accumulated: set[int]
+) -> None:
     starting: dict[int, list[Lifetime]] = collections.defaultdict(list)
     ending: dict[int, list[tuple[int, int]]] = {}
     for life in lives:
         starting[life.first].append(life)
         ending[life.last] = []
-    heap = _Heap(storage.arena_bytes[arena])
+    heap = _Heap(memory.arena_bytes[arena])
     for position in sorted(starting.keys() | ending.keys()):
         for life in starting[position]:
             tensor = life.tensor
             data = aligned(tensor.nbytes)
-            record = _REACHED_HEADER_BYTES + aligned(data // 2) if tensor.id in inferring else 0
+            record = (
+                _COVERAGE_HEADER_BYTES + aligned(data // 2) if tensor.id in auto_accumulated else 0
+            )
             offset = heap.take(data + record)
-            reached = offset + data if record else -1
-            storage.places[tensor.id] = Place(tensor, arena, offset, reached)
+            coverage = offset + data if record else -1
+            memory.placements[tensor.id] = Placement(tensor, arena, offset, coverage)
             ending[life.last].append((offset, offset + data + record))
         for start, end in ending.get(position, ()):
             heap.give_back(start, end)
-    storage.arena_bytes[arena] = heap.end
+    memory.arena_bytes[arena] = heap.end
 
 
 class _Heap:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_nki.backends.cpu import library, owners
-from jax_nki.backends.cpu.probes import allocations
+from jax_nki.backends.cpu.instrumentation import allocations
 from jax_nki.backends.cpu.wire import Table
 from jax_nki.ir.program import Program
 

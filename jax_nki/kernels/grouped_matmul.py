@@ -29,7 +29,16 @@ from .lib.dtypes import Shape, Tensor, itemsize, matmul_dtype
 from .lib.hbm import Pointer, as_matrix, fill_columns, indexed_rows, load_entry, load_row
 from .lib.matmul import Blocks, Operand, Output, matmul, reused, to_hbm
 from .lib.panels import panel_shape, panel_tiles
-from .lib.ranges import BANK_COLUMNS, PARTITIONS, PSUM_BANKS, as_slice, ceil_div, core_share, split
+from .lib.ranges import (
+    BANK_COLUMNS,
+    PARTITIONS,
+    PSUM_BANKS,
+    as_slice,
+    ceil_div,
+    core_share,
+    shifted,
+    split,
+)
 from .lib.sbuf import (
     TRANSPOSE_BANK,
     Allocator,
@@ -141,16 +150,14 @@ class _TileOperands:
     ) -> None:
         """Fills `panel` with `matrix[first + indices, depth].T`."""
         stride = matrix.shape[1]
-        offset = first * stride + depth.start
+        columns = shifted(depth, first * stride)
         if self._transposes_in_dma:
             tiles = [PARTITIONS, len(depth) // PARTITIONS]
             pattern = [[stride, indices.shape[0]], [1, 1], tiles, [1, PARTITIONS]]
-            src = matrix.ap(pattern, offset=offset, vector_offset=indices.view(nl.uint32))
+            src = matrix.ap(pattern, offset=columns.start, vector_offset=indices.view(nl.uint32))
             nisa.dma_transpose(dst=panel.expand_dim(1), src=src, axes=(3, 1, 2, 0))
         else:
-            rows = load(
-                indexed_rows(matrix, indices, range(offset, offset + len(depth))), self._staging
-            )
+            rows = load(indexed_rows(matrix, indices, columns), self._staging)
             transpose(panel, column_tiles(rows), self._transpose_banks, self._copy)
 
     def _load_rows(self, depth: range, rows: range) -> list[Tensor]:

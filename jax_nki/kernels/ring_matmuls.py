@@ -19,7 +19,7 @@ from .lib.blocking import STAGING_BYTES, Problem
 from .lib.dtypes import Tensor, itemsize
 from .lib.hbm import Pointer, combine, copy
 from .lib.matmul import Operand, matmul, reused, to_hbm
-from .lib.panels import load_panel, load_transposed, panel_shape, panel_tiles
+from .lib.panels import load_stacked, load_transposed, panel_shape, panel_tiles
 from .lib.ranges import PARTITIONS, as_slice, ceil_div, core_share, split
 from .lib.sbuf import load, sbuf
 from .ring import Groups, Ring, channel_spans
@@ -61,7 +61,9 @@ class _Multiplier:
     @classmethod
     def by_weights(cls, w: Tensor, plan: DevicePlan) -> _Multiplier:
         def weights(batch: int) -> Operand:
-            return functools.partial(load_panel, lambda _: _matrix(w, batch), [w.shape[1]], w.dtype)
+            return functools.partial(
+                load_stacked, lambda _: _matrix(w, batch), [w.shape[1]], w.dtype
+            )
 
         return cls(weights, plan)
 
@@ -243,7 +245,7 @@ def all_gather_outer(x: Tensor, y: Tensor, channels: int, groups: Groups) -> Ten
         return _matrix(y, batch, ring.source(hops, channel), spans[channel].start)
 
     def stacked(matrix: Callable[[int], Pointer]) -> Operand:
-        return functools.partial(load_panel, matrix, heights, x.dtype)
+        return functools.partial(load_stacked, matrix, heights, x.dtype)
 
     by_y = _Multiplier(lambda batch: stacked(functools.partial(matching_rows, batch)), plan)
     arriving = send_round(slices[0])

@@ -21,16 +21,21 @@ _redirection: Redirection | None = None
 import_failure: Exception | None = None  # Why an installed `nki` could not be imported.
 
 
-def install_nki(ours: Mapping[str, ModuleType]) -> None:
-    """Makes `import nki` resolve to our facade, unless AWS's package is installed."""
+def import_aws() -> ModuleType | None:
+    """Imports AWS's `nki` package, if it is installed and works."""
     global import_failure
     try:
-        if hasattr(importlib.import_module("nki"), "jit"):
-            return
+        importlib.import_module("nki")
     except Exception as failure:  # A broken SDK must not stop CPU runs; `require` reports it.
         is_absent = isinstance(failure, ModuleNotFoundError) and failure.name == "nki"
         import_failure = None if is_absent else failure
-    replace_nki(ours)
+    return aws_nki()
+
+
+def install_nki(ours: Mapping[str, ModuleType]) -> None:
+    """Makes `import nki` resolve to our facade, unless AWS's package has been imported."""
+    if aws_nki() is None:
+        replace_nki(ours)
 
 
 def replace_nki(modules: Mapping[str, ModuleType]) -> dict[str, ModuleType]:

@@ -91,9 +91,9 @@ def _dotted(version: Version) -> str:
 
 @contextlib.contextmanager
 def importing_our_kernels() -> Iterator[None]:
-    """Hides an unsupported NKI, which may lack what our kernels import, behind our facade."""
-    aws = aws_nki()
-    if aws is None or _numbers(_version_text(aws))[:2] in SUPPORTED_JAX:
+    """Makes `nki` our facade, unless a supported release of AWS's package is installed."""
+    aws = modules.import_aws()
+    if aws is not None and _numbers(_version_text(aws))[:2] in SUPPORTED_JAX:
         yield
         return
     with nki_lock:

@@ -92,6 +92,12 @@ class Memory:
         dims = (tile.blocks, tile.width), (tile.width, 1)
         return found, TileView(self.tensors[found], dtype, tile.height, 0, dims)
 
+    def spare_tiles(self, nbytes: int) -> int:
+        """How many tiles of this size a step may take at once."""
+        idle = [each.nbytes for each in self._idle]
+        usable = sum(size >= nbytes for size in idle) if self.depth else sum(idle) // nbytes
+        return usable + max(self._room - tuning.FOR_FIXED_TILES, 0) // nbytes
+
     def tile_elements(self, tiles: int, wanted: int) -> int:
         """The widest tile, in elements a partition, of which this many fit at once.
 

@@ -29,8 +29,8 @@ def emit_node(node: Node, matrices: Mapping[Node, Matrix], memory: Memory) -> No
             _concat_flat(dst, operands, runs)
         case ops.Transpose(), [x]:
             transfers.transpose(dst, x, memory)
-        case ops.Matmul(batch), [x, y]:
-            matmul(dst, x, y, batch, memory)
+        case ops.Matmul() as op, [x, y]:
+            matmul(dst, x, y, op, memory)
         case ops.Scan() as op, [x]:
             _scan(dst, x, op, memory)
         case ops.Take(), [x, indices]:

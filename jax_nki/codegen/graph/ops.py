@@ -152,9 +152,14 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """`x.T @ y` for each of `batch` groups of columns: `[k, batch * m]` by `[k, batch * n]`."""
+    """`x.T @ y` for each of `batch` groups of columns: `[k, batch * m]` by `[k, batch * n]`.
+
+    The result is `[m, batch * n]`, summed in float32 and rounded once to the node's dtype. With
+    `transposes_x`, the first operand is `[batch * m, k]` and the result is `[batch * m, n]`.
+    """
 
     batch: int
+    transposes_x: bool = False
 
 
 @dataclass(frozen=True)

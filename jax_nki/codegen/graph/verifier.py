@@ -67,6 +67,8 @@ def _is_well_typed(node: Node) -> bool:
             return fits and _moves(node, *xs) and sum(count for _, count in runs) == node.size
         case ops.Transpose(), [x]:
             return x.shape2d[::-1] == node.shape2d and _moves(node, x)
+        case ops.Matmul(batch, transposes_x=True), [x, y]:
+            return (*x.shape2d, y.columns) == (node.rows, y.rows, batch * node.columns)
         case ops.Matmul(batch), [x, y]:
             return x.rows == y.rows and (x.columns, y.columns) == (batch * node.rows, node.columns)
         case ops.Scan(), [x]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ def plan_blocks(problem: Problem, room: int) -> Plan | None:
             -plan.blocks.rows,
         )
 
-    return min(_plans_that_fit(problem, room), key=preference, default=None)
+    return min(possible_plans(problem, room), key=preference, default=None)
 
 
 def _block_sizes(total: int, unit: int) -> set[int]:
@@ -73,7 +74,8 @@ def _block_sizes(total: int, unit: int) -> set[int]:
     return {min(total, ceil_div(units, count) * unit) for count in range(1, units + 1)}
 
 
-def _plans_that_fit(problem: Problem, room: int) -> Iterator[Plan]:
+def possible_plans(problem: Problem, room: float = math.inf) -> Iterator[Plan]:
+    """Every plan that fits in `room` bytes of each partition."""
     banks = PSUM_BANKS // 2 if problem.transposes_lhs else PSUM_BANKS  # Transposes need some too.
     most_depth_blocks = ceil_div(problem.depth * problem.itemsize, _LEAST_DEPTH_BYTES)
     for rows, depth, columns in itertools.product(

@@ -24,7 +24,22 @@ def panel_tiles(panel: Tensor, depth: int) -> list[Tensor]:
     return [panel[: len(part), i, :] for i, part in enumerate(split(depth, panel.shape[0]))]
 
 
-def load_panel(
+def load_rows(panel: Tensor, matrix: Pointer, depth: range, span: range, at: int = 0) -> None:
+    """Loads `matrix[depth, span]` into a panel, from position `at` of the panel's depth."""
+    height, most_tiles = panel.shape[0], max(1, 2 * STAGING_BYTES // len(span))
+    while depth:
+        tile, first = divmod(at, height)
+        partitions = min(height - first, len(depth))
+        tiles = min(len(depth) // height, most_tiles) if partitions == height else 1
+        pattern = [[matrix.stride, partitions], [height * matrix.stride, tiles], [1, len(span)]]
+        nisa.dma_copy(
+            dst=panel[nl.ds(first, partitions), nl.ds(tile, tiles), :],
+            src=matrix.ap(pattern, depth.start * matrix.stride + span.start),
+        )
+        depth, at = depth[partitions * tiles :], at + partitions * tiles
+
+
+def load_stacked(
     matrix: Callable[[int], Pointer],
     heights: Sequence[int],
     dtype: DType,
@@ -33,19 +48,9 @@ def load_panel(
 ) -> list[Tensor]:
     """Loads `[depth, span]` of a stack of matrices, where `matrix(i)` has `heights[i]` rows."""
     panel = sbuf(dtype)(panel_shape(len(depth), len(span)))
-    most_tiles = max(1, 2 * STAGING_BYTES // len(span))
     for i, (top, bottom) in enumerate(itertools.pairwise([0, *itertools.accumulate(heights)])):
-        row, stop = max(top, depth.start), min(bottom, depth.stop)
-        while row < stop:
-            src, (tile, first) = matrix(i), divmod(row - depth.start, PARTITIONS)
-            partitions = min(PARTITIONS - first, stop - row)
-            tiles = min((stop - row) // PARTITIONS, most_tiles) if partitions == PARTITIONS else 1
-            pattern = [[src.stride, partitions], [PARTITIONS * src.stride, tiles], [1, len(span)]]
-            nisa.dma_copy(
-                dst=panel[nl.ds(first, partitions), nl.ds(tile, tiles), :],
-                src=src.ap(pattern, (row - top) * src.stride + span.start),
-            )
-            row += partitions * tiles
+        if rows := range(max(top, depth.start) - top, min(bottom, depth.stop) - top):
+            load_rows(panel, matrix(i), rows, span, at=top + rows.start - depth.start)
     return panel_tiles(panel, len(depth))
 
 

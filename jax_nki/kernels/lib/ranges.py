@@ -19,6 +19,10 @@ def split(span: range | int, size: int) -> list[range]:
     return [whole[at : at + size] for at in range(0, len(whole), size)]
 
 
+def shifted(span: range, by: int) -> range:
+    return range(span.start + by, span.stop + by)
+
+
 def as_slice(span: range, origin: int = 0) -> slice:
     """The slice that selects `span` from a tensor whose first element has the index `origin`."""
     return slice(span.start - origin, span.stop - origin)

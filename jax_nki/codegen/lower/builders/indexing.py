@@ -7,14 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import Shape
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    gathers,
-    matrices,
-    reductions,
-    slicing,
-    values,
-)
+from jax_nki.codegen.lower.builders import arrays, gathers, matrices, reductions, slicing, values
 from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.gathers import add, both, take_along
 from jax_nki.codegen.lower.builders.values import Value, clamp_index

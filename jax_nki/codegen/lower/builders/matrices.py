@@ -126,6 +126,25 @@ def transpose(x: Node) -> Node:
     return graph().add(ops.Transpose(), (x,), shape2d, x.dtype, x.bounds)
 
 
+def matmul(x: Node, y: Node, batch: int, dtype: DType) -> Node:
+    """`x.T @ y` for each of `batch` groups of columns.
+
+    If `x` is a large transpose that would be made only now, the matmul does the transposing, so
+    that it is never stored. On trn1 it cannot, because the tensor engine would spread NaNs.
+    """
+    rows = x.columns // batch
+    if (
+        isinstance(x.op, ops.Transpose)
+        and x.scope.depth >= y.scope.depth
+        and partition_bytes(x.shape2d, x.dtype) > tuning.CROWDED_BYTES
+        and (batch == 1 or rows % PARTITIONS == 0)  # Each group must begin a block of rows.
+        and graph().target.chip.generation > 2
+    ):
+        op, shape2d = ops.Matmul(batch, transposes_x=True), (x.columns, y.columns // batch)
+        return graph().add(op, (x.operands[0], y), shape2d, dtype)
+    return graph().add(ops.Matmul(batch), (x, y), (rows, y.columns), dtype)
+
+
 def columns(x: Node, offset: int, dims: AccessPattern) -> Node:
     """A strided walk over the columns of each row."""
     dims = coalesce(dims)

@@ -198,10 +198,11 @@ def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, 
     return slicing.concatenate(results, axis)
 
 
-def contract(x: Array, y: Array, axes: Axes) -> Array:
+def contract(x: Array, y: Array, axes: Axes, dtype: DType = float32) -> Array:
     """The sum of `x * y` along `axes`, in float32, with those left at size 1.
 
-    The two must have one shape, so each is broadcast along the other's free axes.
+    The two must have one shape, so each is broadcast along the other's free axes. The tensor
+    engine's sums are rounded to `dtype`, which costs nothing as they leave PSUM.
     """
     inner = tuple(a for a in dict.fromkeys((*x.order, *y.order, *axes)) if a in axes)
     batch = tuple(axis for axis in x.order if axis in y.order and axis not in axes)
@@ -227,6 +228,6 @@ def contract(x: Array, y: Array, axes: Axes) -> Array:
         with graph().no_hoist_or_cse([x.node, y.node]):
             return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
     operands = arrays.matrix(x, inner, batch + left), arrays.matrix(y, inner, batch + right)
-    shape2d = (x.extent(left), x.extent(batch + right))
-    node = graph().add(ops.Matmul(x.extent(batch)), operands, shape2d, float32)
-    return arrays.of(shape, node, left + batch + right)
+    node = matrices.matmul(*operands, x.extent(batch), dtype)
+    rows = left + batch if node.rows == x.extent(left) else batch + left
+    return arrays.of(shape, node, rows + right)

@@ -125,6 +125,7 @@ def _dot_general(ctx: LoweringContext, x: Array, y: Array) -> Array:
         total = reductions.reduce("add", elementwise(operator.mul, x, y), inner)
     else:
         x, y = (convert(each, float32) if each.dtype.is_integer else each for each in (x, y))
-        total = reductions.contract(_rounded(x, of_x), _rounded(y, of_y), inner)
+        dtype = float32 if of_sum.is_integer else of_sum
+        total = reductions.contract(_rounded(x, of_x), _rounded(y, of_y), inner, dtype)
         total = _rounded(arrays.reshape(total, ctx.shape), of_sum)
     return convert(total, ctx.dtype)

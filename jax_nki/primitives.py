@@ -3,7 +3,8 @@
 Their identities are stable. Their parameters are private, and may change in any release.
 """
 
-from jax_nki.ops.control import cond_p, loop_p, tangent_p
+from jax_nki.jaxpr.control_flow import cond_p, loop_p
+from jax_nki.ops.control.tangent import tangent_p
 from jax_nki.ops.decode_attention import decode_attention_p
 from jax_nki.ops.kernel import kernel_p
 from jax_nki.ops.ragged_dot import ragged_dot_p, ragged_outer_p

@@ -17,7 +17,7 @@ TOLERANCES = {"float32": 2e-6, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 def as_kernel(fun, *args):
     """`fun`, of flat arrays and returning a list of them, compiled to one kernel."""
     jaxpr = jax.make_jaxpr(fun)(*args)
-    kernel = jax_nki.kernel(codegen.kernel_body(jaxpr, lambda _: None, current_mode().target))
+    kernel = jax_nki.kernel(codegen.kernel_body(jaxpr, current_mode().target, "cpu"))
 
     def as_tensor(x):
         x = np.asarray(x)

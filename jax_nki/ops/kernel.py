@@ -8,14 +8,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Effect, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jax_nki import codegen, compat
 from jax_nki.backends import cpu, neuron
 from jax_nki.backends.specialization import Specialization
 from jax_nki.backends.world import World
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.lanes import Lanes
+from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
+from jax_nki.jaxpr.masks import compress, merge_by_mask
+from jax_nki.jaxpr.tracing import Arrays, avals_of
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
 from jax_nki.ops.lowering import new_primitive, register_lowering, runs_kernel
@@ -23,7 +29,7 @@ from jax_nki.ops.lowering import new_primitive, register_lowering, runs_kernel
 kernel_p = new_primitive("nki_kernel", multiple_results=True)
 
 
-def call(kernel: Specialization, operands: Sequence[Any], mode: Mode) -> Any:
+def call(kernel: Specialization, operands: Sequence[Array], mode: Mode) -> Any:
     """Binds `kernel_p`, and returns the results in the kernel's own structure."""
     if kernel.has_out_shape:
         declared = [getattr(x, "manual_axis_type", None) for x in jax.tree.leaves(kernel.out_shape)]
@@ -42,8 +48,12 @@ def call(kernel: Specialization, operands: Sequence[Any], mode: Mode) -> Any:
 
 @kernel_p.def_effectful_abstract_eval
 def _abstract_eval(
-    *operands: Any, kernel: Specialization, lanes: Lanes, varying: frozenset[Hashable], mode: Mode
-) -> tuple[list[Any], frozenset[Any]]:
+    *operands: ShapedArray,
+    kernel: Specialization,
+    lanes: Lanes,
+    varying: frozenset[Hashable],
+    **_: object,
+) -> tuple[list[ShapedArray], frozenset[Effect]]:
     sharding.refuse_sharded(f"kernel '{kernel.name}'", operands)
     varying |= sharding.varying_axes(*operands)
     results = [
@@ -54,8 +64,8 @@ def _abstract_eval(
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, lanes: Lanes, **params: Any
-) -> tuple[Sequence[Any], Sequence[int | None]]:
+    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, lanes: Lanes, **params: Any
+) -> tuple[Sequence[Array], Sequence[int | None]]:
     mapped = [dim is not None for dim in dims]
     if any(mapped):
         lanes = lanes.with_outer(axis.size, mapped)
@@ -67,13 +77,13 @@ def _batch(
     return results, [0 if any(mapped) else None] * len(results)
 
 
-def _strongly_typed(x: Any) -> jax.Array:
-    """A kernel knows no weak types, so its reference must not promote by them."""
+def _strongly_typed(x: Array) -> jax.Array:
+    """Drops a weak type: a kernel has none, so its reference must not promote by them."""
     return jax.lax.convert_element_type(x, x.dtype)
 
 
-def _reference(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> list[Any]:
-    def one_lane(*tensors: Any) -> list[Any]:
+def _reference(*operands: Array, kernel: Specialization, lanes: Lanes, **_: object) -> Arrays:
+    def one_lane(*tensors: Array) -> Arrays:
         assert kernel.reference is not None
         args, kwargs = kernel.arguments([_strongly_typed(x) for x in tensors])
         with kernel.running():
@@ -82,13 +92,13 @@ def _reference(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -
         kernel.check_results("reference", [(x.shape, x.dtype) for x in results])
         return results
 
-    function: Callable[..., list[Any]] = one_lane
+    function: Callable[..., Arrays] = one_lane
     for dim in reversed(range(len(lanes.shape))):
         function = jax.vmap(function, tuple(0 if has[dim] else None for has in lanes.mapped))
     return function(*operands)
 
 
-def _lowered_reference(*operands: Any, kernel: Specialization, **params: Any) -> Any:
+def _lowered_reference(*operands: Array, kernel: Specialization, **params: Any) -> Any:
     traced = jax.make_jaxpr(functools.partial(_reference, kernel=kernel, **params))(*operands)
     for value in traced.consts:
         if isinstance(value, jax.core.Tracer):
@@ -100,13 +110,13 @@ def _lowered_reference(*operands: Any, kernel: Specialization, **params: Any) ->
     return jaxpr_as_fun(traced)(*operands)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> tuple[Any, Any]:
     kernel: Specialization = params["kernel"]
     results = kernel_p.bind(*primals, **params)
     inexact = [jnp.issubdtype(result.dtype, jnp.inexact) for result in results]
     outputs: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    if not moving or not any(inexact):
+    nonzero = [type(tangent) is not ad.Zero for tangent in tangents]
+    if not any(nonzero) or not any(inexact):
         return results, outputs
     if kernel.reference is None:
         raise KernelError(
@@ -115,12 +125,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
             kernel.name,
         )
 
-    def of_moving(*values: Any) -> list[Any]:
-        operands = dict(enumerate(primals)) | dict(zip(moving, values, strict=True))
-        return _reference(*operands.values(), **params)
+    def of_perturbed(*values: Array) -> Arrays:
+        return _reference(*merge_by_mask(nonzero, values, primals), **params)
 
     with params["mode"].restored():
-        _, found = jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+        _, found = jax.jvp(of_perturbed, compress(nonzero, primals), compress(nonzero, tangents))
     for i, result in enumerate(results):
         if inexact[i]:
             outputs[i] = sharding.vary(found[i], sharding.varying_axes(jax.typeof(result)))
@@ -128,8 +137,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 
 def _with_own_copies(
-    kernel: Specialization, operands: Sequence[Any], lanes: Lanes
-) -> tuple[list[Any], Lanes]:
+    kernel: Specialization, operands: Sequence[Array], lanes: Lanes
+) -> tuple[Arrays, Lanes]:
     """Gives each lane its own copy of every input that the kernel writes to."""
     operands, mapped = list(operands), list(lanes.mapped)
     for i in kernel.program.written_inputs:
@@ -141,7 +150,7 @@ def _with_own_copies(
 
 
 def _on_cpu(
-    is_alone: bool, *operands: Any, kernel: Specialization, lanes: Lanes, mode: Mode, **_: Any
+    is_alone: bool, *operands: Array, kernel: Specialization, lanes: Lanes, mode: Mode, **_: object
 ) -> Any:
     copies, lanes = _with_own_copies(kernel, operands, lanes)
     uninitialized = mode.check_uninitialized and not kernel.leaves_rows_undefined
@@ -157,12 +166,11 @@ def _on_cpu(
 
 
 def _is_alone(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether no other device could be left waiting in a collective, were this one to raise."""
-    devices = getattr(ctx.module_context.axis_context, "num_devices", None)
-    return devices == 1 and not World.current().manual
+    """Whether this is the only device, so that an error leaves none waiting in a collective."""
+    return compat.device_count(ctx) == 1 and not World.current().manual
 
 
-def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -> Any:
+def _on_neuron(*operands: Array, kernel: Specialization, lanes: Lanes, **_: object) -> Any:
     copies = list(operands)
     if not kernel.has_out_shape:
         copies, lanes = _with_own_copies(kernel, operands, lanes)
@@ -170,12 +178,12 @@ def _on_neuron(*operands: Any, kernel: Specialization, lanes: Lanes, **_: Any) -
         return neuron.run(kernel, copies, lanes=lanes)
 
 
-def _no_lanes(avals: Sequence[Any], *_: Any, **__: Any) -> list[Any]:
+def _no_lanes(avals: Sequence[ShapedArray], *_: object, **__: object) -> Arrays:
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
 
 
-def _check_declared_axes(kernel: Specialization, avals: Sequence[Any]) -> None:
-    """With `out_shape`, the results were typed before the kernel's collectives were known."""
+def _check_declared_axes(kernel: Specialization, avals: Sequence[ShapedArray]) -> None:
+    """Checks the result types of a kernel with `out_shape`, now that its collectives are known."""
     crossed = sharding.tracked_axes(World.current().axes_crossed(kernel.program))
     if avals and (missing := crossed - sharding.varying_axes(*avals)):
         raise KernelError(
@@ -192,7 +200,7 @@ def _choose(
     kernel: Specialization,
     lanes: Lanes,
     mode: Mode,
-    **_: Any,
+    **_: object,
 ) -> Callable[..., Any]:
     if lanes.total == 0:
         return functools.partial(_no_lanes, ctx.avals_out)
@@ -212,6 +220,12 @@ def _choose(
         groups = [use.groups for use in uses if use.groups and not use.are_pairs]
         neuron.check_mesh(ctx, World.current(), mode.target, groups)
     return _on_neuron
+
+
+@decomposition(Section.INTERNAL, kernel_p.name)
+def _inline(context: DecompositionContext, *operands: Array) -> Arrays:
+    kernel, lanes = context.params["kernel"], context.params["lanes"]
+    return codegen.inline_kernel(kernel, lanes, operands, avals_of(context.equation.outvars))
 
 
 batching.fancy_primitive_batchers[kernel_p] = _batch

@@ -16,6 +16,7 @@ import numpy as np
 from jax_nki.backends import sdk
 from jax_nki.backends.specialization import Specialization, TensorSlot, copied
 from jax_nki.backends.world import World
+from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang import recorder
@@ -81,14 +82,14 @@ def kernel(
       lnc: How many cores it runs on, 1 or 2. By default, as `target` says.
       reference: A JAX function of the same signature and results. It is the source of
         derivatives, and the lowering off Neuron except under `simulate`.
-      check: What breaking one of the chip's rules does: `"error"`, `"warn"` or `"off"`. What
+      check: What exceeding one of the chip's limits does: `"error"`, `"warn"` or `"off"`. What
         could not run anywhere, such as mismatched sizes, is always an error.
       out_shape: The results' shapes and dtypes, as a pytree of `jax.ShapeDtypeStruct`. With it
         the kernel is recorded only for a CPU run, so on Neuron it may use NKI calls that this
         package lacks; there its `vmap` is one call for each element.
 
     Raises:
-      KernelError: When the function is called, if the kernel breaks a rule.
+      KernelError: When the function is called, if the kernel is invalid or exceeds a limit.
     """
     check_lnc(lnc)
     if check not in ("error", "warn", "off"):
@@ -121,7 +122,7 @@ def _is_array(value: object) -> bool:
 
 
 def _holds_no_array(value: object) -> bool:
-    """Containers without arrays are left whole, so that the kernel sees them as they were."""
+    """Whether a value is wholly static. It is then not flattened, and reaches the kernel as is."""
     if isinstance(value, dict):  # Flattening would sort keys that may have no order.
         return all(map(_holds_no_array, value.values()))
     children, _ = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
@@ -131,7 +132,7 @@ def _holds_no_array(value: object) -> bool:
 
 
 class _InOrder:
-    """A dict, as a pytree that keeps its order: JAX would sort its keys."""
+    """Wraps a dict as a pytree that keeps its order, since JAX would sort its keys."""
 
     def __init__(self, entries: dict[Any, Any]) -> None:
         self.entries = entries
@@ -149,7 +150,7 @@ jax.tree_util.register_pytree_with_keys(_InOrder, _InOrder.flatten, _InOrder.unf
 
 
 def _in_order(value: Any) -> Any:
-    """`value`, with `_InOrder` for each dict that holds an array."""
+    """Wraps each dict in `value` that holds an array in `_InOrder`."""
     if _is_array(value) or _holds_no_array(value):
         return value
     if type(value) is dict:
@@ -164,7 +165,7 @@ class _Recording(NamedTuple):
 
 @dataclasses.dataclass
 class _Recordings:
-    """One kernel's specializations, the most recently used last."""
+    """A cache of one kernel's specializations, which evicts the least recently used."""
 
     function: Function
     check: Check
@@ -178,8 +179,8 @@ class _Recordings:
         self._was_redefined = False
         self._lock = threading.RLock()
 
-    def find(self, arguments: Any, target: Any) -> tuple[Specialization, list[Any]]:
-        """The specialization for a call's `(args, kwargs)`, and the arrays among them."""
+    def find(self, arguments: tuple[Any, Any], target: Target) -> tuple[Specialization, list[Any]]:
+        """Returns the specialization for a call's `(args, kwargs)`, and the arrays among them."""
         given, named = arguments
         args = tuple(map(_in_order, given))
         kwargs = _InOrder({name: _in_order(value) for name, value in named.items()})
@@ -205,7 +206,7 @@ class _Recordings:
             self._cache.move_to_end(key)
             return self._cache[key].specialization, arrays
 
-    def _specialize(self, tree: Any, leaves: list[Any], types: Any, target: Any) -> _Recording:
+    def _specialize(self, tree: Any, leaves: list[Any], types: Any, target: Target) -> _Recording:
         leaves = [copied(leaf) for leaf in leaves]
         bindings = Bindings(self.function, self.reference, *leaves)
         specialization = Specialization(
@@ -224,7 +225,7 @@ class _Recordings:
         _ = specialization.output_types  # Records it, so that a failure is not cached.
         return _Recording(specialization, bindings)
 
-    def _type_of(self, array: Any, path: tuple[Any, ...]) -> TensorType:
+    def _type_of(self, array: jax.Array, path: tuple[Any, ...]) -> TensorType:
         aval = jax.typeof(array)
         try:
             if not aval.shape:

@@ -6,19 +6,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
-from jax_nki.modes import Mode
+from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
+from jax_nki.jaxpr.tracing import avals_of
+from jax_nki.jaxpr.varying import zeros
+from jax_nki.modes import Mode, current_mode
 
 Implementation = Callable[..., Any]
 Chooser = Callable[..., Implementation]
 
-KERNEL_FORMS: dict[Primitive, Implementation] = {}
-
 
 def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
-    """A primitive whose eager calls go through its lowering."""
+    """Makes a primitive whose eager calls go through its lowering."""
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -35,7 +37,7 @@ def register_lowering(primitive: Primitive, choose: Chooser) -> None:
         mode: Mode = params["mode"]
         implementation = choose(ctx, platform, **params)
 
-        def traced(*args: Any) -> Any:
+        def traced(*args: Array) -> Any:
             with mode.restored():
                 return implementation(*args, **params)
 
@@ -47,7 +49,7 @@ def register_lowering(primitive: Primitive, choose: Chooser) -> None:
         ]
         if "neuron" in platforms and len(platforms) > 1:
             raise NotImplementedError(
-                f"{primitive.name} cannot be lowered for {platforms} at once; lower for each"
+                f"a jax_nki operation cannot be lowered for {platforms} at once; lower for each"
             )
         return lower(platforms[0], ctx, *operands, **params)
 
@@ -74,9 +76,25 @@ def register_op(
     generated loop inlines. A collective keeps its reference on Neuron under `collectives="xla"`.
     """
 
-    def choose(_: Any, platform: str, *, mode: Mode, **__: Any) -> Implementation:
-        left_to_xla = is_collective and platform == "neuron" and mode.collectives == "xla"
-        return kernel_form if runs_kernel(platform, mode) and not left_to_xla else reference
+    def is_left_to_xla(platform: str | None, mode: Mode) -> bool:
+        return is_collective and platform == "neuron" and mode.collectives == "xla"
 
-    KERNEL_FORMS[primitive] = kernel_form
+    def choose(_: object, platform: str, *, mode: Mode, **__: object) -> Implementation:
+        uses_kernel = runs_kernel(platform, mode) and not is_left_to_xla(platform, mode)
+        return kernel_form if uses_kernel else reference
+
+    def needs_xla(context: DecompositionContext) -> str | None:
+        if not is_left_to_xla(context.platform, context.params["mode"]):
+            return None
+        return (
+            "it is inside an on-chip loop or branch, where XLA cannot run it as "
+            "target(collectives='xla') asks; move it outside, or use collectives='nki'"
+        )
+
+    @decomposition(Section.INTERNAL, primitive.name, unsupported_reason=needs_xla)
+    def inline(context: DecompositionContext, *operands: Array) -> object:
+        if context.platform is None:  # Nothing will run, so save the time to record the kernel.
+            return zeros(avals_of(context.equation.outvars))
+        return kernel_form(*operands, **context.params | {"mode": current_mode()})
+
     register_lowering(primitive, choose)

@@ -1,56 +1,26 @@
-"""How ops sit in `shard_map` and on meshes: varying axes, result types and replica groups."""
+"""How ops sit in `shard_map` and on meshes: varying axes, sharded operands and replica groups."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import jax
-from jax import lax
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_nki import compat
 from jax_nki.backends.world import World
 from jax_nki.ir.values import Groups
+from jax_nki.jaxpr.varying import result_type, tracked_axes, vary, varying_axes
+
+__all__ = ["result_type", "tracked_axes", "vary", "varying_axes"]  # The ops import these from here.
 
 AxisName = Hashable | Sequence[Hashable]
 
 
-def varying_axes(*avals: Any) -> frozenset[Hashable]:
-    """The manual axes along which any of these types may differ between devices."""
-    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-
-
-def tracked_axes(axes: Iterable[Hashable]) -> frozenset[Hashable]:
-    """Those of `axes` that types record: none under `check_vma=False`, and no `vmap` axis."""
-    manual = tuple(axis for axis in axes if axis in World.current().manual)
-    if not manual:
-        return frozenset()
-    return varying_axes(*jax.make_jaxpr(lambda: lax.axis_index(manual))().out_avals)
-
-
-def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
-    """`x`, typed as varying along `axes` too. Its transpose sums over the axes that were added."""
-    missing = tracked_axes(set(axes) - varying_axes(jax.typeof(x)))
-    ordered = tuple(axis for axis in World.current().manual if axis in missing)
-    return lax.pcast(x, ordered, to="varying") if ordered else x
-
-
-def result_type(
-    shape: Sequence[int], dtype: Any, operands: Sequence[Any], varying: frozenset[Hashable]
-) -> ShapedArray:
-    """The type of an unsharded result on the operands' mesh, varying along exactly `varying`."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in operands)]
-    mesh = next((each for each in meshes if not each.empty), meshes[0])
-    aval = ShapedArray(tuple(shape), dtype, sharding=NamedSharding(mesh, PartitionSpec()))
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
-
-
-def refuse_sharded(op: str, operands: Sequence[Any]) -> None:
-    """XLA would silently gather an operand that an explicit mesh has split, onto every device."""
+def refuse_sharded(op: str, operands: Sequence[ShapedArray]) -> None:
+    """Refuses an operand split over an explicit mesh, which XLA would silently gather."""
     for position, aval in enumerate(operands):
         sharding = aval.sharding
-        entries = [*(getattr(sharding.spec, "partitions", sharding.spec)), *sharding.spec.unreduced]
+        entries = compat.spec_entries(sharding.spec)
         split_over = [axis for entry in entries if entry is not None for axis in axis_names(entry)]
         if any(sharding.mesh.shape[axis] > 1 for axis in split_over):
             raise ValueError(

@@ -40,7 +40,7 @@ class Identity:
 
 
 def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
-    """A key that differs whenever a kernel could tell two values apart: 1, 1.0 and True differ."""
+    """Returns a key that differs whenever a kernel could tell two values apart, as 1 from 1.0."""
     kind = type(value)
     if value is None or isinstance(value, str | bytes | int | enum.Enum | range | np.dtype):
         return kind, value
@@ -64,7 +64,7 @@ def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
         return kind, tuple(map(key, value.items())), key(getattr(value, "__dict__", None))
     if isinstance(value, type | types.FunctionType | types.ModuleType) or kind is object:
         return Identity(value)
-    try:  # Whatever can be pickled says there what its state is.
+    try:  # The pickle protocol gives an object's state.
         _, *state = value.__reduce_ex__(2)
     except (TypeError, ValueError):
         return Identity(value)
@@ -72,16 +72,16 @@ def by_value(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
 
 
 class Bindings:
-    """All that some functions and values reach, as it was when this was made.
+    """A snapshot of the globals, closures and attributes that some functions and values refer to.
 
-    A notebook cell that changes a helper, a constant or a setting changes the kernel that uses it.
+    If a notebook cell changes one of them, a kernel that uses it has to be recorded again.
     """
 
     def __init__(self, *roots: Any) -> None:
         self._held: dict[Hashable, tuple[Reader, tuple[Any, ...]]] = {}
         self._pending = list(roots)
-        self._names: set[str] = set()  # All that the code reached so far mentions.
-        self._attributes: list[Mapping[str, Any]] = []  # Only those that are mentioned count.
+        self._names: set[str] = set()  # Every name that the code visited so far mentions.
+        self._attributes: list[Mapping[str, Any]] = []  # Namespaces, watched only for `_names`.
         seen: dict[int, Any] = {}
         while self._pending:
             while self._pending:
@@ -97,7 +97,7 @@ class Bindings:
 
     @contextlib.contextmanager
     def ignoring_changes(self) -> Iterator[None]:
-        """Stops watching what the block changes: a kernel's own log or counter is no setting."""
+        """Stops watching whatever the block changes, such as a kernel's own log or counter."""
         earlier = self.changed()
         try:
             yield
@@ -175,7 +175,7 @@ class Bindings:
             namespace = object.__getattribute__(value, "__dict__")
             self._attributes.append(namespace)
             self._pending.append(namespace.get("__wrapped__"))
-            self._hold(value, "names", lambda: tuple(namespace))  # A new one hides the class's.
+            self._hold(value, "names", lambda: tuple(namespace))  # A new one may hide the class's.
         for base in kind.__mro__:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if type(slot) is types.MemberDescriptorType:
@@ -188,7 +188,7 @@ def _is_library(module: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _globals_in(code: types.CodeType) -> frozenset[str]:
-    """Unlike `names_in`, it does not take `x.mean` for a use of a global called `mean`."""
+    """Returns the globals that code loads. Unlike `names_in`, it leaves out attribute names."""
     loads = (op for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     inner = (_globals_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return frozenset(op.argval for op in loads).union(*inner)

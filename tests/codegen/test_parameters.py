@@ -12,8 +12,9 @@ from jax import lax
 from jax.extend.core import primitives
 
 import jax_nki
-from jax_nki.codegen.lower.parameters import KNOWN_PARAMETERS
-from jax_nki.codegen.lower.rules import RULES
+from jax_nki import compat
+from jax_nki.codegen.lower.registry import RULES
+from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS
 
 
 def in_a_loop(function, x):
@@ -130,5 +131,4 @@ def test_a_parameter_that_a_later_jax_adds_is_refused(monkeypatch, primitive, fu
 
 
 def test_the_table_names_no_primitive_that_has_no_rule():
-    expanded = "while cond platform_index all_gather pmax pmin psum psum_invariant reduce_scatter"
-    assert set(KNOWN_PARAMETERS) - set(RULES) == set(expanded.split())
+    assert set(compat.PARAMETERS) <= {*RULES, *DECOMPOSITIONS, *compat.CALL_PARAMETERS}

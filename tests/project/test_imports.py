@@ -3,21 +3,26 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
 import jax_nki
+from jax_nki import codegen, primitives
 
 PACKAGE = Path(jax_nki.__file__).parent
 NUMPY = ("numpy", "ml_dtypes")
 ALLOWED = {
     "ir": ("jax_nki.ir", *NUMPY),
     "lang": ("jax_nki.lang", "jax_nki.ir", *NUMPY),
+    "jaxpr": ("jax_nki.jaxpr", "jax_nki.compat", "jax", *NUMPY),
     "kernels": ("jax_nki.kernels", "nki"),
     "codegen": (
         "jax_nki.codegen",
+        "jax_nki.compat",
+        "jax_nki.jaxpr",
         "jax_nki.kernels.lib",
         "jax_nki.lang",
         "jax_nki.ir",
@@ -58,6 +63,26 @@ def test_ops_import_nothing_that_is_built_on_them():
     assert found and not [(file, name) for file, name in found if is_under(name, above)]
 
 
+def test_ops_use_only_what_the_compiler_exports():
+    exported = {"jax_nki.codegen", *(f"jax_nki.codegen.{name}" for name in codegen.__all__)}
+    used = {name for _, name in imports(PACKAGE / "ops") if is_under(name, ["jax_nki.codegen"])}
+    for file in (PACKAGE / "ops").rglob("*.py"):
+        used |= {f"jax_nki.{each}" for each in re.findall(r"\bcodegen\.\w+", file.read_text())}
+    assert "jax_nki.codegen.kernel_body" in used and used <= exported
+
+
+def test_the_compiler_does_not_know_the_ops_by_name():
+    names = [getattr(primitives, each).name for each in primitives.__all__]
+    private = "|".join([r"nki_\w+", *names, "linear", "ring", "varying"])
+    for file in (PACKAGE / "codegen").rglob("*.py"):
+        assert not re.findall(f'"({private})"', file.read_text()), file
+
+
+def test_only_compat_asks_which_release_of_jax_this_is():
+    asking = [file for file in PACKAGE.rglob("*.py") if "__version_info__" in file.read_text()]
+    assert asking == [PACKAGE / "compat.py"]
+
+
 def test_nothing_private_is_imported_from_jax():
     from_jax = [name for _, name in imports(PACKAGE) if is_under(name, ["jax", "jaxlib"])]
     assert from_jax and not [name for name in from_jax if "._" in name]
@@ -92,8 +117,7 @@ def import_graph():
 
 
 # The ring collectives are one another's transposes, so their modules refer to each other.
-# The compiler's rules for control flow call back into the translator.
-MAY_HAVE_CYCLES = ("jax_nki.ops.rings", "jax_nki.codegen")
+MAY_HAVE_CYCLES = ("jax_nki.ops.rings",)
 
 
 def test_there_is_no_import_cycle():

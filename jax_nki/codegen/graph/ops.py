@@ -229,6 +229,9 @@ class Kernel(Protocol):
     @property
     def program(self) -> Program: ...
 
+    @property
+    def output_types(self) -> Sequence[tuple[Shape, DType]]: ...
+
     def inline(self, *tensors: NkiTensor) -> list[NkiTensor]: ...
 
 

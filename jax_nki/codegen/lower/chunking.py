@@ -1,16 +1,15 @@
-"""Computes a temporary that is too large for SBUF a part at a time, where it is used up.
+"""Computes a temporary that is too large for SBUF in chunks, at the point where it is consumed.
 
 Pairwise distances and attention scores are far larger than what they come from and what they go
-to. Such a value is put off, with all that follows from it, until something needs an array. Then
-each equation that consumes a large value is applied to slices of it, which are made on the spot.
+to. Such a value is deferred, along with everything computed from it, until an array is needed.
+Each equation that reduces a large value is then applied to slices of it, which are made as needed.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
@@ -20,16 +19,12 @@ from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes
 from jax_nki.codegen.lower.builders import matrices, slicing
 from jax_nki.codegen.lower.builders.arrays import without
-from jax_nki.codegen.lower.registry import RULES, Section
+from jax_nki.codegen.lower.registry import RULES, AxisMaps, LoweringContext, Trait, has_trait
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.errors import Location
+from jax_nki.jaxpr.tracing import avals_of
 
-_DEEPEST = 100  # Equations put off in a row, since making them recurses.
-
-_ELEMENTWISE = (Section.ARITHMETIC, Section.FUNCTIONS, Section.LOGIC, Section.CASTS)
-
-Apply = Callable[[JaxprEqn, Shape, Sequence[Array]], Array]
-Sources = list[dict[int, int]]  # For each operand, its axis behind each of the result's.
+_DEEPEST = 100  # The longest chain of deferred equations, since materializing it recurses.
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,29 +33,29 @@ class Deferred:
 
     Attributes:
       order: The axes along which it varies.
-      depth: The length of the longest chain of equations put off that leads to it.
-      whole: The array, once something has needed it.
+      depth: The length of the longest chain of deferred equations that leads to it.
+      array: The whole result, once something has needed it.
     """
 
     equation: JaxprEqn
     shape: Shape
     operands: Sequence[Array | Deferred]
-    sources: Sources
-    apply: Apply
+    axis_maps: AxisMaps
     location: Location | None
     order: Axes = ()
     depth: int = 0
-    whole: Array | None = None
+    array: Array | None = None
 
     def __post_init__(self) -> None:
-        pairs = list(zip(self.operands, self.sources, strict=True))
-        varies = lambda axis: any(source.get(axis) in x.order for x, source in pairs)  # noqa: E731
+        pairs = list(zip(self.operands, self.axis_maps, strict=True))
+        varies = lambda axis: any(axis_map.get(axis) in x.order for x, axis_map in pairs)  # noqa: E731
         self.order = tuple(filter(varies, long_axes(self.shape)))
         self.depth = 1 + max((x.depth for x in self.operands if isinstance(x, Deferred)), default=0)
 
-    def applied(self, shape: Shape, operands: Sequence[Array]) -> Array:
+    def apply(self, shape: Shape, operands: Sequence[Array]) -> Array:
         outer, graph().location = graph().location, self.location
-        result = self.apply(self.equation, shape, operands)
+        rule = RULES[self.equation.primitive.name]
+        result = rule.apply(LoweringContext(self.equation, shape), *operands)
         graph().location = outer
         return result
 
@@ -68,129 +63,115 @@ class Deferred:
 Operand = Array | Deferred
 
 
-def defer(equation: JaxprEqn, operands: Sequence[Operand], apply: Apply) -> Deferred | None:
-    """The result, put off, if it is a large one of small operands or follows from one."""
-    operands = [x.whole or x if isinstance(x, Deferred) else x for x in operands]
-    at_hand = [_stored(x) for x in operands if isinstance(x, Array)]
-    follows = len(at_hand) < len(operands)
-    result: Any = equation.outvars[0].aval
-    if not follows and result.size * _terms(equation) <= graph().budget.chunked_size:
+def defer(equation: JaxprEqn, operands: Sequence[Operand]) -> Deferred | None:
+    """Defers an equation whose result is much larger than its operands, or that uses such a result.
+
+    Returns None if the equation should be applied now.
+    """
+    operands = [x.array or x if isinstance(x, Deferred) else x for x in operands]
+    sizes = [_stored_size(x) for x in operands if isinstance(x, Array)]
+    has_deferred_operand = len(sizes) < len(operands)
+    result, large = avals_of(equation.outvars)[0], graph().budget.chunked_size
+    if not has_deferred_operand and result.size * _terms(equation) <= large:
         return None
-    sources = _sources(equation)
-    if sources is None or max(at_hand, default=0) > graph().budget.chunked_size:
+    axis_maps = _axis_maps(equation)
+    if axis_maps is None or max(sizes, default=0) > large:
         return None
-    staged = Deferred(equation, result.shape, operands, sources, apply, graph().location)
-    grows = _work(staged) > max(graph().budget.chunked_size, tuning.CHUNK_GROWTH * sum(at_hand))
-    return staged if (follows or grows) and staged.depth <= _DEEPEST else None
+    deferred = Deferred(equation, result.shape, operands, axis_maps, graph().location)
+    grows = _work(deferred) > max(large, tuning.CHUNK_GROWTH * sum(sizes))
+    return deferred if (has_deferred_operand or grows) and deferred.depth <= _DEEPEST else None
 
 
-def _stored(x: Operand) -> int:
+def _stored_size(x: Operand) -> int:
     return math.prod(x.shape[axis] for axis in x.order)
 
 
 def _terms(equation: JaxprEqn) -> int:
-    """A product of integers holds all its terms, since it cannot use the tensor engine."""
-    first: Any = equation.invars[0].aval if equation.primitive.name == "dot_general" else None
-    result: Any = equation.outvars[0].aval
-    if first is None or jnp.issubdtype(result.dtype, jnp.floating):
+    """Counts the products stored for each result of an integer matmul, which is elementwise."""
+    if equation.primitive.name != "dot_general":
         return 1
-    return math.prod(first.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+    first, _, result = avals_of([*equation.invars, *equation.outvars])
+    contracted = equation.params["dimension_numbers"][0][0]
+    is_float = jnp.issubdtype(result.dtype, jnp.floating)
+    return 1 if is_float else math.prod(first.shape[axis] for axis in contracted)
 
 
 def _work(x: Deferred) -> int:
-    return _stored(x) * _terms(x.equation)
+    return _stored_size(x) * _terms(x.equation)
 
 
-def _sources(equation: JaxprEqn) -> Sources | None:
-    """None unless a slice of the result needs only slices of the operands."""
-    name, params = equation.primitive.name, equation.params
-    *shapes, shape = (
-        getattr(each.aval, "shape", ()) for each in (*equation.invars, equation.outvars[0])
-    )
-    if equation.primitive.multiple_results or name not in RULES or 0 in shape:
+def _axis_maps(equation: JaxprEqn) -> AxisMaps | None:
+    """Returns None unless a slice of the result is known to need only slices of the operands."""
+    rule, shapes = RULES[equation.primitive.name], [x.shape for x in avals_of(equation.invars)]
+    if equation.primitive.multiple_results:
         return None
-    if RULES[name].section in _ELEMENTWISE:
-        return [{axis: axis for axis in long_axes(each)} for each in shapes]
-    if name == "broadcast_in_dim":
-        return [{params["broadcast_dimensions"][axis]: axis for axis in long_axes(shapes[0])}]
-    if name == "transpose":
-        return [dict(enumerate(params["permutation"]))]
-    if name == "squeeze":
-        return [dict(zip(long_axes(shape), long_axes(shapes[0]), strict=True))]
-    if RULES[name].section is Section.REDUCTIONS and "axes" in params:
-        return [dict(enumerate(without(range(len(shapes[0])), params["axes"])))]
-    if name != "dot_general":
-        return None
-    contracted, batch = params["dimension_numbers"]
-    free = [without(range(len(shapes[i])), (*batch[i], *contracted[i])) for i in (0, 1)]
-    firsts = len(batch[0]), len(batch[0]) + len(free[0])
-    return [dict(enumerate(batch[i])) | dict(enumerate(free[i], firsts[i])) for i in (0, 1)]
+    if Trait.ELEMENTWISE in rule.traits:
+        return [{axis: axis for axis in long_axes(shape)} for shape in shapes]
+    if Trait.REDUCTION in rule.traits:
+        return [dict(enumerate(without(range(len(shapes[0])), equation.params["axes"])))]
+    return rule.axis_maps(equation) if rule.axis_maps else None
 
 
 def materialize(x: Operand) -> Array:
+    """Returns `x` as an array, computing it now if it was deferred."""
     if isinstance(x, Array):
         return x
-    if x.whole is None:
-        x.whole = _in_parts(x) or x.applied(x.shape, [materialize(each) for each in x.operands])
-    return x.whole
+    if x.array is None:
+        x.array = _in_chunks(x) or x.apply(x.shape, [materialize(each) for each in x.operands])
+    return x.array
 
 
 def _is_pending(x: Operand) -> bool:
-    return isinstance(x, Deferred) and x.whole is None
+    return isinstance(x, Deferred) and x.array is None
 
 
 def _peak(x: Deferred) -> int:
-    """The most elements in any of the values still to be made for `x`."""
+    """Returns the size of the largest value that still has to be computed for `x`."""
     reached = [x]
     for y in reached:
-        waiting = (z for z in y.operands if isinstance(z, Deferred) and z.whole is None)
+        waiting = (z for z in y.operands if isinstance(z, Deferred) and z.array is None)
         reached += [z for z in dict.fromkeys(waiting) if z not in reached]
     return max(map(_work, reached))
 
 
-def _in_parts(x: Deferred) -> Array | None:
-    """`x`, if it is small but is made from something large."""
-    large = [
-        i
-        for i, y in enumerate(x.operands)
-        if _is_pending(y) and _stored(y) > graph().budget.chunked_size
-    ]
-    if _stored(x) > graph().budget.chunked_size or not (
-        large or _work(x) > graph().budget.chunked_size
-    ):
+def _in_chunks(x: Deferred) -> Array | None:
+    """Computes `x` chunk by chunk, if it is small but comes from something large."""
+    limit = graph().budget.chunked_size
+    large = [i for i, y in enumerate(x.operands) if _is_pending(y) and _stored_size(y) > limit]
+    if _stored_size(x) > limit or not (large or _work(x) > limit):
         return None
-    parts = -(-_peak(x) // graph().budget.chunk_size)
-    axes = [a for a in x.order if all(x.sources[i].get(a) in x.operands[i].order for i in large)]
-    axis = max(axes, key=lambda each: min(x.shape[each], parts), default=None)
-    if (axis is None or x.shape[axis] < parts) and (twice := _reduced_twice(x)):
-        return materialize(twice)
+    chunks = -(-_peak(x) // graph().budget.chunk_size)
+    axes = [a for a in x.order if all(x.axis_maps[i].get(a) in x.operands[i].order for i in large)]
+    axis = max(axes, key=lambda each: min(x.shape[each], chunks), default=None)
+    if (axis is None or x.shape[axis] < chunks) and (in_two_steps := _split_reduction(x)):
+        return materialize(in_two_steps)
     if axis is None:
         return None
     size = x.shape[axis]
-    step = -(-size // parts)
+    step = -(-size // chunks)
     step = -(-step // PARTITIONS) * PARTITIONS if 2 * step >= PARTITIONS else step
-    inputs = {y: _on_chip(materialize(y)) for y in _inputs(x, axis)}
+    inputs = {y: _copy_to_sbuf(materialize(y)) for y in _inputs(x, axis)}
     found = []
     with graph().no_hoist_or_cse([each.node for each in inputs.values()]):
         for start in range(0, size, step):
-            found.append(_part(x, axis, start, min(step, size - start), inputs, {}))
+            found.append(_chunk(x, axis, start, min(step, size - start), inputs, {}))
             graph().fence()
     return slicing.concatenate(found, axis)
 
 
-def _on_chip(x: Array) -> Array:
-    """A copy made once, of an array that each part would otherwise read from HBM."""
+def _copy_to_sbuf(x: Array) -> Array:
+    """Copies an array out of HBM once, where each chunk would otherwise read it from there."""
     node = x.node
     if not matrices.is_in_hbm(node):
         return x
     return x._replace(node=graph().add(ops.Copy(), (node,), node.shape2d, node.dtype, node.bounds))
 
 
-def _reduced_twice(x: Deferred) -> Deferred | None:
-    """A reduction over several axes, as one that keeps the longest and then one over that."""
+def _split_reduction(x: Deferred) -> Deferred | None:
+    """Splits a reduction over several axes in two, of which the second is over the longest."""
     reduced = x.equation.params.get("axes", ())
-    result: Any = x.equation.outvars[0].aval
-    if RULES[x.equation.primitive.name].section is not Section.REDUCTIONS or len(reduced) < 2:
+    (result,) = avals_of(x.equation.outvars)
+    if not has_trait(x.equation, Trait.REDUCTION) or len(reduced) < 2:
         return None
     if result.dtype.itemsize < 4 and jnp.issubdtype(result.dtype, jnp.floating):
         return None  # It would round twice.
@@ -199,7 +180,7 @@ def _reduced_twice(x: Deferred) -> Deferred | None:
         kept = without(range(len(y.shape)), axes)
         equation = x.equation.replace(params=x.equation.params | {"axes": axes})
         shape = tuple(y.shape[axis] for axis in kept)
-        return Deferred(equation, shape, [y], [dict(enumerate(kept))], x.apply, x.location)
+        return Deferred(equation, shape, [y], [dict(enumerate(kept))], x.location)
 
     last = max(reduced, key=lambda axis: x.operands[0].shape[axis])
     first = reduction(x.operands[0], without(reduced, [last]))
@@ -207,11 +188,11 @@ def _reduced_twice(x: Deferred) -> Deferred | None:
 
 
 def _inputs(x: Deferred, axis: int) -> list[Operand]:
-    """What the parts are made from. Those that every part needs whole are settled here."""
+    """Finds what the chunks are made from, and materializes the values that are not sliced."""
     reached: list[tuple[Operand, int | None]] = [(x, axis)]
     for y, along in reached:
-        if isinstance(y, Deferred) and y.whole is None and along in y.order:
-            found = zip(y.operands, (source.get(along) for source in y.sources), strict=True)
+        if isinstance(y, Deferred) and y.array is None and along in y.order:
+            found = zip(y.operands, (axis_map.get(along) for axis_map in y.axis_maps), strict=True)
             reached += [each for each in dict.fromkeys(found) if each not in reached]
     for y, along in reached:
         if along not in y.order:
@@ -219,19 +200,22 @@ def _inputs(x: Deferred, axis: int) -> list[Operand]:
     return [y for y, _ in reached if not _is_pending(y)]
 
 
-def _part(
+def _chunk(
     x: Operand,
     axis: int | None,
     start: int,
     count: int,
     inputs: dict[Operand, Array],
-    made: dict[Any, Array],
+    cache: dict[tuple[Deferred, int], Array],
 ) -> Array:
+    """Computes `count` elements of `x` along `axis`, or all of an input that has no such axis."""
     if x in inputs:
         return inputs[x] if axis is None else slicing.slice_axis(inputs[x], axis, start, count)
     assert isinstance(x, Deferred) and axis is not None
-    if (x, axis) not in made:
-        pairs = zip(x.operands, x.sources, strict=True)
-        operands = [_part(y, source.get(axis), start, count, inputs, made) for y, source in pairs]
-        made[x, axis] = x.applied(slicing.resized(x.shape, axis, count), operands)
-    return made[x, axis]
+    if (x, axis) not in cache:
+        pairs = zip(x.operands, x.axis_maps, strict=True)
+        operands = [
+            _chunk(y, axis_map.get(axis), start, count, inputs, cache) for y, axis_map in pairs
+        ]
+        cache[x, axis] = x.apply(slicing.resized(x.shape, axis, count), operands)
+    return cache[x, axis]

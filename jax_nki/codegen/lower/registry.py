@@ -1,83 +1,112 @@
-"""The table of rules, which also says what is supported."""
+"""The table of lowering rules, each of which adds one primitive to the graph."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.ir import dtypes
 from jax_nki.ir.dtypes import DType
+from jax_nki.jaxpr.decompositions.registry import Section
+from jax_nki.jaxpr.tracing import avals_of
 
-DTYPES = {"bool": dtypes.uint8} | {
-    name: dtypes.BY_NAME[name]
-    for name in [
-        "float32",
-        "bfloat16",
-        "float16",
-        "int32",
-        "uint32",
-        "int16",
-        "uint16",
-        "int8",
-        "uint8",
-    ]
-}
+_NUMERIC = ("float32", "bfloat16", "float16", "int32", "uint32", "int16", "uint16", "int8", "uint8")
+DTYPES = {"bool": dtypes.uint8} | {name: dtypes.BY_NAME[name] for name in _NUMERIC}
 NARROWED = {"int64": dtypes.int32, "float64": dtypes.float32}  # See `narrowing`.
 
 
-def dtype_of(aval: Any) -> DType:
-    """The dtype that holds a value. One of any other type is never computed."""
+def dtype_of(aval: ShapedArray) -> DType:
+    """Returns the dtype that holds a value. A float0 gets uint8, but is never computed."""
     name = aval.dtype.name
     return DTYPES.get(name) or NARROWED.get(name) or dtypes.uint8
 
 
-class Section(enum.Enum):
-    ARITHMETIC = "Arithmetic"
-    FUNCTIONS = "Functions of floats"
-    LOGIC = "Comparisons, logic and bits"
-    CASTS = "Casts"
-    SHAPES = "Shapes"
-    INDEXING = "Indexing"
-    REDUCTIONS = "Reductions and products"
-    CONTROL = "Calls and control flow"
+class Trait(enum.Flag):
+    """What the optimizer may assume about a primitive. With no traits, it assumes nothing."""
+
+    NONE = 0
+    ELEMENTWISE = enum.auto()  # An element of the result needs only that element of each operand.
+    REDUCTION = enum.auto()  # It reduces over `params["axes"]`, and may do so one axis at a time.
+    MOVES_DATA = enum.auto()  # Every element of the result is an element of an operand.
+    INDEXES = enum.auto()  # It reads or writes its first operand at positions given at run time.
+
+
+class LoweringContext(NamedTuple):
+    """What a rule knows besides its operands.
+
+    Attributes:
+      chunk_shape: The result's shape, if the rule is being applied to slices of the operands.
+    """
+
+    equation: JaxprEqn
+    chunk_shape: Shape | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
+    def result(self) -> ShapedArray:
+        """The type of the first result."""
+        return avals_of(self.equation.outvars)[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape if self.chunk_shape is None else self.chunk_shape
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.result)
+
+
+AxisMaps = list[dict[int, int]]  # For each operand, its axis behind each axis of the result.
 
 
 class Rule(NamedTuple):
-    """How one primitive compiles.
+    """How one primitive compiles. Each default is the safe choice.
 
     Attributes:
       apply: Takes a `LoweringContext` and the operands' arrays, and returns the results' arrays.
-      note: What a user should know, for the manual.
-      unsupported_reason: Given an equation, what about it cannot compile and the remedy, or None.
-      inner: Given an equation, the jaxprs that `apply` translates.
+      section, note: Where the manual lists the primitive, and what it says about it.
+      parameters: The parameters that `apply` reads, finds in the result's type, or may ignore
+        because they change no value. Any other one is refused.
+      axis_maps: Lets `chunking` compute a slice of the result from slices of the operands. The
+        traits `ELEMENTWISE` and `REDUCTION` imply it.
+      unsupported_reason: Says why an equation cannot be compiled and what to do, or gives None.
+      fewest_instructions: Estimates an equation's size for `limits`, if one instruction for each
+        tile of its largest array would be far off.
     """
 
     apply: Callable[..., Any]
     section: Section
-    note: str
-    unsupported_reason: Callable[[Any], str | None] | None
-    inner: Callable[[Any], Sequence[Any]] | None
+    note: str = ""
+    parameters: Collection[str] | None = ()
+    traits: Trait = Trait.NONE
+    axis_maps: Callable[[JaxprEqn], AxisMaps] | None = None
+    unsupported_reason: Callable[[JaxprEqn], str | None] = lambda _: None
+    fewest_instructions: Callable[[JaxprEqn], int] | None = None
 
 
 RULES: dict[str, Rule] = {}
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def rule(
-    names: str,
-    section: Section,
-    note: str = "",
-    *,
-    unsupported_reason: Callable[[Any], str | None] | None = None,
-    inner: Callable[[Any], Sequence[Any]] | None = None,
-) -> Callable[[Function], Function]:
-    """Registers a function as the rule for the primitives in `names`, which has spaces between."""
+def rule(section: Section, *names: str, **fields: Any) -> Callable[[Function], Function]:
+    """Registers a function as the rule for the named primitives. `fields` are those of `Rule`."""
+    if section is Section.INTERNAL:
+        fields["parameters"] = None
 
     def register(apply: Function) -> Function:
-        RULES.update(
-            dict.fromkeys(names.split(), Rule(apply, section, note, unsupported_reason, inner))
-        )
+        RULES.update(dict.fromkeys(names, Rule(apply, section, **fields)))
         return apply
 
     return register
+
+
+def has_trait(equation: JaxprEqn, trait: Trait) -> bool:
+    return trait in RULES[equation.primitive.name].traits

@@ -10,31 +10,26 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.extend.core import ClosedJaxpr
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.typing import ArrayLike
 
+from jax_nki.jaxpr.control_flow import cond_p, shared_consts, trace_loop, unify_branches
+from jax_nki.jaxpr.tracing import Arrays, evaluate, types_of
+from jax_nki.jaxpr.varying import vary, varying_axes
 from jax_nki.modes import current_mode
-from jax_nki.ops.control import lockstep
-from jax_nki.ops.control.bounds import (
-    MOST_STEPS,
-    as_bound,
-    described,
-    is_scalar,
-    trip_count,
-    wrapped,
-)
-from jax_nki.ops.control.branch import captured_by, cond_p, unify
-from jax_nki.ops.control.jaxprs import evaluate, runs_in_python, types_of
-from jax_nki.ops.control.loop import Values, bind_staged, stage
-from jax_nki.ops.sharding import vary, varying_axes
+from jax_nki.ops.control import bounds, lockstep
+from jax_nki.ops.control.analysis import runs_in_python
+from jax_nki.ops.control.bounds import MOST_STEPS
 
 T = TypeVar("T")
 
 
 def fori_loop(
-    lower: Any,
-    upper: Any,
-    body_fun: Callable[[Any, T], T],
+    lower: ArrayLike,
+    upper: ArrayLike,
+    body_fun: Callable[[Array, T], T],
     init_val: T,
     *,
     step: int = 1,
@@ -53,7 +48,7 @@ def fori_loop(
 
     Args:
       lower, upper: Integer scalars, perhaps traced. The loop covers `range(lower, upper, step)`.
-      body_fun: From the index and the carry, the next carry, of the same structure and types.
+      body_fun: Maps the index and the carry to the next carry, of the same structure and types.
       init_val: The first carry: any pytree of arrays.
       step: A positive Python int.
       max_steps: How many states to save for reverse mode, which needs it if a bound is traced. It
@@ -70,47 +65,45 @@ def fori_loop(
     step = int(step)
     max_steps = as_max_steps("fori_loop", max_steps)
     _check_callable("fori_loop", body_fun=body_fun)
-    lower, upper = as_bound("lower", lower), as_bound("upper", upper)
-    first, count = trip_count(lower, upper, step)
-    stride = wrapped(step, first.dtype)
+    lower, upper = bounds.as_bound("lower", lower), bounds.as_bound("upper", upper)
+    first, count = bounds.trip_count(lower, upper, step)
+    stride = bounds.wrap_integer(step, first.dtype)
     if runs_in_python(count):
         value: T = jax.tree.map(jnp.asarray, init_val)
         for k in range(int(count)):
-            value = body_fun(first + wrapped(k * step, first.dtype), value)
+            value = body_fun(first + bounds.wrap_integer(k * step, first.dtype), value)
         return value
     is_traced = isinstance(count, jax.core.Tracer)
     if not is_traced:
         max_steps = int(count) if max_steps is None else jax.core.min_dim(int(count), max_steps)
     first = vary(first, varying_axes(jax.typeof(count)))
-    body, _, carry, tree = _settle("fori_loop", body_fun, None, init_val, [first], count)
+    body, _, carry, tree = _trace_to_fixpoint("fori_loop", body_fun, None, init_val, [first], count)
     lockstep.refuse_divergence("fori_loop", "the trip count", jax.typeof(count), [body])
 
-    # The chip takes no 64-bit operand, but it does compile a 64-bit index whose range it can see.
-    is_spelled = first.dtype.itemsize == 8 and not isinstance(lower, jax.core.Tracer)
-    spelled = (int(lower), MOST_STEPS if is_traced else int(count)) if is_spelled else None
+    # A kernel takes no 64-bit operand, but a 64-bit index compiles if its range is seen to fit 32
+    # bits. So a constant first index and trip count are written into the body.
+    is_constant = first.dtype.itemsize == 8 and not isinstance(lower, jax.core.Tracer)
+    constant = (int(lower), MOST_STEPS if is_traced else int(count)) if is_constant else None
 
-    def advance(k: Any, consts: Values, carry: Values, _: Values) -> Any:
-        start = lax.full_like(first, spelled[0]) if spelled else consts[-1]
-        k = jnp.minimum(k, np.int32(max(spelled[1] - 1, 0))) if spelled else k
+    def advance(k: Array, consts: Arrays, carry: Arrays, _: Arrays) -> Sequence[Arrays]:
+        start = lax.full_like(first, constant[0]) if constant else consts[-1]
+        k = jnp.minimum(k, np.int32(max(constant[1] - 1, 0))) if constant else k
         offset = lax.full_like(start, k)  # It has the bounds' dtype, and is weak if they are.
         i = start + (offset if step == 1 else offset * stride)
         return evaluate(body, i, *carry, consts=consts[: len(body.consts)]), []
 
-    consts = [*body.consts, *(() if spelled else [first])]
-    staged = _remembered(
+    consts = [*body.consts, *(() if constant else [first])]
+    loop, captured = _cached(
         [body],
-        (step, spelled, *types_of([count, *consts])),
-        lambda: stage(advance, None, jax.typeof(count), types_of(consts), types_of(carry), []),
+        (step, constant, *types_of([count, *consts])),
+        lambda: trace_loop(advance, None, jax.typeof(count), types_of(consts), types_of(carry), []),
     )
-    _, carry, _ = bind_staged(
-        staged, count, consts, carry, max_steps=max_steps, mode=current_mode()
-    )
-    result: T = jax.tree.unflatten(tree, carry)
-    return result
+    loop = loop._replace(max_steps=max_steps, mode=current_mode())
+    return jax.tree.unflatten(tree, loop.bind(count, *captured, *consts, *carry)[1])
 
 
 def while_loop(
-    cond_fun: Callable[[T], Any],
+    cond_fun: Callable[[T], ArrayLike],
     body_fun: Callable[[T], T],
     init_val: T,
     *,
@@ -128,8 +121,8 @@ def while_loop(
     Supports `jit`, `vmap` (each lane stops on its own), `shard_map`, and derivatives of any order.
 
     Args:
-      cond_fun: From the carry, a boolean scalar.
-      body_fun: From the carry, the next carry, of the same structure and types.
+      cond_fun: Maps the carry to a boolean scalar.
+      body_fun: Maps the carry to the next carry, of the same structure and types.
       init_val: The first carry: any pytree of arrays.
       max_steps: How many states to save for reverse mode, which needs it. It never changes a
         value; if the loop runs longer, its gradient is NaN.
@@ -146,22 +139,27 @@ def while_loop(
             if not proceeds:
                 return value
             value = jax.tree.map(jnp.asarray, body_fun(value))
-    return staged_while_loop(cond_fun, body_fun, value, max_steps)
+    return bind_while_loop(cond_fun, body_fun, value, max_steps)
 
 
-def staged_while_loop(
-    cond_fun: Callable[[T], Any], body_fun: Callable[[T], T], init_val: T, max_steps: int | None
+def bind_while_loop(
+    cond_fun: Callable[[T], ArrayLike],
+    body_fun: Callable[[T], T],
+    init_val: T,
+    max_steps: int | None,
 ) -> T:
-    """`while_loop` as a primitive, even under `jax.disable_jit`."""
+    """Traces the functions and binds the loop primitive, even under `jax.disable_jit`."""
     unused = np.int32(0)
-    body, test, carry, tree = _settle("while_loop", body_fun, cond_fun, init_val, [], unused)
+    body, test, carry, tree = _trace_to_fixpoint(
+        "while_loop", body_fun, cond_fun, init_val, [], unused
+    )
     assert test is not None
     lockstep.refuse_divergence("while_loop", "the condition", test.out_avals[0], [body, test])
     consts, ours = [*body.consts, *test.consts], len(body.consts)
-    staged = _remembered(
+    loop, captured = _cached(
         [body, test],
         tuple(types_of(consts)),
-        lambda: stage(
+        lambda: trace_loop(
             lambda k, consts, carry, x: (evaluate(body, *carry, consts=consts[:ours]), []),
             lambda consts, carry: evaluate(test, *carry, consts=consts[ours:])[0],
             jax.typeof(unused),
@@ -170,13 +168,13 @@ def staged_while_loop(
             [],
         ),
     )
-    mode = current_mode()
-    _, carry, _ = bind_staged(staged, unused, consts, carry, max_steps=max_steps, mode=mode)
-    result: T = jax.tree.unflatten(tree, carry)
-    return result
+    loop = loop._replace(max_steps=max_steps, mode=current_mode())
+    return jax.tree.unflatten(tree, loop.bind(unused, *captured, *consts, *carry)[1])
 
 
-def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: Any) -> T:
+def cond(
+    pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *operands: object
+) -> T:
     """`lax.cond`, as a branch on the chip.
 
     >>> import jax, jax.numpy as jnp, jax_nki
@@ -197,8 +195,8 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
     """
     _check_callable("cond", true_fun=true_fun, false_fun=false_fun)
     pred = jnp.asarray(pred) if jax.export.is_symbolic_dim(pred) else pred
-    if not is_scalar(pred):
-        raise TypeError(f"cond: pred is {described(pred)}; pass a boolean or numeric scalar")
+    if not bounds.is_scalar(pred):
+        raise TypeError(f"cond: pred is {bounds.describe(pred)}; pass a boolean or numeric scalar")
     if runs_in_python(pred):
         return (true_fun if pred else false_fun)(*operands)
     traced = [jax.make_jaxpr(each, return_shape=True)(*operands) for each in (false_fun, true_fun)]
@@ -207,13 +205,12 @@ def cond(pred: Any, true_fun: Callable[..., T], false_fun: Callable[..., T], *op
     index = lax.ne(pred, lax.full_like(pred, 0)).astype(jnp.int32)
     jaxprs = [if_false, if_true]
     lockstep.refuse_divergence("cond", "pred", jax.typeof(index), jaxprs)
-    captured, places = captured_by(jaxprs)
-    branches = _remembered(jaxprs, (places, *types_of(captured)), lambda: unify(jaxprs)[0])
+    captured, places = shared_consts(jaxprs)
+    branches = _cached(jaxprs, (places, *types_of(captured)), lambda: unify_branches(jaxprs)[0])
     results = cond_p.bind(
         index, *captured, *jax.tree.leaves(operands), branches=branches, mode=current_mode()
     )
-    result: T = jax.tree.unflatten(jax.tree.structure(true_shape), results)
-    return result
+    return jax.tree.unflatten(jax.tree.structure(true_shape), results)
 
 
 def as_max_steps(call: str, max_steps: Any) -> Any:
@@ -227,16 +224,21 @@ def as_max_steps(call: str, max_steps: Any) -> Any:
     return int(max_steps)
 
 
-def _check_callable(call: str, **functions: Any) -> None:
+def _check_callable(call: str, **functions: object) -> None:
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{call}: {name} is {function!r}; pass a function")
 
 
-def _settle(
-    call: str, body_fun: Any, cond_fun: Any, init_val: Any, leading: Sequence[Any], count: Any
-) -> tuple[ClosedJaxpr, ClosedJaxpr | None, Values, Any]:
-    """Traces the user's functions until the carry's types hold still.
+def _trace_to_fixpoint(
+    call: str,
+    body_fun: Callable,
+    cond_fun: Callable | None,
+    init_val: T,
+    index: Arrays,
+    count: ArrayLike,
+) -> tuple[ClosedJaxpr, ClosedJaxpr | None, Arrays, Any]:
+    """Traces the user's functions until the carry's types stop changing.
 
     As in `lax`, a weakly typed carry takes the dtype that the body gives it. Under `shard_map` a
     carry also takes the varying axes that the body or the trip count give it.
@@ -245,20 +247,20 @@ def _settle(
     carry, tree = jax.tree.flatten(init_val)
     while True:
         value = jax.tree.unflatten(tree, carry)
-        body, shape = jax.make_jaxpr(body_fun, return_shape=True)(*leading, value)
-        test = None if cond_fun is None else _condition(cond_fun, value)
+        body, shape = jax.make_jaxpr(body_fun, return_shape=True)(*index, value)
+        test = None if cond_fun is None else _trace_condition(cond_fun, value)
         axes = varying_axes(jax.typeof(count), *(test.out_avals if test else ()))
-        settled, returned = carry, jax.tree.structure(shape)
+        retyped, returned = carry, jax.tree.structure(shape)
         if tree == returned:
             pairs = zip(carry, body.out_avals, strict=True)
-            settled = [vary(_promoted(x, aval), axes | varying_axes(aval)) for x, aval in pairs]
-        if types_of(settled) == types_of(carry):
+            retyped = [vary(_promote_weak(x, aval), axes | varying_axes(aval)) for x, aval in pairs]
+        if types_of(retyped) == types_of(carry):
             _check_alike(call, "init_val is", value, "body_fun returns", shape)
             return body, test, carry, tree
-        carry = settled
+        carry = retyped
 
 
-def _promoted(value: Any, result: Any) -> Any:
+def _promote_weak(value: Array, result: ShapedArray) -> Array:
     aval = jax.typeof(value)
     if not aval.weak_type or aval.dtype == result.dtype:
         return value
@@ -266,24 +268,27 @@ def _promoted(value: Any, result: Any) -> Any:
         return lax.convert_element_type(value, jnp.result_type(value, result))
 
 
-def _condition(cond_fun: Any, value: Any) -> ClosedJaxpr:
+def _trace_condition(cond_fun: Callable[[T], ArrayLike], value: T) -> ClosedJaxpr:
     test, shape = jax.make_jaxpr(cond_fun, return_shape=True)(value)
     if (getattr(shape, "shape", None), getattr(shape, "dtype", None)) != ((), jnp.bool_):
-        raise TypeError(f"while_loop: cond_fun returns {_spelled(shape)}; return a boolean scalar")
-    jaxpr: ClosedJaxpr = test
-    return jaxpr
+        raise TypeError(
+            f"while_loop: cond_fun returns {_describe_tree(shape)}; return a boolean scalar"
+        )
+    return test
 
 
-def _spelled(tree: Any) -> Any:
-    def spell(leaf: Any) -> str:
+def _describe_tree(tree: object) -> object:
+    def describe(leaf: object) -> str:
         aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
         return f"{aval.dtype}{list(aval.shape)}"
 
-    return jax.tree.map(spell, tree)
+    return jax.tree.map(describe, tree)
 
 
-def _check_alike(call: str, first_role: str, first: Any, second_role: str, second: Any) -> None:
-    a, b = _spelled(first), _spelled(second)
+def _check_alike(
+    call: str, first_role: str, first: object, second_role: str, second: object
+) -> None:
+    a, b = _describe_tree(first), _describe_tree(second)
     if jax.tree.flatten(a) != jax.tree.flatten(b):
         raise TypeError(
             f"{call}: {first_role} {a}, but {second_role} {b}; "
@@ -291,18 +296,17 @@ def _check_alike(call: str, first_role: str, first: Any, second_role: str, secon
         )
 
 
-_staged: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 
 
-def _remembered(jaxprs: Sequence[ClosedJaxpr], key: Hashable, make: Callable[[], T]) -> T:
-    """`make()`, kept while JAX keeps its traces of the user's functions.
+def _cached(jaxprs: Sequence[ClosedJaxpr], key: Hashable, make: Callable[[], T]) -> T:
+    """Caches `make()` for as long as JAX caches `jaxprs`, its traces of the user's functions.
 
-    Equal parameters are what lets an eager call reuse its compilation.
+    The primitive then gets the same parameters each time, so an eager call reuses its compilation.
     """
     first, *others = (each.jaxpr for each in jaxprs)
-    cache = _staged.setdefault(first, {})
+    cache = _cache.setdefault(first, {})
     full_key = (key, *map(weakref.ref, others))
     if full_key not in cache:
         cache[full_key] = make()
-    result: T = cache[full_key]
-    return result
+    return cache[full_key]

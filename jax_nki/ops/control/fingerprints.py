@@ -1,7 +1,7 @@
 """Hashable values that are equal for two jaxprs only if they compile to the same program.
 
 JAX's caches compare jaxprs by identity, and each transformation of a loop makes new ones. A
-fingerprint leaves out custom rules, so it may stand for a jaxpr only where that is run as it is.
+fingerprint leaves out custom rules, so it may stand only for a jaxpr that is not transformed.
 """
 
 from __future__ import annotations
@@ -13,26 +13,28 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jax_nki.codegen.lower.rules.calls import callee
-from jax_nki.codegen.lower.rules.lines import line_of
-from jax_nki.ops.control.jaxprs import CALLS_WITH_RULES, cached_on_jaxpr, split, trace
+from jax_nki import compat
+from jax_nki.jaxpr.calls import CUSTOM_CALLS, callee, untraced_sources
+from jax_nki.jaxpr.source_info import line_of
+from jax_nki.jaxpr.tracing import Atom, cached_on_jaxpr
+from jax_nki.ops.control.lax_forms import LAX_FORMS
 from jax_nki.ops.statics import Identity
 
-_ONLY_FOR_TRANSFORMATIONS = ("call_jaxpr", "lanes")
+_ONLY_FOR_TRANSFORMATIONS = ("call_jaxpr", "op")
 
 
 def of_control_params(params: Mapping[str, Any]) -> Hashable:
-    """The fingerprint of a `ControlPrimitive`'s parameters."""
+    """Returns the fingerprint of the parameters of one of our loops or branches."""
     return _of_value({k: v for k, v in params.items() if k not in _ONLY_FOR_TRANSFORMATIONS})
 
 
 @cached_on_jaxpr
 def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
-    """The fingerprint of a jaxpr, apart from the values of its constants."""
+    """Returns the fingerprint of a jaxpr, apart from the values of its constants."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     numbers = {variable: number for number, variable in enumerate(inputs)}
 
-    def read(atom: Any) -> Hashable:
+    def read(atom: Atom) -> Hashable:
         return (atom.aval, _of_value(atom.val)) if isinstance(atom, Literal) else numbers[atom]
 
     equations = []
@@ -45,30 +47,23 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
 
 
 def of_equation(equation: JaxprEqn) -> Hashable:
-    """The fingerprint of an equation, apart from its operands."""
+    """Returns the fingerprint of an equation, apart from its operands."""
     results = tuple(variable.aval for variable in equation.outvars)
     # A kernel's faults name the user's lines, so those are part of the program.
     return equation.primitive, _of_params(equation), results, equation.ctx, line_of(equation)
 
 
 def _of_params(equation: JaxprEqn) -> Hashable:
-    name, params = equation.primitive.name, equation.params
-    if name in CALLS_WITH_RULES:
-        return _of_value(callee(equation))
-    if name == "nki_tangent":
-        linear, types = params["linear"], [variable.aval for variable in equation.invars]
-        with params["mode"].restored():
-            return _of_value(
-                trace(lambda *xs: linear.forward(*split(xs, linear.num_primals)), types)
-            )
-    is_control = name in ("nki_loop", "nki_cond", "nki_apart")
-    return of_control_params(params) if is_control else _of_value(params)
+    hides_python = equation.primitive.name in CUSTOM_CALLS or untraced_sources(equation)
+    if hides_python and (jaxpr := callee(equation)):
+        return _of_value(jaxpr)
+    return (of_control_params if equation.primitive in LAX_FORMS else _of_value)(equation.params)
 
 
-def _of_value(value: Any) -> Hashable:
+def _of_value(value: object) -> Hashable:
     if isinstance(value, ClosedJaxpr | Jaxpr):
-        consts = getattr(value, "consts", ())
-        return _of_jaxpr(getattr(value, "jaxpr", value)), tuple(map(_of_value, consts))
+        closed = compat.as_closed(value)
+        return _of_jaxpr(closed.jaxpr), tuple(map(_of_value, closed.consts))
     if isinstance(value, Mapping):
         return tuple((key, _of_value(each)) for key, each in value.items())
     if isinstance(value, tuple | list):

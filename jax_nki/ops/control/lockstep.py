@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from jax_nki.backends.world import World
 from jax_nki.faults import fault_recorder
-from jax_nki.ops.control.jaxprs import axes_of, equations, is_inexact
-from jax_nki.ops.sharding import tracked_axes, vary, varying_axes
+from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.varying import Axes, manual_axes, tracked_axes, vary, varying_axes
+from jax_nki.ops.control.analysis import axes_of, is_inexact
+from jax_nki.ops.kernel import kernel_p
 
+State = TypeVar("State")
 _WITHOUT_COMMUNICATION = ("axis_index", "pvary", "ring_source")
 
 
-def collective_axes(jaxprs: Iterable[Any], *, lowering: bool = True) -> frozenset[Hashable]:
-    """The mesh axes along which these jaxprs communicate.
+def collective_axes(jaxprs: Iterable[ClosedJaxpr], *, lowering: bool = True) -> Axes:
+    """Returns the mesh axes along which these jaxprs communicate.
 
-    A kernel with `out_shape` may be recorded only when `lowering` it for the executor.
+    A kernel with `out_shape` is skipped unless we are `lowering` it for the executor, because
+    only then may it be recorded.
     """
     world = World.current()
     axes: set[Hashable] = set()
-    for equation in (each for jaxpr in jaxprs if world.manual for each in equations(jaxpr.eqns)):
+    for equation in (
+        each for jaxpr in jaxprs if world.manual for each in all_equations(jaxpr.eqns)
+    ):
         params, name = equation.params, equation.primitive.name
-        if name == "nki_kernel":
+        if equation.primitive is kernel_p:
             kernel = params["kernel"]
             is_executed = lowering and (kernel.reference is None or params["mode"].simulate)
             if (is_executed or not kernel.has_out_shape) and kernel.program.communicates:
@@ -38,8 +45,10 @@ def collective_axes(jaxprs: Iterable[Any], *, lowering: bool = True) -> frozense
     return frozenset(axis for axis in world.manual if axis in axes and sizes[axis] > 1)
 
 
-def refuse_divergence(call: str, what: str, decider: Any, jaxprs: Iterable[ClosedJaxpr]) -> None:
-    """Refuses a collective along an axis where `decider`, a type, says that devices may part."""
+def refuse_divergence(
+    call: str, what: str, decider: ShapedArray, jaxprs: Iterable[ClosedJaxpr]
+) -> None:
+    """Refuses a collective along an axis where `decider`, the type of a count or a test, varies."""
     if axes := collective_axes(jaxprs, lowering=False) & varying_axes(decider):
         names = sorted(map(str, axes))
         raise ValueError(
@@ -49,12 +58,12 @@ def refuse_divergence(call: str, what: str, decider: Any, jaxprs: Iterable[Close
         )
 
 
-def parting_axes(decider: Any, jaxprs: Iterable[ClosedJaxpr]) -> tuple[Hashable, ...]:
-    """If `jaxprs` communicate, the axes along which devices may go different ways.
+def divergent_axes(decider: ShapedArray, jaxprs: Iterable[ClosedJaxpr]) -> tuple[Hashable, ...]:
+    """Returns the axes along which devices may diverge, or none if `jaxprs` do not communicate.
 
     XLA's CPU collectives wait for every device, not only for those in the same group.
     """
-    manual = World.current().manual
+    manual = manual_axes()
     if not collective_axes(jaxprs):
         return ()
     if not tracked_axes(manual):
@@ -63,38 +72,40 @@ def parting_axes(decider: Any, jaxprs: Iterable[ClosedJaxpr]) -> tuple[Hashable,
 
 
 def while_loop(
-    proceeds: Callable[[Any], Any],
-    advance: Callable[[Any], Any],
-    start: Any,
+    proceeds: Callable[[State], Array],
+    advance: Callable[[State], State],
+    start: State,
     jaxprs: list[ClosedJaxpr],
-    decider: Any,
-) -> Any:
-    """`lax.while_loop`, except that if it communicates, all devices take the same trips.
+    decider: ShapedArray,
+) -> State:
+    """Runs `lax.while_loop`, but makes all devices take the same trips if the loop communicates.
 
-    Devices that have finished keep their state. Under `check_vma=False` nothing has yet refused a
-    group that disagrees within itself; here that is a fault.
+    Devices that have finished keep their state. If the devices of one collective disagree, which
+    types cannot show under `check_vma=False`, that is reported as a fault.
     """
-    axes = parting_axes(decider, jaxprs)
+    axes = divergent_axes(decider, jaxprs)
     if not axes:
         return lax.while_loop(proceeds, advance, start)
     within = tuple(axis for axis in axes if axis in collective_axes(jaxprs))
 
-    def survey(state: Any) -> Any:
+    def with_votes(state: State) -> tuple[State, Array, Array, Array]:
+        """Adds whether this device goes on, whether any does, and whether a group disagrees."""
         mine = vary(proceeds(state).astype(jnp.int32), axes)
-        torn = lax.pmax(mine, within) - lax.pmin(mine, within) if within else 0 * mine
-        return state, mine == 1, lax.pmax(mine, axes) == 1, lax.pmax(vary(torn, axes), axes) == 1
+        disagree = lax.pmax(mine, within) - lax.pmin(mine, within) if within else 0 * mine
+        anywhere = [lax.pmax(vary(flag, axes), axes) == 1 for flag in (mine, disagree)]
+        return state, mine == 1, anywhere[0], anywhere[1]
 
-    def trip(surveyed: Any) -> Any:
-        state, mine, _, _ = surveyed
-        return survey(jax.tree.map(lambda a, b: jnp.where(mine, a, b), advance(state), state))
+    def trip(voted: tuple[State, Array, Array, Array]) -> tuple[State, Array, Array, Array]:
+        state, mine, _, _ = voted
+        return with_votes(jax.tree.map(lambda a, b: jnp.where(mine, a, b), advance(state), state))
 
     start = jax.tree.map(lambda value: vary(value, axes), start)
-    state, _, _, torn = lax.while_loop(lambda each: each[2] & ~each[3], trip, survey(start))
+    state, _, _, disagree = lax.while_loop(lambda each: each[2] & ~each[3], trip, with_votes(start))
     if not within:
         return state
     message = (
         f"a jax_nki loop has a collective along the mesh axes {list(within)}, but the devices "
         "there disagree on its trip count, which would hang a chip; make it the same on all of them"
     )
-    lax.cond(torn, lambda: jax.debug.callback(fault_recorder(message)), lambda: None)
-    return jax.tree.map(lambda x: jnp.where(torn, jnp.nan, x) if is_inexact(x) else x, state)
+    lax.cond(disagree, lambda: jax.debug.callback(fault_recorder(message)), lambda: None)
+    return jax.tree.map(lambda x: jnp.where(disagree, jnp.nan, x) if is_inexact(x) else x, state)

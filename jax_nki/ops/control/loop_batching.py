@@ -1,4 +1,7 @@
-"""`vmap` of a loop is one loop, over arrays that hold every lane."""
+"""`vmap` of a loop is one loop, over arrays that hold every lane.
+
+A mask named `of_carry`, `of_xs` and so on says which of those arrays are batched.
+"""
 
 from __future__ import annotations
 
@@ -7,121 +10,131 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.interpreters import batching
 
-from jax_nki.codegen.lower.rules.updates import carried_chains
-from jax_nki.ops.control.apart import Lanes, bind_apart
-from jax_nki.ops.control.idling import evaluate_if, may_idle
-from jax_nki.ops.control.jaxprs import (
-    Mask,
+from jax_nki.jaxpr.control_flow import LoopParams, loop_p
+from jax_nki.jaxpr.inplace_updates import loop_chains
+from jax_nki.jaxpr.masks import Mask, fixpoint, split
+from jax_nki.jaxpr.predication import evaluate_if
+from jax_nki.jaxpr.tracing import Arrays, evaluate
+from jax_nki.jaxpr.varying import vary, varying_axes
+from jax_nki.ops.control.analysis import checks_floats
+from jax_nki.ops.control.divergent import LaneOp, bind_divergent
+from jax_nki.ops.control.lanes import (
+    AxisData,
+    Batched,
+    Dims,
     batched_outputs,
-    checks_floats,
-    closure,
-    evaluate,
-    lanes_first,
-    over_lanes,
-    split,
-    spread,
+    broadcast_lanes,
+    lanes_are_independent,
+    leading_dims,
+    move_lanes_first,
+    vmap_lanes,
 )
-from jax_nki.ops.control.loop import Loop, Values, loop_p
-from jax_nki.ops.sharding import vary, varying_axes
 
 
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-    loop = Loop(**params)
-    operands, mapped = lanes_first(operands, dims)
-    (of_count,), of_consts, given, of_xs = loop.operands(mapped)
+def _batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched:
+    loop = LoopParams(**params)
+    operands, mapped = move_lanes_first(operands, dims)
+    (of_count,), of_consts, given, of_xs = loop.split_operands(mapped)
 
     def of_results(of_carry: Mask) -> list[bool]:
         return batched_outputs(loop.body, [False, *of_consts, *of_carry, *of_xs], axis)
 
     with loop.mode.restored():
         if not of_count:
-            of_carry = closure(given, lambda each: of_results(each)[: loop.num_carry])
+            of_carry = fixpoint(given, lambda each: of_results(each)[: loop.num_carry])
             if not (loop.cond and batched_outputs(loop.cond, of_consts + of_carry, axis)[0]):
                 of_ys = of_results(of_carry)[loop.num_carry :]
-                results = _in_step(loop, axis, operands, mapped, of_carry, of_ys)
-                return results, [None, *(0 if each else None for each in of_carry + of_ys)]
-        lanes = Lanes(loop_p, params, axis, mapped, [True] * (1 + len(loop.body.out_avals)))
-        results = bind_apart(lambda *values: _apart(loop, axis, values, mapped), lanes, operands)
+                results = _uniform(loop, axis, operands, mapped, of_carry, of_ys)
+                return results, leading_dims([False, *of_carry, *of_ys])
+        op = LaneOp(loop_p, params, axis, mapped, [True] * (1 + len(loop.body.out_avals)))
+        results = bind_divergent(
+            lambda *values: _divergent(loop, axis, values, mapped), op, operands
+        )
     return results, [0] * len(results)
 
 
-def _arranged(
-    loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask, of_carry: Mask
-) -> tuple[Any, Values, Values, Values]:
-    """The operands, with lanes in the carries that need them, and after the steps in `xs`."""
-    (count,), consts, carry, xs = loop.operands(operands)
-    _, _, given, of_xs = loop.operands(mapped)
-    triples = zip(carry, given, of_carry, strict=True)
-    carry = [spread(x, axis) if needs and not has else x for x, has, needs in triples]
-    return count, consts, carry, _swapped(xs, of_xs)
+def _arrange_lanes(
+    loop: LoopParams, axis: AxisData, operands: Sequence[Array], mapped: Mask, of_carry: Mask
+) -> tuple[Array, Arrays, Arrays, Arrays]:
+    """Splits the operands, batches the carries in `of_carry`, and puts the steps first in `xs`."""
+    (count,), consts, carry, xs = loop.split_operands(operands)
+    _, _, given, of_xs = loop.split_operands(mapped)
+    missing = [needs and not has for needs, has in zip(of_carry, given, strict=True)]
+    carry = broadcast_lanes(carry, missing, axis)
+    return count, consts, carry, _swap_lanes_and_steps(xs, of_xs)
 
 
-def _swapped(stacks: Values, mask: Mask) -> Values:
+def _swap_lanes_and_steps(stacks: Arrays, mask: Mask) -> Arrays:
     return [jnp.swapaxes(x, 0, 1) if has else x for x, has in zip(stacks, mask, strict=True)]
 
 
-def _in_step(
-    loop: Loop, axis: Any, operands: Values, mapped: Mask, of_carry: list[bool], of_ys: list[bool]
-) -> Values:
-    """Every lane takes the same trips."""
-    _, of_consts, _, of_xs = loop.operands(mapped)
+def _uniform(
+    loop: LoopParams,
+    axis: AxisData,
+    operands: Arrays,
+    mapped: Mask,
+    of_carry: list[bool],
+    of_ys: list[bool],
+) -> Arrays:
+    """Batches a loop in which every lane takes the same trips."""
+    _, of_consts, _, of_xs = loop.split_operands(mapped)
 
-    def body(k: Any, consts: Values, carry: Values, x: Values) -> Any:
-        def lane(*args: Any) -> Values:
+    def body(k: Array, consts: Arrays, carry: Arrays, x: Arrays) -> Sequence[Arrays]:
+        def lane(*args: Array) -> Arrays:
             new_carry, y = loop.step(k, *split(args, len(consts), len(carry)))
             return new_carry + y
 
-        lanes = over_lanes(lane, axis, of_consts + of_carry + of_xs, of_carry + of_ys)
+        lanes = vmap_lanes(lane, axis, of_consts + of_carry + of_xs, of_carry + of_ys)
         return split(lanes(*consts, *carry, *x), len(carry))
 
-    def cond(consts: Values, carry: Values) -> Any:
-        def lane(*args: Any) -> Values:
+    def cond(consts: Arrays, carry: Arrays) -> Array:
+        def lane(*args: Array) -> Arrays:
             return [loop.test(*split(args, len(consts)))]
 
-        return over_lanes(lane, axis, of_consts + of_carry, [False])(*consts, *carry)[0]
+        return vmap_lanes(lane, axis, of_consts + of_carry, [False])(*consts, *carry)[0]
 
-    arranged = _arranged(loop, axis, operands, mapped, of_carry)
-    steps, carry, ys = loop.run(body, cond, *arranged)
-    return steps + carry + _swapped(ys, of_ys)
+    arranged = _arrange_lanes(loop, axis, operands, mapped, of_carry)
+    steps, carry, ys = loop.run_with(body, cond, *arranged)
+    return steps + carry + _swap_lanes_and_steps(ys, of_ys)
 
 
-def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Values:
-    """The loop runs as long as its longest lane, and the others keep their state meanwhile."""
+def _divergent(loop: LoopParams, axis: AxisData, operands: Sequence[Array], mapped: Mask) -> Arrays:
+    """Runs the loop as long as its longest lane. Lanes that have finished keep their carry."""
     every = [True] * loop.num_carry
-    (of_count,), of_consts, _, of_xs = loop.operands(mapped)
-    count, consts, carry, xs = _arranged(loop, axis, operands, mapped, every)
-    idles = may_idle([loop.body], axis)
-    kept = carried_chains(loop.body, 1 + loop.num_consts, loop.num_carry) if idles else {}
+    (of_count,), of_consts, _, of_xs = loop.split_operands(mapped)
+    count, consts, carry, xs = _arrange_lanes(loop, axis, operands, mapped, every)
+    is_predicated = lanes_are_independent([loop.body], axis)
+    chains = loop_chains(loop) if is_predicated else {}
 
-    def advance(k: Any, active: Any, consts: Values, carry: Values, x: Values) -> list[Values]:
-        def lane(active: Any, *args: Any) -> Values:
+    def advance(k: Array, active: Array, consts: Arrays, carry: Arrays, x: Arrays) -> list[Arrays]:
+        def lane(active: Array, *args: Array) -> Arrays:
             _, carry, _ = split(args, loop.num_consts, loop.num_carry)
-            if idles:
-                results = evaluate_if(active, loop.body, [k, *args], kept.values())
+            if is_predicated:
+                results = evaluate_if(active, loop.body, [k, *args], chains, per_lane=True)
             else:
                 results = evaluate(loop.body, k, *args)
             for position, old in enumerate(carry):
-                if position not in kept:
+                if position not in chains:
                     results[position] = lax.select(active, results[position], old)
             for position in range(loop.num_carry, len(results)) if checks_floats() else ():
-                row = results[position]  # An idle lane's is junk, and may be NaN.
+                row = results[position]  # A finished lane's row is meaningless, and may be NaN.
                 results[position] = lax.select(active, row, jnp.zeros_like(row))
             return results
 
-        lanes = over_lanes(lane, axis, [True, *of_consts, *every, *of_xs])
+        lanes = vmap_lanes(lane, axis, [True, *of_consts, *every, *of_xs])
         return split(lanes(active, *consts, *carry, *x), loop.num_carry)
 
-    def tests(consts: Values, carry: Values) -> Any:
+    def tests(consts: Arrays, carry: Arrays) -> Array:
         lane = lambda *args: loop.test(*split(args, loop.num_consts))  # noqa: E731
-        return over_lanes(lane, axis, of_consts + every)(*consts, *carry)
+        return vmap_lanes(lane, axis, of_consts + every)(*consts, *carry)
 
-    def counted(k: Any, consts: Values, carry: Values, x: Values) -> Any:
+    def counted_step(k: Array, consts: Arrays, carry: Arrays, x: Arrays) -> Sequence[Arrays]:
         return advance(k, k < consts[0], consts[1:], carry, x)
 
-    def tested(k: Any, consts: Values, state: Values, x: Values) -> Any:
+    def tested_step(k: Array, consts: Arrays, state: Arrays, x: Arrays) -> Sequence[Arrays]:
         active, steps, *carry = state
         carry, y = advance(k, active, consts, carry, x)
         return [active & tests(consts, carry), steps + active.astype(jnp.int32), *carry], y
@@ -129,14 +142,19 @@ def _apart(loop: Loop, axis: Any, operands: Sequence[Any], mapped: Mask) -> Valu
     longest = count.max(initial=0) if of_count else count
     if loop.cond is None:
         steps = count
-        _, carry, ys = loop.run(counted, None, longest, [count, *consts], carry, xs)
+        _, carry, ys = loop.run_with(counted_step, None, longest, [count, *consts], carry, xs)
     else:
         active = tests(consts, carry)
         steps = vary(jnp.zeros(axis.size, jnp.int32), varying_axes(jax.typeof(active)))
-        _, (_, steps, *carry), ys = loop.run(
-            tested, lambda _, state: state[0].any(), longest, consts, [active, steps, *carry], xs
+        _, (_, steps, *carry), ys = loop.run_with(
+            tested_step,
+            lambda _, state: state[0].any(),
+            longest,
+            consts,
+            [active, steps, *carry],
+            xs,
         )
-    return [steps, *carry, *_swapped(ys, [True] * len(ys))]
+    return [steps, *carry, *_swap_lanes_and_steps(ys, [True] * len(ys))]
 
 
 batching.fancy_primitive_batchers[loop_p] = _batch

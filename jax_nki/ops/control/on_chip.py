@@ -11,37 +11,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Primitive, primitives
-from jax.interpreters import batching
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
 
-from jax_nki.codegen.lower.parameters import unknown_parameter
-from jax_nki.codegen.lower.rules.lines import current_line
-from jax_nki.ir.errors import KernelError
+from jax_nki import compat
+from jax_nki.ir.errors import KernelError, Location
+from jax_nki.jaxpr.calls import CUSTOM_CALLS, all_equations
+from jax_nki.jaxpr.control_flow import loop_p, switch, while_loop_arguments
+from jax_nki.jaxpr.interpreter import Interpreter
+from jax_nki.jaxpr.masks import compress, merge_by_mask
+from jax_nki.jaxpr.parameters import unknown_parameter
+from jax_nki.jaxpr.source_info import current_line
+from jax_nki.jaxpr.tracing import Arrays, FlatFunction, cached_on_jaxpr, trace, types_of
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.control import fingerprints, lockstep
-from jax_nki.ops.control.api import as_max_steps, staged_while_loop
-from jax_nki.ops.control.branch import switch
+from jax_nki.ops.control.analysis import runs_in_python
+from jax_nki.ops.control.api import as_max_steps, bind_while_loop
 from jax_nki.ops.control.eager import run_compiled
-from jax_nki.ops.control.jaxprs import (
-    CALLS_WITH_RULES,
+from jax_nki.ops.control.lanes import (
+    AxisData,
+    Batched,
+    Dims,
     batched_outputs,
-    cached_on_jaxpr,
-    equations,
-    lanes_first,
-    merged,
-    over_lanes,
-    picked,
-    runs_in_python,
-    trace,
-    types_of,
+    leading_dims,
+    move_lanes_first,
+    vmap_lanes,
 )
-from jax_nki.ops.control.lax_loops import while_parts
-from jax_nki.ops.control.primitive import ControlPrimitive
-from jax_nki.ops.control.rewriting import Rewriter, bind
 
-_REWRITTEN = frozenset({"while", "cond", *CALLS_WITH_RULES})
+_REWRITTEN = frozenset({"while", "cond", *CUSTOM_CALLS})
 
-# The `OnChip` that will rewrite what is being traced. A user context is part of jit's cache key.
+# The interpreter that will convert what is being traced. A user context is part of jit's cache key.
 _tracing_for = jax.make_user_context(None)
 
 
@@ -56,9 +56,9 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
 
     Each `lax.while_loop`, `lax.fori_loop` with a traced bound, `lax.cond` and `lax.switch` becomes
     `jax_nki.while_loop` or `jax_nki.cond`: inside `jit`, `scan`, `remat`, `shard_map` and
-    `custom_linear_solve` too, and in `custom_jvp`, `custom_vjp` and `custom_vmap` rules. Static
-    loops stay as they are. Shapes, dtypes and precision are `fun`'s, and every transformation
-    applies.
+    `custom_linear_solve` too, and in the functions given to `custom_jvp`, `custom_vjp` and
+    `custom_vmap`. Static loops stay as they are. Shapes, dtypes and precision are `fun`'s, and
+    every transformation applies.
 
     Args:
       fun: A JAX function. Its array arguments are traced, and the rest are passed as they are.
@@ -69,71 +69,74 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
     max_steps = as_max_steps("on_chip", max_steps)
 
     @functools.wraps(fun)
-    def rewritten(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
 
-        def of_arrays(*arrays: Any) -> Any:
-            args, kwargs = jax.tree.unflatten(tree, merged(is_array, arrays, leaves))
+        def of_arrays(*arrays: Array) -> Any:
+            args, kwargs = jax.tree.unflatten(tree, merge_by_mask(is_array, arrays, leaves))
             return fun(*args, **kwargs)
 
-        arrays = picked(is_array, leaves)
-        rewriter = OnChip(max_steps, current_mode())
-        with rewriter.tracing():
+        arrays = compress(is_array, leaves)
+        interpreter = OnChipInterpreter(max_steps, current_mode())
+        with interpreter.tracing():
             if runs_in_python(*arrays):
                 return fun(*args, **kwargs)  # Its loops run in Python, as ours would.
             jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        results = rewriter.evaluate(jaxpr, *arrays)
+        results = interpreter.evaluate(jaxpr, *arrays)
         return jax.tree.unflatten(jax.tree.structure(shape), results)
 
-    return rewritten
-
-
-def _call_on_chip(
-    function: Callable[..., Any], operands: Sequence[Any], params: dict[str, Any]
-) -> Sequence[Any]:
-    rewriter = _Checkified(params.get("max_steps"), params["mode"])
-    with rewriter.mode.restored():
-        return rewriter.evaluate(trace(function, types_of(operands)), *operands)
+    return wrapped
 
 
 def is_dynamic_control_flow(equation: JaxprEqn) -> bool:
-    """`lax.platform_dependent` is a `cond` too, but it is settled when lowering."""
+    """Whether this is a `lax` loop or branch, other than the `cond` of `lax.platform_dependent`."""
     name = equation.primitive.name
     return name in ("while", "cond") and equation.params.get("branches_platforms") is None
 
 
 @dataclasses.dataclass(frozen=True)
-class OnChip(Rewriter):
+class OnChipInterpreter(Interpreter):
+    """Evaluates a jaxpr with our loops and branches in the place of `lax`'s."""
+
     max_steps: int | None
     mode: Mode
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
-        _intercept_batching(primitives.while_p)
-        _intercept_batching(primitives.cond_p)
-        context: contextlib.AbstractContextManager[Any] = _tracing_for(self)
-        return context
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the context in which to trace the user's code for this interpreter."""
+        compat.patch_batching_rule(primitives.while_p, _batch_before_jax)
+        compat.patch_batching_rule(primitives.cond_p, _batch_before_jax)
+        return _tracing_for(self)
+
+    def trace(self, function: FlatFunction, types: Sequence[ShapedArray]) -> ClosedJaxpr:
+        with self.tracing():
+            return trace(function, types)
 
     def batch(
-        self, name: str, axis: Any, operands: Sequence[Any], dims: Any, params: dict[str, Any]
-    ) -> Any:
-        """`vmap` of a `lax` loop or branch, as `vmap` of ours."""
-        operands, mapped = lanes_first(operands, dims)
+        self,
+        name: str,
+        axis: AxisData,
+        operands: Sequence[Array],
+        dims: Dims,
+        params: dict[str, Any],
+    ) -> Batched:
+        """Batches a `lax` loop or branch by converting it first, and then batching ours."""
+        operands, mapped = move_lanes_first(operands, dims)
         outputs: list[bool] = []
 
-        def lane(*args: Any) -> Sequence[Any]:
-            return self._replaced(name, args, params)
+        def lane(*args: Array) -> Sequence[Array]:
+            return self._convert(name, args, params)
 
-        def note(*args: Any) -> list[Any]:
+        def record_batched(*args: Array) -> Arrays:
             outputs[:] = batched_outputs(trace(lane, types_of(args)), mapped, axis)
             return []
 
         with self.mode.restored():
-            trace(over_lanes(note, axis, mapped), types_of(operands))
-            results = over_lanes(lane, axis, mapped, outputs)(*operands)
-        return results, [0 if each else None for each in outputs]
+            trace(vmap_lanes(record_batched, axis, mapped), types_of(operands))
+            results = vmap_lanes(lane, axis, mapped, outputs)(*operands)
+        return results, leading_dims(outputs)
 
-    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def apply(self, equation: JaxprEqn, operands: Arrays) -> Sequence[Array]:
         is_eager = operands and not any(isinstance(each, jax.core.Tracer) for each in operands)
         if equation.primitive.name == "scan" and is_eager:  # JAX would compile each new trace.
             key = self, fingerprints.of_equation(equation)
@@ -141,62 +144,50 @@ class OnChip(Rewriter):
         name, params = equation.primitive.name, equation.params
         with self.mode.restored():
             if is_dynamic_control_flow(equation):
-                return self._replaced(name, operands, params)
-            if not self.axes and not any(map(self._changes, equations([equation]))):
-                return bind(equation, operands)
+                return self._convert(name, operands, params)
+            if not self.axes and not any(map(self._changes, all_equations([equation]))):
+                return compat.bind(equation, operands)
             if self._lacks_max_steps(equation):
                 equation = equation.replace(params=params | {"max_steps": self.max_steps})
             return super().apply(equation, operands)
 
-    def rewritten(self, jaxpr: Any) -> Any:
-        # JAX's caches then find a jitted function's compilation, as they would without `on_chip`.
-        return _rewritten_once(jaxpr, self)
+    def retrace(self, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
+        # Returning the same jaxpr each time lets JAX reuse a jitted function's compilation.
+        return _retrace_once(jaxpr, self)
 
     def _changes(self, equation: JaxprEqn) -> bool:
         return equation.primitive.name in _REWRITTEN or self._lacks_max_steps(equation)
 
     def _lacks_max_steps(self, equation: JaxprEqn) -> bool:
-        is_loop = equation.primitive.name == "nki_loop"
+        is_loop = equation.primitive is loop_p
         return is_loop and equation.params["max_steps"] is None and self.max_steps is not None
 
-    def _replaced(self, name: str, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    def _convert(self, name: str, operands: Sequence[Array], params: dict[str, Any]) -> Arrays:
         if problem := unknown_parameter(name, params):
-            raise KernelError(f"cannot turn {name} into jax_nki's: {problem}", name, current_line())
+            raise KernelError(problem, "on_chip", Location(*current_line()))
         if name == "while":
-            return staged_while_loop(*while_parts(self, operands, params), self.max_steps)
+            arguments = while_loop_arguments(self.evaluate, operands, params)
+            return bind_while_loop(*arguments, self.max_steps)
         index, *operands = operands
         lockstep.refuse_divergence("cond", "pred", jax.typeof(index), params["branches"])
         functions = [self.function(branch) for branch in params["branches"]]
         return switch(jnp.asarray(index, jnp.int32), functions, operands, self.mode)
 
 
-class _Checkified(OnChip):
-    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        # `checkify` leaves one in each loop, where it has done its job, and would break `vmap`.
-        return [] if equation.primitive.name == "dce_sink" else super().apply(equation, operands)
-
-
 @cached_on_jaxpr
-def _rewritten_once(jaxpr: Any, rewriter: OnChip) -> Any:
-    return Rewriter.rewritten(rewriter, jaxpr)
+def _retrace_once(jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter) -> Jaxpr | ClosedJaxpr:
+    return Interpreter.retrace(interpreter, jaxpr)
 
 
-@functools.cache
-def _intercept_batching(primitive: Primitive) -> None:
-    """Lets `on_chip` take `lax`'s op over before `vmap` does. Elsewhere, JAX's rule applies.
+def _batch_before_jax(
+    primitive: Primitive, axis: AxisData, operands: Arrays, dims: Dims, **params: Any
+) -> Batched | None:
+    """Converts a `lax` loop or branch before JAX batches it, but only while `on_chip` is tracing.
 
-    Afterwards, nothing says which operands are the lanes' own or which steps a lane skips, so
-    those could not be kept out of a shared weight's gradient, or from looping for ever.
+    JAX's batched form does not say which operands are shared or which steps a lane skips. Those
+    steps could then put NaN in a shared weight's gradient, or keep an inner loop going for ever.
     """
-    usual = batching.fancy_primitive_batchers[primitive]
-
-    def rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
-        rewriter = _tracing_for.value
-        if rewriter is None or params.get("branches_platforms") is not None:
-            return usual(axis, operands, dims, **params)
-        return rewriter.batch(primitive.name, axis, operands, dims, params)
-
-    batching.fancy_primitive_batchers[primitive] = rule
-
-
-ControlPrimitive.call_on_chip = staticmethod(_call_on_chip)
+    interpreter = _tracing_for.value
+    if interpreter is None or params.get("branches_platforms") is not None:
+        return None
+    return interpreter.batch(primitive.name, axis, operands, dims, params)

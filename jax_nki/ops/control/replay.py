@@ -1,8 +1,8 @@
-"""Runs a body again for a derivative, with the values and the effects that `lax` would have.
+"""Replays a body for a derivative, with the values and the effects that `lax` would have.
 
 `lax` differentiates a body in one pass, in which each custom rule takes the place of its function
-and each effect happens once. We run the body several times. So every run takes its values from
-the rules, and only the first has the effects, apart from those that act on a derivative.
+and each effect happens once. We run the body several times. So every run must take its values from
+the custom rules, and only the first may have effects, apart from those that depend on tangents.
 """
 
 from __future__ import annotations
@@ -14,55 +14,47 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters import ad, partial_eval
 
-from jax_nki.codegen.lower.rules.lines import current_line
+from jax_nki import compat
 from jax_nki.ir.errors import KernelWarning
-from jax_nki.ops.control.jaxprs import (
-    CALLS_WITH_RULES,
-    Mask,
-    cached_on_jaxpr,
-    equations,
-    evaluate,
-    jvp_of,
-    merged,
-    observable,
-    picked,
-    split,
-    trace,
-    types_of,
-)
-from jax_nki.ops.control.known import partially_evaluated
-from jax_nki.ops.control.rewriting import Rewriter, bind
-from jax_nki.ops.sharding import vary, varying_axes
+from jax_nki.jaxpr.calls import CUSTOM_CALLS, all_equations, callee, untraced_sources
+from jax_nki.jaxpr.interpreter import Interpreter
+from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
+from jax_nki.jaxpr.source_info import current_line
+from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, trace, types_of
+from jax_nki.jaxpr.varying import vary, varying_axes
+from jax_nki.ops.control.analysis import jvp_of, observable
+from jax_nki.ops.control.partial_eval import evaluate_known
 
 
 def with_rules_applied(jaxpr: ClosedJaxpr, inputs: Mask) -> ClosedJaxpr:
-    """The values that `jaxpr` computes, and their effects, when `inputs` have tangents."""
+    """Returns the primal half of `jaxpr`'s derivative, with its effects, for the first run."""
     return _split_jvp(jaxpr, tuple(inputs))[0] if _has_rules(jaxpr) else jaxpr
 
 
-def tangent_effects(jaxpr: ClosedJaxpr, inputs: Mask) -> frozenset[Any]:
-    """The effects that depend on the tangents of `inputs`. Only a custom rule can have any."""
+def tangent_effects(jaxpr: ClosedJaxpr, inputs: Mask) -> frozenset[Effect]:
+    """Returns the effects that depend on the tangents of `inputs`. Only custom rules have any."""
     quiet = without_effects(jaxpr, keeps_rules=True)
     return _split_jvp(quiet, tuple(inputs))[1] if _has_rules(quiet) else frozenset()
 
 
 def _has_rules(jaxpr: ClosedJaxpr) -> bool:
-    return any(each.primitive.name in CALLS_WITH_RULES for each in equations(jaxpr.eqns))
+    return any(each.primitive.name in CUSTOM_CALLS for each in all_equations(jaxpr.eqns))
 
 
 @cached_on_jaxpr
-def _split_jvp(jaxpr: ClosedJaxpr, inputs: Mask) -> tuple[ClosedJaxpr, frozenset[Any]]:
-    """The part of the derivative that needs no tangents, and the effects of the rest."""
+def _split_jvp(jaxpr: ClosedJaxpr, inputs: Mask) -> tuple[ClosedJaxpr, frozenset[Effect]]:
+    """Returns the part of the derivative that needs no tangents, and the effects of the rest."""
     jvp, count = jvp_of(jaxpr, inputs).jaxpr, len(jaxpr.out_avals)
     types, seed_types = split(jvp.in_avals, len(inputs))
-    remaining: set[Any] = set()
+    remaining: set[Effect] = set()
 
-    def primal(*point: Any) -> list[Any]:
+    def primal(*point: Array) -> Arrays:
         unknown = [False] * len(types) + [True] * len(seed_types)
-        results, effects = partially_evaluated(jvp, unknown, point)
+        results, effects = evaluate_known(jvp, unknown, point)
         remaining.update(observable(effects))
         del results[count:]
         if any(each is None for each in results):
@@ -79,57 +71,57 @@ def _split_jvp(jaxpr: ClosedJaxpr, inputs: Mask) -> tuple[ClosedJaxpr, frozenset
 
 
 def replay_primal(jaxpr: ClosedJaxpr, inputs: Mask) -> ClosedJaxpr:
-    """The values that `jaxpr` computes when `inputs` have tangents, with no effects."""
+    """Returns the primal half of `jaxpr`'s derivative, without effects, for a later run."""
     return _as_replay(with_rules_applied(jaxpr, inputs))
 
 
 def replay_jvp(
-    jaxpr: ClosedJaxpr, point: Sequence[Any], inputs: Mask, outputs: Mask, seeds: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
-    """All the results at `point`, and the tangents of `outputs`, from those of `inputs`."""
-    step, primal = _replayed(jaxpr, point, inputs, outputs)
-    moving = picked(inputs, point)
-    if observable(primal.effects):  # They must be parted from those that act on tangents.
+    jaxpr: ClosedJaxpr, point: Sequence[Array], inputs: Mask, outputs: Mask, seeds: Sequence[Array]
+) -> tuple[Arrays, Arrays]:
+    """Returns the results at `point` and the tangents of `outputs`, given those of `inputs`."""
+    step, primal = _differentiable(jaxpr, point, inputs, outputs)
+    perturbed = compress(inputs, point)
+    if observable(primal.effects):  # Drop these, but keep the effects that depend on tangents.
         linearize = functools.partial(jax.linearize, step, has_aux=True)
-        _, push_forward, results = _replay(linearize, moving)
+        _, push_forward, results = _call_as_replay(linearize, perturbed)
         return results, push_forward(*seeds)
-    _, tangents, results = jax.jvp(step, moving, list(seeds), has_aux=True)
+    _, tangents, results = jax.jvp(step, perturbed, list(seeds), has_aux=True)
     return results, tangents
 
 
 def replay_vjp(
-    jaxpr: ClosedJaxpr, point: Sequence[Any], inputs: Mask, outputs: Mask, seeds: Sequence[Any]
-) -> list[Any]:
-    """The cotangents of `inputs` at `point`, from those of `outputs`."""
-    step, primal = _replayed(jaxpr, point, inputs, outputs)
+    jaxpr: ClosedJaxpr, point: Sequence[Array], inputs: Mask, outputs: Mask, seeds: Sequence[Array]
+) -> Arrays:
+    """Returns the cotangents of `inputs` at `point`, given `seeds`, the cotangents of `outputs`."""
+    step, primal = _differentiable(jaxpr, point, inputs, outputs)
     forward: Callable[..., Any] = functools.partial(jax.vjp, step, has_aux=True)
-    moving, is_plain = picked(inputs, point), _as_replay(primal) is primal
-    _, pull_back, _ = forward(*moving) if is_plain else _replay(forward, moving)
+    perturbed, is_plain = compress(inputs, point), _as_replay(primal) is primal
+    _, pull_back, _ = forward(*perturbed) if is_plain else _call_as_replay(forward, perturbed)
     return list(pull_back(list(seeds)))
 
 
-def _replayed(
-    jaxpr: ClosedJaxpr, point: Sequence[Any], inputs: Mask, outputs: Mask
+def _differentiable(
+    jaxpr: ClosedJaxpr, point: Sequence[Array], inputs: Mask, outputs: Mask
 ) -> tuple[Callable[..., Any], ClosedJaxpr]:
-    """`jaxpr` as a function to differentiate, and the primal part of its derivative.
+    """Returns `jaxpr` as a function to differentiate, and the primal half of its derivative.
 
-    The function has no effects outside custom rules. From the masked inputs it gives the masked
-    outputs, and then all of them.
+    The function has no effects outside custom rules. It takes the masked inputs, and returns the
+    masked outputs, with all the outputs as auxiliary data.
     """
     quiet = without_effects(jaxpr, keeps_rules=True)
 
-    def step(*moving: Any) -> tuple[list[Any], list[Any]]:
-        results = evaluate(quiet, *merged(inputs, moving, point))
-        return picked(outputs, results), results
+    def step(*perturbed: Array) -> tuple[Arrays, Arrays]:
+        results = evaluate(quiet, *merge_by_mask(inputs, perturbed, point))
+        return compress(outputs, results), results
 
     return step, with_rules_applied(quiet, inputs)
 
 
-def _replay(function: Callable[..., Any], args: Sequence[Any]) -> Any:
-    """`function(*args)`, which may be any pytree, computed `_as_replay`."""
+def _call_as_replay(function: Callable[..., Any], args: Sequence[Array]) -> Any:
+    """Calls `function`, which may return any pytree, with `_as_replay` applied to its jaxpr."""
     trees = []
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: Array) -> Arrays:
         leaves, tree = jax.tree.flatten(function(*args))
         trees.append(tree)
         return leaves
@@ -139,50 +131,48 @@ def _replay(function: Callable[..., Any], args: Sequence[Any]) -> Any:
 
 
 def _as_replay(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """`jaxpr` for a run other than the first: with no effects, even in a higher derivative."""
+    """Prepares `jaxpr` for a later run, in which neither it nor its derivative has effects."""
     quiet = without_effects(jaxpr)
-    return _with_shared_cotangents(quiet) if _has_custom_vjp(quiet.eqns) else quiet
+    return _with_linearity_checks(quiet) if _has_custom_vjp(quiet.eqns) else quiet
 
 
 def _has_custom_vjp(outermost: Sequence[JaxprEqn]) -> bool:
-    return any(each.primitive.name == "custom_vjp_call" for each in equations(outermost))
+    return any(each.primitive.name == "custom_vjp_call" for each in all_equations(outermost))
 
 
 @cached_on_jaxpr
-def _with_shared_cotangents(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    return trace(_SharingCotangents().function(jaxpr), jaxpr.in_avals)
+def _with_linearity_checks(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    return trace(_LinearityChecker().function(jaxpr), jaxpr.in_avals)
 
 
-class _SharingCotangents(Rewriter):
-    """Minds each `custom_vjp` that the first derivative has left in a body.
+class _LinearityChecker(Interpreter):
+    """Warns if a `custom_vjp` that remains after the first derivative has a nonlinear backward.
 
     A second reverse pass gives each run of the body its own share of that call's cotangent. The
     results add up to `lax`'s only if the backward rule is linear, as a true derivative is.
     """
 
-    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        apply = super().apply if _has_custom_vjp([equation]) else bind
+    def apply(self, equation: JaxprEqn, operands: Arrays) -> Sequence[Array]:
+        apply = super().apply if _has_custom_vjp([equation]) else compat.bind
         return apply(equation, operands)
 
-    def evaluate_backward(
-        self, jaxpr: ClosedJaxpr, residuals: list[Any], cotangents: list[Any]
-    ) -> list[Any]:
+    def evaluate_backward(self, jaxpr: ClosedJaxpr, saved: Arrays, cotangents: Arrays) -> Arrays:
         quiet = without_effects(jaxpr)
-        if not _is_linear(quiet, len(residuals)):
+        if not _is_linear(quiet, len(saved)):
             message = (
                 "this derivative of a derivative of a jax_nki loop or branch applies a "
-                "custom_vjp's backward rule to parts of a cotangent, and adds the results. The "
-                "rule is not seen to be linear, and if it is not, the sum differs from lax's; "
-                "have the forward rule compute its result without calling the custom_vjp"
+                "custom_vjp's bwd function to parts of a cotangent, and adds the results. That "
+                "function is not seen to be linear, and if it is not, the sum differs from lax's; "
+                "have the fwd function compute its result without calling the custom_vjp"
             )
             warnings.warn_explicit(message, KernelWarning, *current_line())
-        return evaluate(quiet, *residuals, *cotangents)
+        return evaluate(quiet, *saved, *cotangents)
 
 
 def _is_linear(jaxpr: ClosedJaxpr, fixed: int) -> bool:
     """Whether JAX can transpose `jaxpr` in all but its first `fixed` inputs."""
 
-    def transpose(*args: Any) -> list[Any]:
+    def transpose(*args: Array) -> Arrays:
         residuals, cotangents = split(args, fixed)
         linear = functools.partial(evaluate, jaxpr, *residuals)
         return list(jax.linear_transpose(linear, *cotangents)(linear(*cotangents)))
@@ -195,7 +185,7 @@ def _is_linear(jaxpr: ClosedJaxpr, fixed: int) -> bool:
 
 
 def without_effects(jaxpr: ClosedJaxpr, *, keeps_rules: bool = False) -> ClosedJaxpr:
-    """`jaxpr` with no prints, checks or callbacks, except in custom rules if it `keeps_rules`."""
+    """Removes prints, checks and callbacks. With `keeps_rules`, those in custom rules stay."""
     return _silenced(jaxpr, keeps_rules) if observable(jaxpr.effects) else jaxpr
 
 
@@ -205,23 +195,25 @@ def _silenced(jaxpr: ClosedJaxpr, keeps_rules: bool) -> ClosedJaxpr:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Silencer(Rewriter):
+class _Silencer(Interpreter):
+    """Skips each equation that has an effect, unless its results are used."""
+
     keeps_rules: bool
     used: frozenset[int] = frozenset()  # The ids of the variables that the jaxpr reads.
 
-    def evaluate(self, jaxpr: Any, *args: Any) -> list[Any]:
-        inner = getattr(jaxpr, "jaxpr", jaxpr)
+    def evaluate(self, jaxpr: Jaxpr | ClosedJaxpr, *args: Array) -> Arrays:
+        inner = compat.as_closed(jaxpr).jaxpr
         read = (*(atom for each in inner.eqns for atom in each.invars), *inner.outvars)
         silencer = dataclasses.replace(self, used=frozenset(map(id, read)))
-        return Rewriter.evaluate(silencer, jaxpr, *args)
+        return Interpreter.evaluate(silencer, jaxpr, *args)
 
-    def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def apply(self, equation: JaxprEqn, operands: Arrays) -> Sequence[Any]:
         name = equation.primitive.name
-        has_rules = name in CALLS_WITH_RULES
+        has_rules = name in CUSTOM_CALLS
         if not observable(equation.effects) or (has_rules and self.keeps_rules):
-            return bind(equation, operands)
-        if name == "nki_tangent":
-            return self.spell_out_tangent(equation, operands)
+            return compat.bind(equation, operands)
+        if untraced_sources(equation) and (inner := callee(equation)):
+            return self.evaluate(inner, *operands)
         if has_rules or any(jaxprs_in_params(equation.params)):
             return super().apply(equation, operands)
         if self.used.isdisjoint(map(id, equation.outvars)):
@@ -231,4 +223,4 @@ class _Silencer(Rewriter):
             "result it needs; call that outside, or use jax.pure_callback if it may be repeated"
         )
         warnings.warn_explicit(message, KernelWarning, *current_line())
-        return bind(equation, operands)
+        return compat.bind(equation, operands)

@@ -8,53 +8,64 @@ goes back over them. So forward mode saves nothing, and no loop has to be partia
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, partial_eval
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching
 
-from jax_nki.backends.world import World
+from jax_nki import compat
+from jax_nki.jaxpr.calls import CallPrimitive
+from jax_nki.jaxpr.control_flow import Types
+from jax_nki.jaxpr.interpreter import Interpreter
+from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
+from jax_nki.jaxpr.tracing import Arrays, avals_of, trace_replacement, types_of
+from jax_nki.jaxpr.varying import manual_axes, vary, varying_axes
 from jax_nki.modes import Mode
-from jax_nki.ops.control.jaxprs import (
-    Mask,
-    lanes_first,
-    merged,
-    named_axes,
-    over_lanes,
-    picked,
-    split,
-    types_of,
-)
-from jax_nki.ops.control.primitive import ControlPrimitive, part_of_equation
-from jax_nki.ops.control.rewriting import Rewriter
-from jax_nki.ops.lowering import register_op
-from jax_nki.ops.sharding import vary, varying_axes
-
-tangent_p = ControlPrimitive("nki_tangent")
-
-# Both take the primals first. A cotangent is None where it is a symbolic zero.
-Forward = Callable[[list[Any], list[Any]], Sequence[Any]]
-Transposed = Callable[[list[Any], list[Any]], Sequence[Any]]
+from jax_nki.ops.control.analysis import named_axes
+from jax_nki.ops.control.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
+from jax_nki.ops.control.lax_forms import LAX_FORMS, prune_equation
+from jax_nki.ops.lowering import register_lowering
 
 
-class Dependence(NamedTuple):
-    """Where the tangents of an op go.
+class _Tangent(CallPrimitive):
+    def callee(self, equation: JaxprEqn) -> ClosedJaxpr:
+        return trace_replacement(equation, functools.partial(_apply, **equation.params))
+
+    def untraced_sources(self, equation: JaxprEqn) -> Sequence[Jaxpr]:
+        return equation.params["linear"].jaxprs
+
+    def interpret(
+        self, equation: JaxprEqn, operands: Arrays, run: Callable[..., Arrays], retypes: bool
+    ) -> Sequence[Array]:
+        # The types of its results are fixed, so it has to be inlined for them to change.
+        return run(self.callee(equation), *operands) if retypes else compat.bind(equation, operands)
+
+
+tangent_p = _Tangent("nki_tangent")
+
+Cotangents = Sequence[Array | None]  # None stands for a symbolic zero.
+
+
+class TangentFlow(NamedTuple):
+    """Says which operands and results of an operation have tangents.
 
     Attributes:
       inputs: The operands that need a tangent.
       outputs: The results that get one.
-      reaching: From a mask of the results, the operands on whose tangents theirs depend.
+      inputs_needed: Given a mask of results, finds the operands whose tangents they need.
       effects: The effects that depend on tangents.
     """
 
     inputs: Mask
     outputs: Mask
-    reaching: Callable[[Mask], Mask]
-    effects: frozenset[Any]
+    inputs_needed: Callable[[Mask], Mask]
+    effects: frozenset[Effect]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,13 +73,13 @@ class LinearMap:
     """A linear map and its transpose. Each is traced only if it is needed."""
 
     name: str
-    forward: Forward
-    transposed: Transposed
-    reaching: Callable[[Mask], Mask]  # From a mask of its results, the tangents that they need.
+    forward: Callable[[Arrays, Arrays], Sequence[Array]]  # Takes the primals and the tangents.
+    transposed: Callable[[Arrays, Cotangents], Cotangents]  # Takes the primals first too.
+    inputs_needed: Callable[[Mask], Mask]  # Finds the tangents that the masked results need.
     num_primals: int
-    result_types: Sequence[Any]
-    effects: frozenset[Any]
-    jaxprs: tuple[Any, ...]  # Those of the op that it is the derivative of.
+    result_types: Types
+    effects: frozenset[Effect]
+    jaxprs: tuple[Jaxpr, ...]  # The jaxprs of the loop or branch that was differentiated.
 
     def __repr__(self) -> str:
         return self.name
@@ -76,77 +87,81 @@ class LinearMap:
 
 def define_jvp(
     primitive: Primitive,
-    dependence: Callable[..., Dependence],
-    primal: Callable[..., Sequence[Any]],
-    forward: Callable[..., Sequence[Any]],
-    transposed: Callable[..., Sequence[Any]],
+    tangent_flow: Callable[..., TangentFlow],
+    primal: Callable[..., Sequence[Array]],
+    forward: Callable[..., Sequence[Array]],
+    transposed: Callable[..., Cotangents],
 ) -> None:
     """Gives a primitive derivatives of any order, and a transpose for where it is linear.
 
     Args:
-      dependence: From a mask of the operands with tangents and the parameters, where those go.
-      primal: From `(primals, inputs)` and the parameters, the results, as the custom rules inside
-        the op give them.
-      forward: From `(primals, tangents, inputs, outputs)` and the parameters, the results'
-        tangents. `inputs` and `outputs` are those of `Dependence`, and select the lists' entries.
-      transposed: The same, from cotangents to cotangents.
+      tangent_flow: Takes a mask of the operands with nonzero tangents. Like the other functions,
+        it is also passed the primitive's parameters.
+      primal: Computes the results from `(primals, inputs)`, as the custom rules inside give them.
+      forward: Computes the results' tangents from `(primals, tangents, inputs, outputs)`. The masks
+        are those of `TangentFlow`, and the lists of tangents have only the masked entries.
+      transposed: The same, but maps the results' cotangents to the operands'.
     """
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        moving = [type(each) is not ad.Zero for each in tangents]
+    def rule(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Sequence[Array], list]:
+        nonzero = [type(each) is not ad.Zero for each in tangents]
         with params["mode"].restored():
-            inputs, outputs, reaching, effects = dependence(moving, **params)
+            inputs, outputs, inputs_needed, effects = tangent_flow(nonzero, **params)
             results = primal(list(primals), inputs, **params)
         types = [aval.to_tangent_aval() for aval in types_of(results)]
         zeros = [ad.Zero(aval) for aval in types]
         if not any(outputs) and not effects:
             return results, zeros
 
-        def backward(primals: list[Any], cotangents: list[Any]) -> Sequence[Any]:
-            return _summing_once(transposed, primals, cotangents, inputs, outputs, types, params)
+        def backward(primals: Arrays, cotangents: Cotangents) -> Cotangents:
+            return _transpose_with_one_psum(
+                transposed, primals, cotangents, inputs, outputs, types, params
+            )
 
         linear = LinearMap(
             primitive.name,
             lambda primals, tangents: forward(primals, tangents, inputs, outputs, **params),
             backward,
-            lambda used: picked(inputs, reaching(merged(outputs, used, outputs))),
+            lambda used: compress(inputs, inputs_needed(merge_by_mask(outputs, used, outputs))),
             len(primals),
-            picked(outputs, types),
+            compress(outputs, types),
             effects,
             tuple(jaxprs_in_params(params)),
         )
-        seeds = map(ad.instantiate_zeros, picked(inputs, tangents))
+        seeds = map(ad.instantiate_zeros, compress(inputs, tangents))
         found = tangent_p.bind(*primals, *seeds, linear=linear, mode=params["mode"])
-        return results, merged(outputs, found, zeros)
+        return results, merge_by_mask(outputs, found, zeros)
 
-    def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-        """An op that is linear is its own derivative at any point, such as zero."""
+    def transpose(cotangents: Arrays, *operands: Any, **params: Any) -> Cotangents:
+        """A linear operation equals its own derivative at any point, so this takes it at zero."""
         linear = [ad.is_undefined_primal(operand) for operand in operands]
-        origin = [ad.zeros_like_aval(operand.aval) for operand in picked(linear, operands)]
-        primals, nothing = merged(linear, origin, operands), [None] * len(operands)
+        origin = [ad.zeros_like_aval(operand.aval) for operand in compress(linear, operands)]
+        primals, nothing = merge_by_mask(linear, origin, operands), [None] * len(operands)
         with params["mode"].restored():
-            inputs, outputs, *_ = dependence(linear, **params)
-        given = [None if type(each) is ad.Zero else each for each in picked(outputs, cotangents)]
+            inputs, outputs, *_ = tangent_flow(linear, **params)
+        given = [None if type(each) is ad.Zero else each for each in compress(outputs, cotangents)]
         if all(each is None for each in given):
             return nothing
         types, _ = primitive.abstract_eval(*types_of(primals), **params)
         with params["mode"].restored():
-            found = _summing_once(transposed, primals, given, inputs, outputs, types, params)
-        return merged(linear, picked(linear, merged(inputs, found, nothing)), nothing)
+            found = _transpose_with_one_psum(
+                transposed, primals, given, inputs, outputs, types, params
+            )
+        return merge_by_mask(linear, compress(linear, merge_by_mask(inputs, found)))
 
     ad.primitive_jvps[primitive] = rule
     ad.primitive_transposes[primitive] = transpose
 
 
-def _summing_once(
-    transposed: Callable[..., Sequence[Any]],
-    primals: list[Any],
-    cotangents: list[Any],
+def _transpose_with_one_psum(
+    transposed: Callable[..., Cotangents],
+    primals: Arrays,
+    cotangents: Cotangents,
     inputs: Mask,
     outputs: Mask,
-    result_types: list[Any],
+    result_types: Types,
     params: dict[str, Any],
-) -> Sequence[Any]:
+) -> Cotangents:
     """Transposes under `shard_map`, with one `psum` after the loop instead of one on each trip.
 
     A replicated weight's cotangent is a sum over devices. Inside the loop that sum could not be
@@ -156,43 +171,43 @@ def _summing_once(
     if not axes:
         return transposed(primals, cotangents, inputs, outputs, **params)
 
-    def missing(value: Any) -> tuple[Any, ...]:
+    def missing(value: Array) -> tuple[Hashable, ...]:
         lacking = axes - varying_axes(jax.typeof(value))
-        return tuple(axis for axis in World.current().manual if axis in lacking)
+        return tuple(axis for axis in manual_axes() if axis in lacking)
 
-    def as_partial_sum(cotangent: Any) -> Any:
+    def as_partial_sum(cotangent: Array | None) -> Array | None:
         if cotangent is None or not (replicated := missing(cotangent)):
             return cotangent
         return jnp.where(lax.axis_index(replicated) == 0, vary(cotangent, axes), 0)
 
-    retyped = Rewriter(axes=axes)
+    retyped = Interpreter(axes=axes)
     found = transposed(
-        [retyped.adapt(primal) for primal in primals],
+        [retyped.retype(primal) for primal in primals],
         [as_partial_sum(cotangent) for cotangent in cotangents],
         inputs,
         outputs,
-        **retyped.params(params),
+        **retyped.retrace_params(params),
     )
-    pairs = zip(found, picked(inputs, primals), strict=True)
+    pairs = zip(found, compress(inputs, primals), strict=True)
     return [
         each if each is None or not missing(primal) else lax.psum(each, missing(primal))
         for each, primal in pairs
     ]
 
 
-def _apply(*operands: Any, linear: LinearMap, mode: Mode, **_: Any) -> list[Any]:
+def _apply(*operands: Array, linear: LinearMap, mode: Mode, **_: object) -> Arrays:
     with mode.restored():
         return list(linear.forward(*split(operands, linear.num_primals)))
 
 
 @tangent_p.def_effectful_abstract_eval
-def _abstract_eval(*_: Any, linear: LinearMap, **__: Any) -> Any:
+def _abstract_eval(*_: object, linear: LinearMap, **__: object) -> tuple[Types, frozenset[Effect]]:
     return list(linear.result_types), linear.effects
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, linear: LinearMap, mode: Mode, **_: Any
-) -> Any:
+    cotangents: Arrays, *operands: Array, linear: LinearMap, mode: Mode, **_: object
+) -> Cotangents:
     primals, tangents = split(operands, linear.num_primals)
     given = [None if type(each) is ad.Zero else each for each in cotangents]
     if all(each is None for each in given):
@@ -200,35 +215,36 @@ def _transpose(
     with mode.restored():
         found = linear.transposed(primals, given)
     wanted = [ad.is_undefined_primal(tangent) for tangent in tangents]
-    return [None] * len(primals) + merged(wanted, picked(wanted, found), [None] * len(tangents))
+    return [None] * len(primals) + merge_by_mask(wanted, compress(wanted, found))
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Sequence[Array], Arrays]:
+    nonzero = [type(tangent) is not ad.Zero for tangent in tangents]
     return jax.jvp(
-        lambda *xs: _apply(*merged(moving, xs, primals), **params),
-        picked(moving, primals),
-        picked(moving, tangents),
+        lambda *xs: _apply(*merge_by_mask(nonzero, xs, primals), **params),
+        compress(nonzero, primals),
+        compress(nonzero, tangents),
     )
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, linear: LinearMap, mode: Mode, **_: Any) -> Any:
-    operands, mapped = lanes_first(operands, dims)
+def _batch(
+    axis: AxisData, operands: Arrays, dims: Dims, *, linear: LinearMap, mode: Mode, **_: object
+) -> Batched:
+    operands, mapped = move_lanes_first(operands, dims)
     if not any(mapped) and axis.name not in named_axes(linear.jaxprs):
-        return tangent_p.bind(*operands, linear=linear, mode=mode), [None] * len(
-            linear.result_types
-        )
+        results = tangent_p.bind(*operands, linear=linear, mode=mode)
+        return results, [None] * len(results)
     of_primals, of_tangents = split(mapped, linear.num_primals)
 
-    def forward(primals: list[Any], tangents: list[Any]) -> Any:
+    def forward(primals: Arrays, tangents: Arrays) -> Arrays:
         lane = lambda *args: _apply(*args, linear=linear, mode=mode)  # noqa: E731
-        return over_lanes(lane, axis, mapped)(*primals, *tangents)
+        return vmap_lanes(lane, axis, mapped)(*primals, *tangents)
 
-    def transposed(primals: list[Any], cotangents: list[Any]) -> Any:
-        def lane(*args: Any) -> Any:
+    def transposed(primals: Arrays, cotangents: Cotangents) -> Cotangents:
+        def lane(*args: Array) -> Cotangents:
             return list(linear.transposed(*split(args, linear.num_primals)))
 
-        found = over_lanes(lane, axis, of_primals + [True] * len(cotangents))(*primals, *cotangents)
+        found = vmap_lanes(lane, axis, of_primals + [True] * len(cotangents))(*primals, *cotangents)
         pairs = zip(found, of_tangents, strict=True)
         return [each if has or each is None else each.sum(0) for each, has in pairs]
 
@@ -240,49 +256,47 @@ def _batch(axis: Any, operands: Any, dims: Any, *, linear: LinearMap, mode: Mode
 def _eliminate_dead_tangents(used: Mask, equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """Drops the tangents that no used result needs.
 
-    Transposed, each would get a zero, and what made it could turn that into NaN.
+    Transposition would give each a cotangent of zero, which the code before could turn into NaN.
     """
     linear: LinearMap = equation.params["linear"]
     if not any(used) and not linear.effects:
         return [False] * len(equation.invars), None
     needed = [True] * (len(equation.invars) - linear.num_primals)
-    needed = needed if linear.effects else list(linear.reaching(used))
+    needed = needed if linear.effects else list(linear.inputs_needed(used))
     if all(used) and all(needed):
         return [True] * len(equation.invars), equation
-    types = [variable.aval for variable in equation.invars[linear.num_primals :]]
+    types = avals_of(equation.invars[linear.num_primals :])
 
-    def forward(primals: list[Any], tangents: list[Any]) -> Any:
-        zeros = [
-            None if has else ad.zeros_like_aval(t) for t, has in zip(types, needed, strict=True)
-        ]
-        return picked(used, linear.forward(primals, merged(needed, tangents, zeros)))
+    def forward(primals: Arrays, tangents: Arrays) -> Arrays:
+        pairs = zip(types, needed, strict=True)
+        zeros = [None if has else ad.zeros_like_aval(aval) for aval, has in pairs]
+        return compress(used, linear.forward(primals, merge_by_mask(needed, tangents, zeros)))
 
-    def transposed(primals: list[Any], cotangents: list[Any]) -> Any:
-        return picked(
-            needed, linear.transposed(primals, merged(used, cotangents, [None] * len(used)))
-        )
+    def transposed(primals: Arrays, cotangents: Cotangents) -> Cotangents:
+        return compress(needed, linear.transposed(primals, merge_by_mask(used, cotangents)))
 
     pruned = dataclasses.replace(
         linear,
         forward=forward,
         transposed=transposed,
-        reaching=lambda wanted: picked(needed, linear.reaching(merged(used, wanted, used))),
-        result_types=picked(used, linear.result_types),
+        inputs_needed=lambda wanted: compress(
+            needed, linear.inputs_needed(merge_by_mask(used, wanted, used))
+        ),
+        result_types=compress(used, linear.result_types),
     )
     kept = [True] * linear.num_primals + needed
-    return kept, part_of_equation(equation, kept, used, equation.params | {"linear": pruned})
+    return kept, prune_equation(equation, kept, used, equation.params | {"linear": pruned})
 
 
-def _with_lanes(aval: Any, size: int) -> Any:
+def _with_lanes(aval: ShapedArray, size: int) -> ShapedArray:
     sharding = aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
     return aval.update(shape=(size, *aval.shape), sharding=sharding)
 
 
-tangent_p.as_lax = _apply
+LAX_FORMS[tangent_p] = _apply
 tangent_p.def_impl(_apply)
 ad.primitive_transposes[tangent_p] = _transpose
-# JAX 0.12 passes one more argument before the equation, which concerns only `jax.Ref`.
-partial_eval.dce_rules[tangent_p] = lambda used, *rest: _eliminate_dead_tangents(used, rest[-1])
+compat.register_dce_rule(tangent_p, _eliminate_dead_tangents)
 ad.primitive_jvps[tangent_p] = _jvp
 batching.fancy_primitive_batchers[tangent_p] = _batch
-register_op(tangent_p, reference=_apply, kernel_form=_apply)
+register_lowering(tangent_p, lambda *_, **__: _apply)

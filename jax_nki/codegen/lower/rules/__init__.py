@@ -1,25 +1,11 @@
-"""For each JAX primitive that compiles, the rule that adds it to the graph."""
+"""The rule for each primitive that compiles. Importing a module registers its rules."""
 
-from jax_nki.codegen.lower.registry import RULES
-from jax_nki.codegen.lower.rules import (
+from jax_nki.codegen.lower.rules import (  # noqa: F401
+    callbacks,
     control,
-    debugging,
     elementwise,
     indexing,
+    kernels,
     reductions,
     shapes,
 )
-from jax_nki.codegen.lower.translate import Expand, translate, unsupported
-
-__all__ = [
-    "RULES",
-    "Expand",
-    "control",
-    "debugging",
-    "elementwise",
-    "indexing",
-    "reductions",
-    "shapes",
-    "translate",
-    "unsupported",
-]

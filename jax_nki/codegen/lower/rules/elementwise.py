@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
+from jax_nki import compat
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.lower.builders import floats, integers, subnormals, values
 from jax_nki.codegen.lower.builders.arrays import broadcast, elementwise
 from jax_nki.codegen.lower.builders.values import Value, select
-from jax_nki.codegen.lower.registry import Section, rule
-from jax_nki.codegen.lower.translate import LoweringContext
+from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, rule
 from jax_nki.ir.dtypes import DType, float32, uint8
+from jax_nki.jaxpr.tracing import avals_of
 
 Function = Callable[..., Value]
 
@@ -39,12 +41,11 @@ def _map(ctx: LoweringContext, function: Function, *operands: Array) -> Array:
 
 
 def _is_bool(ctx: LoweringContext) -> bool:
-    aval: Any = ctx.equation.invars[0].aval
-    return aval.dtype == np.bool_
+    return avals_of(ctx.equation.invars)[0].dtype == np.bool_
 
 
-def _demands_accuracy(equation: Any) -> str | None:
-    """There is one form of each function, so only a tolerance can be out of reach."""
+def _demands_accuracy(equation: JaxprEqn) -> str | None:
+    """Refuses a tolerance that the chip may miss. An `AccuracyMode` is only a preference."""
     accuracy = equation.params.get("accuracy")
     if not isinstance(accuracy, lax.Tolerance):
         return None
@@ -56,28 +57,29 @@ def _demands_accuracy(equation: Any) -> str | None:
     )
 
 
+_elementwise_rule = functools.partial(rule, traits=Trait.ELEMENTWISE)
+
+
 def _register(
-    names: str,
     section: Section,
-    on_floats: Function | None,
+    name: str,
+    on_floats: Function,
     on_integers: Function | None = None,
     on_bools: Function | None = None,
-    note: str = "",
+    **fields: Any,
 ) -> None:
-    @rule(names, section, note, unsupported_reason=_demands_accuracy)
+    """Registers a primitive as a function of 32-bit values for each kind of dtype it takes."""
+
+    @_elementwise_rule(section, name, unsupported_reason=_demands_accuracy, **fields)
     def apply(ctx: LoweringContext, *operands: Array) -> Array:
         if on_bools and _is_bool(ctx):
             return elementwise(on_bools, *operands)
         function = on_integers if operands[0].dtype.is_integer else on_floats
-        assert function is not None  # JAX's own type rules see to it.
+        assert function is not None  # JAX does not give integers to a function of floats.
         if ctx.dtype is not operands[0].dtype and ctx.result.dtype != np.bool_:
             operands = tuple(convert(x, ctx.dtype) for x in operands)  # For `mul`'s `out_dtype`.
             function = (on_integers if ctx.dtype.is_integer else on_floats) or function
         return _map(ctx, function, *operands)
-
-
-def _square(x: Value) -> Value:
-    return x * x
 
 
 def _multiply(x: Value, y: Value) -> Value:
@@ -105,80 +107,58 @@ def _clamp(low: Value, x: Value, high: Value) -> Value:
     return _extremum("minimum", _extremum("maximum", x, low), high)
 
 
-for _names, _function, _on_bools in (
-    ("add add_any", operator.add, operator.or_),
-    ("sub", operator.sub, None),
-    ("mul", _multiply, operator.and_),
-    ("neg", operator.neg, None),
-    ("square", _square, None),
-    ("one_minus_square", lambda x: (x + 1) * (x.like(1) - x), None),
-    ("fmuladd", lambda a, b, c: _multiply(a, b) + c, None),
-    ("polynomial", _polynomial, None),
-    ("max", functools.partial(_extremum, "maximum"), operator.or_),
-    ("min", functools.partial(_extremum, "minimum"), operator.and_),
-    ("clamp", _clamp, None),
-):
-    _register(_names, Section.ARITHMETIC, _function, _function, _on_bools)
+def _arithmetic(
+    name: str, function: Function, on_bools: Function | None = None, **fields: Any
+) -> None:
+    _register(Section.ARITHMETIC, name, function, function, on_bools, **fields)
 
-_register("abs", Section.ARITHMETIC, floats.magnitude, integers.magnitude)
-_register("sign", Section.ARITHMETIC, floats.sign, integers.sign)
-_register(
-    "div",
-    Section.ARITHMETIC,
-    _divide,
-    integers.divide,
-    note="Exact for floats if the quotient is one, and otherwise within a unit in the last place.",
-)
-_register(
-    "rem",
-    Section.ARITHMETIC,
-    floats.remainder,
-    integers.remainder,
-    note="Exact. On floats it takes about 100 instructions a tile.",
-)
 
-for _name in [
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "erfc",
-    "atan",
-    "asin",
-    "acos",
-    "sinh",
-    "cosh",
-    "asinh",
-    "acosh",
-    "atanh",
-    "is_finite",
-]:
-    _register(_name, Section.FUNCTIONS, getattr(floats, _name))
+_arithmetic("add", operator.add, operator.or_)
+_arithmetic("add_any", operator.add, operator.or_)
+_arithmetic("sub", operator.sub)
+_arithmetic("mul", _multiply, operator.and_, parameters={"out_dtype"})
+_arithmetic("neg", operator.neg)
+_arithmetic("square", lambda x: x * x)
+_arithmetic("one_minus_square", lambda x: (x + 1) * (x.like(1) - x))
+_arithmetic("fmuladd", lambda a, b, c: _multiply(a, b) + c)
+_arithmetic("polynomial", _polynomial, parameters={"unroll"})
+_arithmetic("max", functools.partial(_extremum, "maximum"), operator.or_)
+_arithmetic("min", functools.partial(_extremum, "minimum"), operator.and_)
+_arithmetic("clamp", _clamp)
+_register(Section.ARITHMETIC, "abs", floats.magnitude, integers.magnitude)
+_register(Section.ARITHMETIC, "sign", floats.sign, integers.sign)
+_note = "Exact if a float can hold the quotient, and otherwise within a unit in the last place."
+_register(Section.ARITHMETIC, "div", _divide, integers.divide, note=_note)
+_note = "Exact. On floats it takes about 100 instructions a tile."
+_register(Section.ARITHMETIC, "rem", floats.remainder, integers.remainder, note=_note)
+
+_float_function = functools.partial(_register, Section.FUNCTIONS, parameters={"accuracy"})
+
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "erfc", "is_finite"):
+    _float_function(_name, getattr(floats, _name))
+for _name in ("atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"):
+    _float_function(_name, getattr(floats, _name))
 for _name in ("cbrt", "atan2", "floor", "ceil"):  # These jump at zero, or are steep there.
-    _register(_name, Section.FUNCTIONS, _of_flushed(getattr(floats, _name)))
+    _float_function(_name, _of_flushed(getattr(floats, _name)))
 for _name in ("sin", "cos", "tan"):
-    _note = "Right for any angle, at about 100 instructions a tile."
-    _register(_name, Section.FUNCTIONS, getattr(floats, _name), note=_note)
+    _note = "Accurate for any angle, at about 100 instructions a tile."
+    _float_function(_name, getattr(floats, _name), note=_note)
 for _name, _activation in {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf"}.items():
-    _register(_name, Section.FUNCTIONS, functools.partial(values.unary, _activation))
+    _float_function(_name, functools.partial(values.unary, _activation))
 
 
-@rule("pow", Section.FUNCTIONS)
+@_elementwise_rule(Section.FUNCTIONS, "pow")
 def _pow(ctx: LoweringContext, x: Array, y: Array) -> Array:
     return _map(ctx, _of_flushed(lambda a, b: floats.power(a, b.to(float32))), x, y)
 
 
-@rule("round", Section.FUNCTIONS)
+@_elementwise_rule(Section.FUNCTIONS, "round", parameters={"rounding_method"})
 def _round(ctx: LoweringContext, x: Array) -> Array:
     to_even = ctx.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
     return _map(ctx, floats.round_to_even if to_even else floats.round_away, x)
 
 
-@rule("integer_pow", Section.ARITHMETIC)
+@_elementwise_rule(Section.ARITHMETIC, "integer_pow", parameters={"y"})
 def _integer_pow(ctx: LoweringContext, x: Array) -> Array:
     exponent = ctx.params["y"]
 
@@ -204,7 +184,7 @@ for _name, _op in {
     "gt": "greater",
     "ge": "greater_equal",
 }.items():
-    rule(_name, Section.LOGIC)(functools.partial(_comparison, _op))
+    _elementwise_rule(Section.LOGIC, _name)(functools.partial(_comparison, _op))
 
 
 def _total_comparison(op: str, ctx: LoweringContext, *operands: Array) -> Array:
@@ -214,7 +194,7 @@ def _total_comparison(op: str, ctx: LoweringContext, *operands: Array) -> Array:
 
 for _name, _op in {"eq_to": "equal", "lt_to": "less", "le_to": "less_equal"}.items():
     _note = "The total order, for `jnp.searchsorted`, `digitize` and `interp`."
-    rule(_name, Section.LOGIC, _note)(functools.partial(_total_comparison, _op))
+    _elementwise_rule(Section.LOGIC, _name, note=_note)(functools.partial(_total_comparison, _op))
 
 
 def _on_bits(function: Function, _: LoweringContext, x: Array, y: Array) -> Array:
@@ -222,10 +202,10 @@ def _on_bits(function: Function, _: LoweringContext, x: Array, y: Array) -> Arra
 
 
 for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
-    rule(_name, Section.LOGIC)(functools.partial(_on_bits, _function))
+    _elementwise_rule(Section.LOGIC, _name)(functools.partial(_on_bits, _function))
 
 
-@rule("not", Section.LOGIC)
+@_elementwise_rule(Section.LOGIC, "not")
 def _not(ctx: LoweringContext, x: Array) -> Array:
     return elementwise(values.negation if _is_bool(ctx) else lambda value: value ^ -1, x)
 
@@ -242,11 +222,15 @@ _BY_WIDTH: dict[str, Function] = {
     "clz": integers.leading_zeros,
 }
 for _name, _operation in _BY_WIDTH.items():
-    rule(_name, Section.LOGIC)(functools.partial(_by_width, _operation))
+    _elementwise_rule(Section.LOGIC, _name)(functools.partial(_by_width, _operation))
 
 
-@rule("select_n", Section.LOGIC, "Bit for bit.")
+@rule(Section.LOGIC, "select_n", note="Bit for bit.", traits=Trait.ELEMENTWISE | Trait.MOVES_DATA)
 def _select_n(ctx: LoweringContext, which: Array, *cases: Array) -> Array:
+    lowest, highest = which.node.bounds
+    if lowest == highest and 0 <= lowest < len(cases):
+        return cases[lowest]
+
     def choose(index: Value, result: Value, *others: Value) -> Value:
         for number, case in enumerate(others, 1):
             result = select(index if _is_bool(ctx) else index >= number, case, result)
@@ -256,7 +240,7 @@ def _select_n(ctx: LoweringContext, which: Array, *cases: Array) -> Array:
 
 
 def convert(x: Array, dtype: DType) -> Array:
-    """JAX's cast to anything but bool."""
+    """Casts as JAX does, to any dtype but bool."""
 
     def cast(value: Value) -> Value:
         if value.is_float and dtype.is_integer:
@@ -266,10 +250,11 @@ def convert(x: Array, dtype: DType) -> Array:
     return elementwise(cast, x)
 
 
-@rule(
-    "convert_element_type",
+@_elementwise_rule(
     Section.CASTS,
-    "Floats go to integers toward zero, saturating, with 0 for NaN; integers wrap.",
+    "convert_element_type",
+    note="Floats go to integers toward zero, saturating, with 0 for NaN; integers wrap.",
+    parameters={"new_dtype", "weak_type"},
 )
 def _convert(ctx: LoweringContext, x: Array) -> Array:
     if ctx.result.dtype == np.bool_ and not (x.dtype is uint8 and x.node.bounds[1] <= 1):
@@ -277,34 +262,41 @@ def _convert(ctx: LoweringContext, x: Array) -> Array:
     return convert(x, ctx.dtype)
 
 
-def _changes_width(equation: Any) -> str | None:
-    before, after = (variables[0].aval.dtype for variables in (equation.invars, equation.outvars))
+def _changes_width(equation: JaxprEqn) -> str | None:
+    before, after = (aval.dtype for aval in avals_of([*equation.invars, *equation.outvars]))
     if before.itemsize == after.itemsize:
         return None
     return f"{before} and {after} differ in width; take the bits apart with shifts and masks"
 
 
-@rule(
-    "bitcast_convert_type",
+@_elementwise_rule(
     Section.CASTS,
-    "Between types of one width.",
+    "bitcast_convert_type",
+    note="Between types of one width.",
+    parameters={"new_dtype"},
     unsupported_reason=_changes_width,
 )
 def _bitcast(ctx: LoweringContext, x: Array) -> Array:
     return elementwise(lambda value: value.view(ctx.dtype), subnormals.flushed_if_computed(x))
 
 
-@rule("reduce_precision", Section.CASTS)
+@_elementwise_rule(Section.CASTS, "reduce_precision", parameters={"exponent_bits", "mantissa_bits"})
 def _reduce_precision(ctx: LoweringContext, x: Array) -> Array:
     bits = ctx.params["exponent_bits"], ctx.params["mantissa_bits"]
     return elementwise(lambda value: floats.with_fewer_bits(value, *bits), x)
 
 
-@rule(
-    "copy stop_gradient name pvary pcast reshard mesh_cast sharding_constraint "
-    "layout_constraint relayout stage device_put optimization_barrier",
-    Section.CASTS,
-    "These cost nothing.",
+_identity_rule = functools.partial(
+    rule, Section.CASTS, note="These cost nothing.", traits=Trait.ELEMENTWISE | Trait.MOVES_DATA
 )
+
+
+@_identity_rule("copy", "stop_gradient", "stage", "optimization_barrier")
+@_identity_rule("name", parameters={"name"})
+@_identity_rule(*compat.PVARY, parameters={"axes", "to"})
+@_identity_rule(*compat.RESHARD, parameters={"concrete_mesh", "dst_sharding"})
+@_identity_rule("sharding_constraint", parameters={"context_mesh", "layout", "unconstrained_dims"})
+@_identity_rule("layout_constraint", "relayout", parameters={"layout", "dst_layout"})
+@_identity_rule("device_put", parameters={"copy_semantics", "devices", "srcs"})
 def _identity(ctx: LoweringContext, *operands: Array) -> Array | list[Array]:
     return list(operands) if ctx.equation.primitive.multiple_results else operands[0]

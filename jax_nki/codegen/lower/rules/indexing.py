@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
+from jax_nki import compat
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower.builders import (
@@ -24,20 +24,28 @@ from jax_nki.codegen.lower.builders import (
 from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.scatters import Addresses
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
-from jax_nki.codegen.lower.registry import Section, rule
-from jax_nki.codegen.lower.rules.updates import window_shape
-from jax_nki.codegen.lower.translate import LoweringContext
+from jax_nki.codegen.lower.limits import tiles
+from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, rule
 from jax_nki.ir.dtypes import int32
+from jax_nki.jaxpr.inplace_updates import window_shape
 
 _IN_HBM = "An array of more than 4 MiB stays in HBM, and only the window moves."
+_INDEX_OPTIONS = ("indices_are_sorted", "mode", "unique_indices")
+_MOVES_WINDOW = Trait.INDEXES | Trait.MOVES_DATA
+
+# Only the part of the array that is read or written costs instructions.
+_read = functools.partial(rule, Section.INDEXING, fewest_instructions=lambda e: tiles(e.outvars))
+_write = functools.partial(
+    rule, Section.INDEXING, fewest_instructions=lambda e: tiles(e.invars[1:])
+)
 
 
-@rule("dynamic_slice", Section.INDEXING, _IN_HBM)
+@_read("dynamic_slice", note=_IN_HBM, parameters={"slice_sizes"}, traits=_MOVES_WINDOW)
 def _dynamic_slice(ctx: LoweringContext, x: Array, *starts: Array) -> Array:
     return indexing.dynamic_slice(x, starts, ctx.shape)
 
 
-@rule("dynamic_update_slice", Section.INDEXING, _IN_HBM)
+@_write("dynamic_update_slice", note=_IN_HBM, traits=_MOVES_WINDOW)
 def _dynamic_update_slice(_: LoweringContext, x: Array, update: Array, *starts: Array) -> Array:
     return indexing.dynamic_update(x, update, starts)
 
@@ -83,11 +91,12 @@ def _addresses(
     return Addresses(positions, {a: b for a, b in kept.items() if operand[a] > 1}, checks, runs)
 
 
-def _drops(ctx: LoweringContext) -> bool:
-    return ctx.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-
-
-@rule("gather", Section.INDEXING, "Any dimension numbers and mode. No index can fault.")
+@_read(
+    "gather",
+    note="Any dimension numbers and mode. No index can fault.",
+    parameters={"dimension_numbers", "fill_value", "slice_sizes", *_INDEX_OPTIONS},
+    traits=Trait.INDEXES,
+)
 def _gather(ctx: LoweringContext, x: Array, indices: Array) -> Array:
     numbers = ctx.params["dimension_numbers"]
     at = _addresses(
@@ -100,19 +109,15 @@ def _gather(ctx: LoweringContext, x: Array, indices: Array) -> Array:
         (numbers.operand_batching_dims, numbers.start_indices_batching_dims),
     )
     result = gathers.take(x, ctx.shape, at.positions, at.kept)
-    if not _drops(ctx):
+    if ctx.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return result
     fill = arrays.full((), ctx.params["fill_value"], x.dtype)
     return arrays.where(at.valid(ctx.shape), result, fill)
 
 
-def _applies_function(equation: Any) -> str | None:
+def _applies_function(equation: JaxprEqn) -> str | None:
     jaxpr = equation.params["update_jaxpr"]
-    if (
-        equation.primitive.name == "scatter"
-        and jaxpr is not None
-        and (jaxpr.eqns or jaxpr.constvars)
-    ):
+    if equation.primitive.name == "scatter" and jaxpr and (jaxpr.eqns or jaxpr.constvars):
         return "it applies a function; write x.at[i].set(f(x[i])) in place of x.at[i].apply(f)"
     return None
 
@@ -121,7 +126,7 @@ def _scatter(
     op: str | None, ctx: LoweringContext, x: Array, indices: Array, updates: Array
 ) -> Array:
     if op is None and (function := ctx.params["update_jaxpr"]) is not None:
-        # From `x.at[i].apply`. With no equations, it gives a constant or one of its arguments.
+        # This is `x.at[i].apply(f)`, where `f` returns a constant or its argument.
         (result,), (old, _) = function.outvars, function.invars
         if result is old:
             return x
@@ -175,7 +180,10 @@ for _name, _op in {
     "scatter-min": "minimum",
     "scatter-max": "maximum",
 }.items():
-    _note = "Any dimension numbers and mode. Indices may repeat, and none can fault."
-    rule(_name, Section.INDEXING, _note, unsupported_reason=_applies_function)(
-        functools.partial(_scatter, _op)
-    )
+    _write(
+        _name,
+        note="Any dimension numbers and mode. Indices may repeat, and none can fault.",
+        parameters=compat.PARAMETERS["scatter"],
+        traits=Trait.INDEXES,
+        unsupported_reason=_applies_function,
+    )(functools.partial(_scatter, _op))

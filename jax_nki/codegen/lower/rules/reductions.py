@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
 
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.lower.builders import arrays, floats, indexing, reductions, subnormals
 from jax_nki.codegen.lower.builders.arrays import elementwise, without
 from jax_nki.codegen.lower.builders.integers import widened
-from jax_nki.codegen.lower.registry import DTYPES, Section, rule
+from jax_nki.codegen.lower.limits import tiles
+from jax_nki.codegen.lower.registry import DTYPES, AxisMaps, LoweringContext, Section, Trait, rule
 from jax_nki.codegen.lower.rules.elementwise import convert
-from jax_nki.codegen.lower.translate import LoweringContext
+from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, STATIONARY_COLUMNS
 from jax_nki.ir.dtypes import DType, float32
+from jax_nki.jaxpr.tracing import avals_of
 
 _ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
+_TOP_K_INSTRUCTIONS = 8  # For each tile and each result.
 _NOTE = "Floats accumulate in float32; integers are exact, and wrap."
 
 
@@ -46,41 +52,57 @@ def _position(op: str, ctx: LoweringContext, x: Array) -> Array:
     return convert(reductions.position_of_extreme(op, subnormals.flushed_array(x), axis), ctx.dtype)
 
 
+_reduction = functools.partial(
+    rule, Section.REDUCTIONS, parameters={"axes"}, traits=Trait.REDUCTION
+)
+_cumulative = functools.partial(
+    rule, Section.REDUCTIONS, parameters={"axis", "reverse"}, note=_NOTE
+)
+
 for _name, _op in {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}.items():
-    rule(f"reduce_{_name}", Section.REDUCTIONS, _NOTE)(functools.partial(_reduce, _op))
-    rule(f"cum{_name}", Section.REDUCTIONS, _NOTE)(functools.partial(_running, _op))
-rule("cumlogsumexp", Section.REDUCTIONS, _NOTE)(functools.partial(_running, "logaddexp"))
+    _reduction(f"reduce_{_name}", note=_NOTE)(functools.partial(_reduce, _op))
+    _cumulative(f"cum{_name}")(functools.partial(_running, _op))
+_cumulative("cumlogsumexp")(functools.partial(_running, "logaddexp"))
 for _name in ("and", "or", "xor"):
-    rule(f"reduce_{_name}", Section.REDUCTIONS)(functools.partial(_reduce, f"bitwise_{_name}"))
+    _reduction(f"reduce_{_name}")(functools.partial(_reduce, f"bitwise_{_name}"))
 for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
-    _note = "The first of equals, or the first NaN."
-    rule(_name, Section.REDUCTIONS, _note)(functools.partial(_position, _op))
+    _note, _parameters = (
+        "The first of equal elements wins, or the first NaN.",
+        {"axes", "index_dtype"},
+    )
+    _reduction(_name, note=_note, parameters=_parameters)(functools.partial(_position, _op))
 
 
-@rule("top_k", Section.REDUCTIONS, "Takes `k` passes over the array. The first of equals leads.")
+@rule(
+    Section.REDUCTIONS,
+    "top_k",
+    note="It takes `k` passes over the array. Of equal elements, the earlier comes first.",
+    parameters={"axis", "is_stable", "k"},
+    fewest_instructions=lambda e: e.params["k"] * _TOP_K_INSTRUCTIONS * max(tiles(e.invars), 1),
+)
 def _top_k(ctx: LoweringContext, x: Array) -> list[Array]:
     axis = ctx.params["axis"]
     return list(indexing.largest(subnormals.flushed_if_computed(x), ctx.shape[axis], axis))
 
 
-def _algorithm_types(equation: Any) -> list[np.dtype]:
-    """The dtypes to which JAX casts the two operands and their sum, as `precision` may say."""
+def _algorithm_types(equation: JaxprEqn) -> list[np.dtype]:
+    """Returns the dtypes to which `precision` has JAX cast the two operands and their sum."""
     algorithm = equation.params["precision"]
-    x, y, result = (each.aval.dtype for each in (*equation.invars, *equation.outvars))
+    x, y, result = (each.dtype for each in avals_of([*equation.invars, *equation.outvars]))
     if isinstance(algorithm, lax.DotAlgorithm):
         named = algorithm.lhs_precision_type, algorithm.rhs_precision_type
         return [np.dtype(each) for each in (*named, algorithm.accumulation_type)]
     if not isinstance(algorithm, lax.DotAlgorithmPreset):
         return [x, y, result] if x == y else [result] * 3
 
-    def nearest(dtype: np.dtype, allowed: Any) -> np.dtype:
+    def nearest(dtype: np.dtype, allowed: Sequence[DTypeLike] | None) -> np.dtype:
         return dtype if allowed is None or dtype in allowed else np.dtype(allowed[0])
 
     x, y = nearest(x, algorithm.supported_lhs_types), nearest(y, algorithm.supported_rhs_types)
     return [x, y, nearest(result, algorithm.supported_output_types(x, y))]
 
 
-def _lacks_algorithm(equation: Any) -> str | None:
+def _lacks_algorithm(equation: JaxprEqn) -> str | None:
     algorithm = equation.params["precision"]
     if not isinstance(algorithm, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return None
@@ -90,16 +112,33 @@ def _lacks_algorithm(equation: Any) -> str | None:
 
 
 def _rounded(x: Array, dtype: DType) -> Array:
-    """`x` in a narrower float type. A wider one would change no value."""
+    """Rounds `x` to a 16-bit float type. A cast to float32 would change no value."""
     return x if dtype is float32 or dtype.is_integer else convert(x, dtype)
 
 
+def _dot_axes(equation: JaxprEqn) -> AxisMaps:
+    contracted, batch = equation.params["dimension_numbers"]
+    ranks = [aval.ndim for aval in avals_of(equation.invars)]
+    free = [without(range(ranks[i]), (*batch[i], *contracted[i])) for i in (0, 1)]
+    firsts = len(batch[0]), len(batch[0]) + len(free[0])
+    return [dict(enumerate(batch[i])) | dict(enumerate(free[i], firsts[i])) for i in (0, 1)]
+
+
+def _dot_instructions(equation: JaxprEqn) -> int:
+    first, _, result = avals_of([*equation.invars, *equation.outvars])
+    terms = math.prod(first.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+    return result.size * terms // (PARTITIONS * STATIONARY_COLUMNS * MOVING_COLUMNS)
+
+
 @rule(
-    "dot_general",
     Section.REDUCTIONS,
-    "Floats accumulate in float32; a `precision` that names an algorithm also casts as that says. "
-    "Integers are exact, but do not use the tensor engine.",
+    "dot_general",
+    note="Floats accumulate in float32; a `precision` that names an algorithm also casts as that "
+    "says. Integers are exact, but do not use the tensor engine.",
+    parameters={"dimension_numbers", "precision", "preferred_element_type"},
+    axis_maps=_dot_axes,
     unsupported_reason=_lacks_algorithm,
+    fewest_instructions=_dot_instructions,
 )
 def _dot_general(ctx: LoweringContext, x: Array, y: Array) -> Array:
     if not x.size:

@@ -4,45 +4,52 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
 from jax_nki import codegen
 from jax_nki.backends.specialization import Specialization, TensorSlot
-from jax_nki.codegen.lower.rules.lines import current_line
 from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.dtypes import as_dtype
-from jax_nki.ir.errors import KernelError, KernelWarning
+from jax_nki.ir.errors import KernelError, KernelWarning, Location
 from jax_nki.ir.findings import Topic
+from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
+from jax_nki.jaxpr.source_info import current_line
+from jax_nki.jaxpr.tracing import Arrays, FlatFunction, avals_of, trace, types_of
+from jax_nki.jaxpr.varying import zeros
 from jax_nki.lang import recorder
 from jax_nki.ops import kernel
-from jax_nki.ops.control import apart, branch, loop
+from jax_nki.ops.control import branch, loop
+from jax_nki.ops.control.analysis import checks_floats, observable
+from jax_nki.ops.control.divergent import divergent_batch_p
 from jax_nki.ops.control.eager import run_primitive
-from jax_nki.ops.control.expansion import Expander
-from jax_nki.ops.control.jaxprs import checks_floats, equations, observable, trace, types_of, zeros
 from jax_nki.ops.lowering import register_lowering, runs_kernel
 
 
-def _name(primitive: Primitive, params: dict[str, Any]) -> str:
-    if primitive is branch.cond_p:
+def _kernel_name(primitive: Primitive, params: dict[str, Any]) -> str:
+    if primitive is cond_p:
         return "cond"
     return "while_loop" if params["cond"] else "backward_loop" if params["reverse"] else "fori_loop"
 
 
 def _has_stacks(primitive: Primitive, params: dict[str, Any]) -> bool:
-    return primitive is loop.loop_p and len(params["body"].out_avals) > params["num_carry"]
+    return primitive is loop_p and len(params["body"].out_avals) > params["num_carry"]
 
 
-def _whole(primitive: Primitive, types: Sequence[Any], params: dict[str, Any]) -> ClosedJaxpr:
-    """The op as a jaxpr from its operands to its results, less any that are empty."""
+def _as_jaxpr(
+    primitive: Primitive, types: Sequence[ShapedArray], params: dict[str, Any]
+) -> ClosedJaxpr:
+    """Returns a jaxpr that binds the primitive, and omits its empty operands and results."""
 
-    def call(*present: Any) -> list[Any]:
+    def call(*present: Array) -> Arrays:
         remaining = iter(present)
         operands = [next(remaining) if aval.size != 0 else zeros([aval])[0] for aval in types]
         return [result for result in primitive.bind(*operands, **params) if result.size != 0]
@@ -50,30 +57,30 @@ def _whole(primitive: Primitive, types: Sequence[Any], params: dict[str, Any]) -
     return trace(call, [aval for aval in types if aval.size != 0])
 
 
-def _as_tensor(x: Any) -> Any:
+def _as_tensor(x: Array) -> Array:
     x = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
     return x if x.ndim else x.reshape(1, 1)
 
 
-def _symbolic_type(jaxpr: ClosedJaxpr) -> Any:
-    """A type in `jaxpr` whose shape `jax.export` has left open, or None."""
-    variables = (each for equation in equations(jaxpr.eqns) for each in equation.outvars)
-    types = (*jaxpr.in_avals, *(variable.aval for variable in variables))
+def _symbolic_type(jaxpr: ClosedJaxpr) -> ShapedArray | None:
+    """Finds a type in `jaxpr` with a symbolic dimension of `jax.export`, if there is one."""
+    variables = (each for equation in all_equations(jaxpr.eqns) for each in equation.outvars)
+    types = (*jaxpr.in_avals, *avals_of(variables))
     is_symbolic = jax.export.is_symbolic_dim
     return next((t for t in types if any(map(is_symbolic, getattr(t, "shape", ())))), None)
 
 
 def _type_problem(
-    primitive: Primitive, jaxpr: ClosedJaxpr, types: Sequence[Any], params: dict[str, Any]
+    primitive: Primitive, jaxpr: ClosedJaxpr, types: Sequence[ShapedArray], params: dict[str, Any]
 ) -> str | None:
-    """Why no kernel could take or return the op's arrays, if none could."""
+    """Says why no kernel could take or return the operation's arrays, if that is so."""
     if (aval := _symbolic_type(jaxpr)) is not None:
         return (
             f"it works on {aval.str_short()}, but a kernel is compiled for fixed shapes; export "
             "it with those, or outside simulate() for a platform other than Neuron"
         )
-    if primitive is loop.loop_p:
-        _, consts, carry, _ = loop.Loop(**params).operands(types)
+    if primitive is loop_p:
+        _, consts, carry, _ = LoopParams(**params).split_operands(types)
         roles = {"init_val holds": carry, "its functions close over": consts}
     else:
         roles = {"its operands hold": list(types), "its branches return": jaxpr.out_avals}
@@ -85,24 +92,28 @@ def _type_problem(
     return None
 
 
-def _generated(
-    primitive: Primitive, result_types: Sequence[Any], platform: str, *operands: Any, **params: Any
-) -> list[Any]:
-    mode, name = params["mode"], _name(primitive, params)
-    jaxpr = _whole(primitive, types_of(operands), params)
+def _run_generated_kernel(
+    primitive: Primitive,
+    result_types: Sequence[ShapedArray],
+    platform: str,
+    *operands: Array,
+    **params: Any,
+) -> Arrays:
+    mode, name = params["mode"], _kernel_name(primitive, params)
+    jaxpr = _as_jaxpr(primitive, types_of(operands), params)
     try:
         if problem := _type_problem(primitive, jaxpr, types_of(operands), params):
-            raise KernelError(problem, location=current_line())
-        emit = codegen.kernel_body(jaxpr, Expander(mode, platform), mode.target)
+            raise KernelError(problem, location=Location(*current_line()))
+        emit = codegen.kernel_body(jaxpr, mode.target, platform)
     except KernelError as error:
         error.kernel = error.kernel or name
         raise
 
     tensors = [_as_tensor(x) for x in operands if x.size]
 
-    def body(*tensors: Any) -> list[Any]:
+    def body(*tensors: object) -> list[Any]:
         results = emit(*tensors)
-        if platform == "neuron":  # It is only AWS's compiler that needs a flag for them.
+        if platform == "neuron":  # Warn of nested loops, for which AWS's compiler needs a flag.
             recorder.current().accepted.discard(Topic.NESTED_LOOPS)
         return results
 
@@ -125,38 +136,42 @@ def _generated(
     ]
     if checks_floats() and _has_stacks(primitive, params):
         first = 1 + params["num_carry"]
-        found[first:] = (_zeroed_from(stack, found[0]) for stack in found[first:])
+        found[first:] = (_zero_unwritten_rows(stack, found[0]) for stack in found[first:])
     return found
 
 
-def _zeroed_from(stack: Any, steps: Any) -> Any:
-    """A stack with zeros in the rows that no step wrote, which may hold NaN."""
+def _zero_unwritten_rows(stack: Array, steps: Array) -> Array:
+    """Zeroes the rows that no step wrote, since `jax.debug_nans` would object to a NaN there."""
     is_written = lax.broadcasted_iota(jnp.int32, stack.shape, 0) < steps
     return lax.select(is_written, stack, jnp.zeros_like(stack))
 
 
-def _warn_of_unsupported(primitive: Primitive, types: Sequence[Any], params: Any) -> None:
+def _warn_of_unsupported(
+    primitive: Primitive, types: Sequence[ShapedArray], params: dict[str, Any]
+) -> None:
     with params["mode"].restored():
-        jaxpr = _whole(primitive, types, params)
-    if _symbolic_type(jaxpr) is not None:  # What compiles depends on the sizes.
-        return
-    for error in codegen.unsupported(jaxpr, Expander(params["mode"], None), params["mode"].target):
-        message = f"jax_nki.{_name(primitive, params)} runs here, but not on the chip: {error}"
+        jaxpr = _as_jaxpr(primitive, types, params)
+        is_symbolic = _symbolic_type(jaxpr) is not None  # What compiles depends on the sizes.
+        errors = [] if is_symbolic else codegen.unsupported(jaxpr, params["mode"].target)
+    for error in errors:
+        message = (
+            f"jax_nki.{_kernel_name(primitive, params)} runs here, but not on the chip: {error}"
+        )
         file, line = error.location or (__file__, 0)
         warnings.warn_explicit(message, KernelWarning, file, line)
 
 
-def _register(primitive: Primitive, reference: Callable[..., Any]) -> None:
-    def choose(ctx: mlir.LoweringRuleContext, platform: str, **params: Any) -> Callable[..., Any]:
+def _register(primitive: Primitive, reference: FlatFunction) -> None:
+    def choose(ctx: mlir.LoweringRuleContext, platform: str, **params: Any) -> FlatFunction:
         if runs_kernel(platform, params["mode"]):
-            return functools.partial(_generated, primitive, ctx.avals_out, platform)
-        _warn_of_unsupported(primitive, ctx.avals_in, params)
+            return functools.partial(_run_generated_kernel, primitive, ctx.avals_out, platform)
+        _warn_of_unsupported(primitive, cast(list[ShapedArray], ctx.avals_in), params)
         return reference
 
     register_lowering(primitive, choose)
 
 
-_register(loop.loop_p, loop.reference)
-_register(branch.cond_p, branch.reference)
-for _primitive in (loop.loop_p, branch.cond_p, apart.apart_p):
+_register(loop_p, loop.reference)
+_register(cond_p, branch.reference)
+for _primitive in (loop_p, cond_p, divergent_batch_p):
     _primitive.def_impl(functools.partial(run_primitive, _primitive))

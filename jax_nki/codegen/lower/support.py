@@ -1,0 +1,52 @@
+"""Finds the equations that cannot be compiled, after inlining and decomposition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from jax_nki.codegen.lower import errors, limits
+from jax_nki.codegen.lower.registry import DTYPES, NARROWED, RULES
+from jax_nki.ir.errors import KernelError
+from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, why_not_decomposed
+from jax_nki.jaxpr.inlining import bodies
+from jax_nki.jaxpr.parameters import unknown_parameter
+
+
+def find_unsupported(jaxpr: ClosedJaxpr, platform: str | None) -> Iterator[KernelError]:
+    """Yields an error for each such equation, but none for a loop whose body already has one."""
+    for equation in jaxpr.eqns:
+        inside = [error for body in bodies(equation) for error in find_unsupported(body, platform)]
+        if inside:
+            yield from inside
+        elif error := _error(equation, platform):
+            yield error
+
+
+def _error(equation: JaxprEqn, platform: str | None) -> KernelError | None:
+    name, params = equation.primitive.name, equation.params
+    if rule := RULES.get(name):
+        problem = (
+            unknown_parameter(name, params, rule.parameters)
+            or rule.unsupported_reason(equation)
+            or limits.size_problem(equation)
+            or _dtype_problem(equation)
+        )
+    elif name in DECOMPOSITIONS:
+        problem = why_not_decomposed(equation, platform)
+    elif (problem := unknown_parameter(name, params)) is None:  # That is all that stops inlining.
+        return errors.not_supported(equation)
+    return errors.cannot_compile(equation, problem) if problem else None
+
+
+def _dtype_problem(equation: JaxprEqn) -> str | None:
+    for variable in (*equation.invars, *equation.outvars):
+        dtype = getattr(variable.aval, "dtype", None)
+        # A float0, which is the tangent of an integer, is never computed.
+        if dtype is None or not (dtype.name in DTYPES | NARROWED or dtype == jax.dtypes.float0):
+            is_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+            remedy = errors.DRAW_FIRST if is_key else f"cast that to one of {', '.join(DTYPES)}"
+            return f"it works on {variable.aval.str_short()}; {remedy}"
+    return None

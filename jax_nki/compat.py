@@ -1,0 +1,138 @@
+"""Everything that differs between JAX 0.10.0 and 0.12, and the one patch that we apply to JAX."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive
+from jax.interpreters import batching, mlir, partial_eval
+
+# `checkify` has no public way to add a rule. Until JAX 0.12 it treats a primitive with a parameter
+# named `call_jaxpr` as a call of that jaxpr, and binds it again with the checked function.
+CHECKIFY_FOLLOWS_CALLS = jax.__version_info__ < (0, 12)
+
+# Primitives that go by more than one name.
+EMPTY = ("empty", "empty2")
+PSUM = ("psum", "psum_invariant")
+PVARY = ("pvary", "pcast")
+RESHARD = ("reshard", "mesh_cast")
+# A call of a high-level ("hijax") primitive, such as `jnp.nonzero` in JAX 0.12.
+HIGH_LEVEL_CALL = "call_hi_primitive"
+
+_OF_CALL = {"call_jaxpr", "jaxpr", "name"}
+_OF_REMAT = {"differentiated", "jaxpr", "policy", "prevent_cse"}
+# The primitives that our jaxpr passes take apart, with every parameter that any release gives them.
+# fmt: off
+CALL_PARAMETERS = {
+    HIGH_LEVEL_CALL: {"_prim"},
+    **dict.fromkeys(("checkpoint", "remat2"), _OF_REMAT),
+    **dict.fromkeys(("closed_call", "core_call", "eval_jaxpr"), _OF_CALL),
+    "custom_jvp_call": {"call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros"},
+    "custom_linear_solve": {"const_lengths", "jaxprs"},
+    "custom_vjp_call": {"bwd", "call_jaxpr", "fwd_jaxpr_thunk", "num_consts", "out_trees",
+                        "symbolic_zeros"},
+    "custom_vmap_call": {"call", "in_tree", "out_tree", "rule"},
+    "jit": {"compiler_options_kvs", "ctx_mesh", "donated_invars", "in_layouts", "in_shardings",
+            "inline", "jaxpr", "keep_unused", "name", "out_layouts", "out_shardings"},
+}
+PARAMETERS = CALL_PARAMETERS | {
+    "cond": {"branches", "branches_platforms"},
+    "dynamic_update_slice": set(),
+    "scan": {"_split_transpose", "ft_in", "ft_out", "jaxpr", "length", "linear", "num_carry",
+             "num_consts", "reverse", "unroll"},
+    "scatter": {"dimension_numbers", "indices_are_sorted", "mode", "unique_indices",
+                "update_consts", "update_jaxpr"},
+    "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
+}
+# fmt: on
+
+
+class LowLevelPrimitive(Primitive):
+    """A primitive with several results that JAX never tries to expand as a high-level one."""
+
+    multiple_results = True
+
+    def is_high(self, *_: object, **__: object) -> bool:
+        # By default JAX answers True if a jaxpr among the parameters has a high-level primitive.
+        return False
+
+
+def as_closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:
+    """Returns `jaxpr` as a `ClosedJaxpr`. In JAX 0.12 the two are one class."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def bind(equation: JaxprEqn, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Applies an equation's primitive and parameters to new operands."""
+    primitive = equation.primitive
+    params: Any = primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    results = primitive.bind(*functions, *operands, **params)
+    return list(results) if primitive.multiple_results else [results]
+
+
+def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr:
+    """Returns the jaxpr that one of JAX's call primitives passes its operands to."""
+    params = equation.params
+    if equation.primitive.name == HIGH_LEVEL_CALL:
+        expansion = functools.partial(equation.primitive.to_lojax, **params)
+        return jax.make_jaxpr(expansion)(*(variable.aval for variable in equation.invars))
+    return as_closed(next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params))
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """Counts a `scan`'s constants and carries, from their ranks, since its parameters vary."""
+    body = equation.params["jaxpr"]
+
+    def unscanned(variables: Sequence[Any], types: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(variables, types, strict=True))
+
+    num_carry = unscanned(equation.outvars, body.out_avals)
+    return unscanned(equation.invars, body.in_avals) - num_carry, num_carry
+
+
+def shard_map_axes(params: Mapping[str, Any]) -> frozenset[Hashable]:
+    """Returns the `axis_names` argument of the call that made a `shard_map` equation."""
+    return params.get("newly_manual_axes") or params.get("manual_axes", frozenset())
+
+
+def spec_entries(spec: jax.sharding.PartitionSpec) -> list[Any]:
+    """Returns a partition spec's entry for each dimension, followed by its unreduced axes."""
+    return [*getattr(spec, "partitions", spec), *spec.unreduced]
+
+
+def device_count(ctx: mlir.LoweringRuleContext) -> int | None:
+    """Returns the number of devices that a module is lowered for, if its context says."""
+    return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def is_ref_effect(effect: Effect) -> bool:
+    """Whether an effect is the use of a `jax.Ref`. JAX does not export these classes."""
+    names = ("ReadEffect", "WriteEffect", "AccumEffect", "InternalMutableArrayEffect")
+    return type(effect).__name__ in names
+
+
+def is_named_axis_effect(effect: Effect) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def register_dce_rule(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], Any]) -> None:
+    # JAX 0.12 passes one more argument before the equation, which concerns only `jax.Ref`.
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+@functools.cache
+def patch_batching_rule(primitive: Primitive, override: Callable[..., Any]) -> None:
+    """Puts `override` before JAX's batching rule for `primitive`, for the life of the process.
+
+    JAX's own rule runs whenever `override` returns None. Only `on_chip` uses this.
+    """
+    original = batching.fancy_primitive_batchers[primitive]
+
+    def rule(*args: Any, **params: Any) -> Any:
+        return override(primitive, *args, **params) or original(*args, **params)
+
+    batching.fancy_primitive_batchers[primitive] = rule

@@ -1,0 +1,106 @@
+"""Finds what the user wrote to get an equation: the line, and the JAX function that it calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import re
+import sys
+import traceback
+import types
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.source_info_util import SourceInfo
+
+_PACKAGES = (os.path.dirname(jax.__file__), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (*(folder + os.sep for folder in _PACKAGES), functools.__file__, contextlib.__file__)
+_PUBLIC_MODULE = re.compile(r"jax\.(debug|image|lax|nn|numpy|ops|random|scipy)(\.[a-z]\w*)*")
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def line_of(equation: JaxprEqn) -> SourceLine | None:
+    """Returns the user's line. Inside a function that JAX has jitted, an equation has none."""
+    return _read(equation.source_info.traceback)[0]
+
+
+def function_of(equation: JaxprEqn) -> str | None:
+    """Names the JAX function that the user's line called, such as "jax.random.key"."""
+    source = equation.source_info
+    inlined = _PUBLIC_MODULE.search(str(source.name_stack))
+    return _read(source.traceback)[1] or (inlined[0] if inlined else None)
+
+
+def inherit(source: SourceInfo, caller: SourceInfo | None) -> SourceInfo:
+    """Gives an equation with no line of its own the line of the equation that encloses it.
+
+    That replaces its traceback, so the name stack takes note of the JAX function that it is in.
+    """
+    line, function = _read(source.traceback)
+    if line or caller is None:
+        return source
+    names = caller.name_stack + source.name_stack
+    return caller.replace(name_stack=names.extend(function) if function else names)
+
+
+def current_line() -> SourceLine:
+    """Returns the line of the equation that JAX is transforming or lowering, or the caller's."""
+    return _read(source_info_util.current().traceback)[0] or _calling_line()
+
+
+def line_near(jaxpr: Jaxpr) -> SourceLine:
+    """Returns the first line within a jaxpr, or else the line that is having it compiled."""
+    return _first_line(jaxpr) or _calling_line()
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(frames: Any) -> tuple[SourceLine | None, str | None]:
+    """Returns a traceback's innermost user line, and the outermost JAX function inside that."""
+    function = None
+    for code, instruction in zip(*frames.raw_frames(), strict=True) if frames else ():
+        if not code.co_filename.startswith(_LIBRARIES):
+            return SourceLine(code.co_filename, frames.code_addr2line(code, instruction)), function
+        function = _public_name(code) or function
+    return None, function
+
+
+@functools.cache
+def _public_name(code: types.CodeType) -> str | None:
+    """Returns the name under which JAX exports a function, unless it only runs other functions."""
+    if code.co_name.startswith("_") or "control_flow" in code.co_filename:
+        return None
+    for module in _public_modules(len(sys.modules)):
+        exported = vars(module).get(code.co_name)
+        if callable(exported) and getattr(inspect.unwrap(exported), "__code__", None) is code:
+            return f"{module.__name__}.{code.co_name}"
+    return None
+
+
+@functools.lru_cache(maxsize=1)
+def _public_modules(_modules_imported: int) -> list[types.ModuleType]:
+    return [sys.modules[name] for name in sorted(filter(_PUBLIC_MODULE.fullmatch, [*sys.modules]))]
+
+
+def _calling_line() -> SourceLine:
+    frames = traceback.walk_stack(None)
+    calls = [SourceLine(frame.f_code.co_filename, line) for frame, line in frames]
+    return next((call for call in calls if not call.file.startswith(_LIBRARIES)), calls[-1])
+
+
+def _first_line(jaxpr: Jaxpr) -> SourceLine | None:
+    for equation in jaxpr.eqns:
+        inside = map(_first_line, jaxprs_in_params(equation.params))
+        if line := next(filter(None, inside), None) or line_of(equation):
+            return line
+    return None

@@ -1,0 +1,82 @@
+"""Helpers for batching rules. A lane is one element along the axis that `vmap` maps over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+
+from jax_nki.jaxpr.masks import Mask
+from jax_nki.jaxpr.tracing import Arrays, evaluate, trace
+from jax_nki.jaxpr.varying import manual_axes
+from jax_nki.ops.control.analysis import named_axes
+
+Dims = Sequence[int | None]  # For each array, the position of its lanes, if it has any.
+Batched = tuple[Sequence[Array], Dims]
+
+
+class AxisData(Protocol):
+    """The `vmap` axis that JAX passes to a batching rule."""
+
+    name: Hashable
+    size: int
+
+
+def leading_dims(mapped: Mask) -> list[int | None]:
+    return [0 if each else None for each in mapped]
+
+
+def move_lanes_first(operands: Sequence[Array], dims: Dims) -> tuple[Arrays, list[bool]]:
+    """Makes the lanes the leading axis of the operands that have them, and says which those are."""
+    pairs = zip(operands, dims, strict=True)
+    moved = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
+    return moved, [dim is not None for dim in dims]
+
+
+def vmap_lanes(
+    function: Callable[..., Any], axis: AxisData, inputs: Mask, outputs: Mask | None = None
+) -> Callable[..., Any]:
+    """Maps over `axis`, which leads the masked inputs and outputs (by default, all outputs)."""
+    in_axes, out_axes = tuple(leading_dims(inputs)), 0 if outputs is None else leading_dims(outputs)
+    return jax.vmap(function, in_axes, out_axes, axis_name=axis.name, axis_size=axis.size)
+
+
+def batched_outputs(jaxpr: ClosedJaxpr, inputs: Mask, axis: AxisData) -> list[bool]:
+    """Finds the outputs that differ between lanes when the masked inputs do."""
+    found = [False] * len(jaxpr.out_avals)
+    # `jax.vmap` hides which results are batched, but a custom rule is told.
+    spy = jax.custom_batching.custom_vmap(lambda lane, outputs: lane)
+
+    @spy.def_vmap
+    def record_batched(_: int, batched: list[Any], lane: Array, __: Arrays) -> tuple[Array, bool]:
+        found[:] = batched[1]
+        return lane, True
+
+    def one_lane(lane: Array, *args: Array) -> Array:
+        return spy(lane, evaluate(jaxpr, *args))
+
+    def all_lanes(*args: Array) -> Arrays:
+        lanes = broadcast_lanes(args, inputs, axis)
+        return [vmap_lanes(one_lane, axis, [True, *inputs])(jnp.zeros(axis.size), *lanes)]
+
+    trace(all_lanes, jaxpr.in_avals)
+    return found
+
+
+def broadcast_lanes(values: Sequence[Array], mask: Mask, axis: AxisData) -> Arrays:
+    """Repeats the masked values for each lane."""
+    pairs = zip(values, mask, strict=True)
+    return [jax.lax.broadcast(x, (axis.size,)) if wanted else x for x, wanted in pairs]
+
+
+def lanes_are_independent(jaxprs: Iterable[ClosedJaxpr], axis: AxisData) -> bool:
+    """Whether no collective reads across the lanes of this or any other `vmap`.
+
+    Only then may a lane be predicated, since another lane would see what it had left out.
+    """
+    named = named_axes(jaxprs)
+    return axis.name not in named and named <= set(manual_axes())

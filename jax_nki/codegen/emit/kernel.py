@@ -99,7 +99,7 @@ class _Emitter:
     def _loop(self, loop: RunLoop) -> None:
         control = self.memory.matrix(loop.control)
 
-        def load_flag() -> object:
+        def load_flag() -> nisa.VirtualRegister:
             register = nisa.register_alloc()
             with Scratch(self.memory) as scratch:
                 nisa.register_load(register, transfers.read_scalar(control, scratch))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
@@ -49,3 +49,8 @@ def length(dims: AccessPattern) -> int:
 
 def long_axes(shape: Shape) -> Axes:
     return tuple(axis for axis, size in enumerate(shape) if size > 1)
+
+
+def without(axes: Iterable[int], dropped: Iterable[int]) -> Axes:
+    dropped = set(dropped)
+    return tuple(axis for axis in axes if axis not in dropped)

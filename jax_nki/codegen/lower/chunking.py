@@ -16,9 +16,8 @@ from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes
+from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes, without
 from jax_nki.codegen.lower.builders import matrices, slicing
-from jax_nki.codegen.lower.builders.arrays import without
 from jax_nki.codegen.lower.registry import RULES, AxisMaps, LoweringContext, Trait, has_trait
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.errors import Location

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki.codegen.graph import Array, Graph, building, graph, ops
 from jax_nki.codegen.lower import errors, narrowing
-from jax_nki.codegen.lower.builders import arrays, matrices
+from jax_nki.codegen.lower.builders import arrays, matrices, relayout
 from jax_nki.codegen.lower.chunking import Operand, defer, materialize
 from jax_nki.codegen.lower.constants import constant, has_no_data
 from jax_nki.codegen.lower.registry import RULES, LoweringContext, dtype_of
@@ -30,7 +30,7 @@ def translate(jaxpr: ClosedJaxpr, target: Target) -> Graph:
             node = built.add(ops.Input(position), (), (1, aval.size), dtype_of(aval), bounds)
             inputs.append(arrays.stored(aval.shape, node))
         results = translate_body(jaxpr, inputs)
-        built.outputs = [matrices.flat(arrays.in_order(result)) for result in results]
+        built.outputs = [matrices.flat(relayout.in_order(result)) for result in results]
     first_line = next((node.location for node in built.top.nodes if node.location), None)
     for node in built.top.nodes:  # Loading an input is part of the user's loop.
         node.location = node.location or first_line

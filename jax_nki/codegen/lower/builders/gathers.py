@@ -14,9 +14,17 @@ from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops
-from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, block_height
-from jax_nki.codegen.lower.builders import arrays, integers, layout, matrices, reductions, slicing
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, block_height, without
+from jax_nki.codegen.lower.builders import (
+    arrays,
+    integers,
+    layout,
+    matrices,
+    reductions,
+    relayout,
+    slicing,
+)
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
@@ -129,20 +137,20 @@ def _take_in_partitions(
     rows = tuple(kept[axis] for axis in along)
     picks = without(position.order, rows)
     unsigned, order = elementwise(lambda value: value.view(uint32), position), rows + picks
-    table = arrays.matrix(x, along, indexed)
+    table = relayout.matrix(x, along, indexed)
     shape2d = table.rows, position.extent(picks)
     if layout.is_wide(shape2d, uint32):  # Idle partitions get copies, and share the positions.
         if not rows:
             block = arrays.of((block_height(unsigned.node.rows), table.size), table, (1,))
-            node = _take_node(arrays.matrix(block, (0,), (1,)), unsigned.node, unsigned.node.rows)
+            node = _take_node(relayout.matrix(block, (0,), (1,)), unsigned.node, unsigned.node.rows)
             return arrays.of(shape, node, unsigned.order)
         least = -(-shape2d[1] * uint32.itemsize // tuning.POSITION_BYTES)
-        (divided,), shared, rest = arrays.cut([unsigned], picks, least)
+        (divided,), shared, rest = layout.cut([unsigned], picks, least)
         if divided.extent(shared) <= 4 * least:
             unsigned, rows, picks = divided, rows + shared, rest
             copies = arrays.of((table.rows, divided.extent(shared), table.columns), table, (0, 2))
-            table = arrays.matrix(copies, (0, 1), (2,))
-    chosen = (arrays.arrange if position.order else arrays.matrix)(unsigned, rows, picks)
+            table = relayout.matrix(copies, (0, 1), (2,))
+    chosen = (relayout.arrange if position.order else relayout.matrix)(unsigned, rows, picks)
     return arrays.of(shape, _take_node(table, chosen, table.rows), order)
 
 
@@ -254,7 +262,7 @@ def _take_from_hbm(
     x: Array, shape: Shape, positions: Mapping[int, Array], kept: Mapping[int, int], varying: Axes
 ) -> Array:
     numbers, within = row_numbers(x, shape, positions, kept, varying)
-    column = arrays.matrix(numbers, numbers.order, ())
+    column = relayout.matrix(numbers, numbers.order, ())
     node = gather_rows(x.node, column, math.prod(shape[axis] for axis in within))
     return arrays.of(shape, node, numbers.order + within)
 

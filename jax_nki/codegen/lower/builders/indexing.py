@@ -6,9 +6,18 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
-from jax_nki.codegen.graph.shapes import Shape
-from jax_nki.codegen.lower.builders import arrays, gathers, matrices, reductions, slicing, values
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.graph.shapes import Shape, without
+from jax_nki.codegen.lower.builders import (
+    arrays,
+    gathers,
+    layout,
+    matrices,
+    reductions,
+    relayout,
+    slicing,
+    values,
+)
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import add, both, take_along
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir.dtypes import int32, uint8
@@ -79,10 +88,10 @@ def dynamic_slice(
     moving = [axis for axis in x.order if not starts[axis].node.is_constant]
     if moving and (in_hbm or not gathers.stays_on_chip(x)):
         order = tuple(axis for axis in x.order if shape[axis] > 1)
-        shape2d = arrays.default_layout(tuple(shape[axis] for axis in order))
+        shape2d = layout.default_layout(tuple(shape[axis] for axis in order))
         dims = [
             tuple((shape[axis], x.stride(axis)) for axis in axes)
-            for axes in arrays.default_split(order)
+            for axes in layout.default_split(order)
         ]
         if len(order) == 1:
             step = x.stride(order[0])
@@ -122,8 +131,8 @@ def dynamic_update(
     if in_hbm or not gathers.is_small(x):
         x = filled_out(x)
         order = tuple(axis for axis in x.order if update.shape[axis] > 1)
-        split = arrays.default_split(order)
-        node = arrays.matrix(update, *split) if len(order) > 1 else arrays.in_order(update)
+        split = layout.default_split(order)
+        node = relayout.matrix(update, *split) if len(order) > 1 else relayout.in_order(update)
         dims = [tuple((update.shape[axis], x.stride(axis)) for axis in axes) for axes in split]
         if len(order) == 1:
             step = x.stride(order[0])
@@ -151,10 +160,10 @@ def dynamic_update(
         spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
     keeps_split = x.order == x.axes and len(x.order) > 1
     return elementwise(
-        values.select, inside, spread, x, split=arrays.split_of(x) if keeps_split else None
+        values.select, inside, spread, x, split=layout.split_of(x) if keeps_split else None
     )
 
 
 def filled_out(x: Array) -> Array:
     """Materializes any broadcast in `x`, so that each position can be written separately."""
-    return x if len(x.order) == len(x.axes) else Array(x.shape, arrays.in_order(x), x.axes)
+    return x if len(x.order) == len(x.axes) else Array(x.shape, relayout.in_order(x), x.axes)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph
-from jax_nki.codegen.graph.shapes import Axes
+from jax_nki.codegen.graph.shapes import Axes, without
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -20,9 +20,10 @@ from jax_nki.codegen.lower.builders import (
     layout,
     matrices,
     reductions,
+    relayout,
     slicing,
 )
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.values import Value, clamp_index, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32, int32, uint32
@@ -63,15 +64,15 @@ def _over_pairs(
     if (
         copies > 1 and shape[axes[1]] > tuning.TILE_ELEMENTS
     ):  # Idle partitions take a share of the work.
-        xs, shares, summed = arrays.cut(
+        xs, shares, summed = layout.cut(
             xs, summed, max(copies, shape[axes[1]] // tuning.TILE_ELEMENTS)
         )
     elif not rows:
         own, kept = kept, ()
     elif copies > 1 and layout.parts_for(copies, shape[axes[0]]) <= 2 * copies:
-        xs, own, kept = arrays.cut(xs, kept, copies)
+        xs, own, kept = layout.cut(xs, kept, copies)
     top, runs, count = rows + own + shares, xs[0].extent(kept), xs[0].extent(summed)
-    lay_out = arrays.arrange if runs == 1 else arrays.matrix
+    lay_out = relayout.arrange if runs == 1 else relayout.matrix
     nodes = [lay_out(x, top, kept if i < len(firsts) else summed) for i, x in enumerate(xs)]
 
     def repeated(position: int, node: Node) -> Value:
@@ -144,7 +145,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
     columns = one_hot(parts[1], column, arrays.full((), 1, float16))
     found = reductions.contract(rows, columns, (axis,))
     found = elementwise(lambda mark: (mark - 1.0).to(int32), found)
-    node = arrays.in_order(found, (*batch, row, column))
+    node = relayout.in_order(found, (*batch, row, column))
     found = arrays.of(slicing.resized(shape, places, height * width), node, (*batch, places))
     return slicing.slice_axis(found, places, 0, shape[places])
 
@@ -196,7 +197,7 @@ def totals_in_rounds(op: str, keys: Array, updates: Array, axis: int) -> Array:
     """Combines each update with the earlier ones that have its key, by following chains."""
     earlier = _last_alike(keys, axis, earlier=True)
     rows = without(dict.fromkeys((*updates.order, *keys.order)), [axis])
-    updates = arrays.of(updates.shape, arrays.matrix(updates, rows, (axis,)), (*rows, axis))
+    updates = arrays.of(updates.shape, relayout.matrix(updates, rows, (axis,)), (*rows, axis))
     return chained_totals(op, updates, earlier, axis)
 
 

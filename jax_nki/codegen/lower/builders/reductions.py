@@ -9,9 +9,24 @@ from collections.abc import Callable, Sequence
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops
-from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, partition_bytes, range_of
-from jax_nki.codegen.lower.builders import arrays, integers, layout, matrices, slicing, values
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.graph.shapes import (
+    Axes,
+    Bounds,
+    block_height,
+    partition_bytes,
+    range_of,
+    without,
+)
+from jax_nki.codegen.lower.builders import (
+    arrays,
+    integers,
+    layout,
+    matrices,
+    relayout,
+    slicing,
+    values,
+)
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.values import EXACT, Value, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
@@ -71,23 +86,23 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
     missing = without((axis for axis in axes if x.shape[axis] > 1), x.order)
     if missing and op not in _IDEMPOTENT:
         split = x.order, missing
-        x = Array(x.shape, arrays.matrix(x, *split), x.order + missing)
+        x = Array(x.shape, relayout.matrix(x, *split), x.order + missing)
     if not without(x.order, axes):
         column = _reduce_matrix(ops.ReduceColumns, op, x.node)
         return arrays.of(shape, _reduce_rows(op, column), ())
     while (kept := without(x.order, axes)) != x.order:
-        rows, columns = arrays.split_of(x)
+        rows, columns = layout.split_of(x)
         is_wide = layout.is_wide((x.extent(rows), x.extent(columns)), x.dtype)
         if rows and not set(rows) & set(kept) and not is_wide:
-            x = Array(x.shape, _reduce_rows(op, arrays.grouped(x, len(rows))), columns)
+            x = Array(x.shape, _reduce_rows(op, relayout.grouped(x, len(rows))), columns)
             continue
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
-        (y,), top, rest = arrays.choose_layout([x], rows, columns)
+        (y,), top, rest = layout.choose_layout([x], rows, columns)
         if not rest:  # No other layout leaves anything in the columns.
             y, top, rest = x, rows, columns
         runs = y.extent(rest) // x.extent(columns)
-        node = reduce_runs(op, arrays.matrix(y, top, rest), runs or 1)
+        node = reduce_runs(op, relayout.matrix(y, top, rest), runs or 1)
         if runs:
             x = Array(x.shape, node, rows)
         else:  # Part of what is reduced lies in the rows, and is left for the next round.
@@ -164,15 +179,15 @@ def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> 
         step = functools.partial(elementwise, functools.partial(combine, op))
         return slicing.concatenate(list(itertools.accumulate(slices, step)), axis)
     if layout.lacks_rows(shape2d, dtype):
-        (y,), top, rest = arrays.cut([x], (*rows, axis), PARTITIONS)
+        (y,), top, rest = layout.cut([x], (*rows, axis), PARTITIONS)
         if rest and y is not x:  # Scan each piece of a row, then add the pieces before it.
             within, outer = _scan(op, y, axis, dtype, bounds), top[-1]
             ends = slicing.slice_axis(within, axis, y.shape[axis] - 1, 1)
             neutral = arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
             before = slicing.pad_axis(_scan(op, ends, outer, dtype, bounds), neutral, outer, 1, -1)
             total = elementwise(functools.partial(combine, op), before, within)
-            return arrays.of(x.shape, arrays.in_order(total, top + rest), (*rows, axis))
-    node = arrays.matrix(x, rows, (axis,))
+            return arrays.of(x.shape, relayout.in_order(total, top + rest), (*rows, axis))
+    node = relayout.matrix(x, rows, (axis,))
     node = graph().add(ops.Scan(op, identity(op, float32)), (node,), node.shape2d, dtype, bounds)
     return arrays.of(x.shape, node, (*rows, axis))
 
@@ -227,7 +242,7 @@ def contract(x: Array, y: Array, axes: Axes, dtype: DType = float32) -> Array:
         most = max(1, x.shape[axis] * tuning.WIDE_BYTES // partition_bytes((few, many), float32))
         with graph().no_hoist_or_cse([x.node, y.node]):
             return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
-    operands = arrays.matrix(x, inner, batch + left), arrays.matrix(y, inner, batch + right)
+    operands = relayout.matrix(x, inner, batch + left), relayout.matrix(y, inner, batch + right)
     node = matrices.matmul(*operands, x.extent(batch), dtype)
     rows = left + batch if node.rows == x.extent(left) else batch + left
     return arrays.of(shape, node, rows + right)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.graph.shapes import Axes
-from jax_nki.codegen.lower.builders import arrays, matrices, reductions, slicing, values
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.graph.shapes import Axes, without
+from jax_nki.codegen.lower.builders import arrays, matrices, reductions, relayout, slicing, values
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import both, gather_rows, row_numbers, take_along
 from jax_nki.codegen.lower.builders.indexing import filled_out
 from jax_nki.codegen.lower.builders.matching import chained_totals, combined
@@ -75,7 +75,7 @@ def scatter(
     whole = whole_axes(x.order, positions, kept, valid)
     leading = without(x.order, whole)
     if leading + whole != x.order and tuning.TRANSPOSING_SHARE * updates.size >= x.size:
-        x = Array(x.shape, arrays.matrix(x, leading, whole), leading + whole)  # For longer DMAs.
+        x = Array(x.shape, relayout.matrix(x, leading, whole), leading + whole)  # For longer DMAs.
     numbers, within = row_numbers(x, shape, positions, kept, varying)
     picks = without(range(len(shape)), within)
     count, width = updates.extent(picks), updates.extent(within)
@@ -88,7 +88,7 @@ def scatter(
     for start in range(0, count, PARTITIONS):
         size = min(PARTITIONS, count - start)
         rows, is_valid, new = (slicing.slice_axis(each, 0, start, size) for each in tables)
-        column = arrays.matrix(rows, (0,), ())
+        column = relayout.matrix(rows, (0,), ())
         old = arrays.of((size, width), gather_rows(node, column, width))
         mine = arrays.relabel(rows, (size, width, size), (0, 1))
         theirs, is_valid = (arrays.relabel(y, mine.shape, (2, 1)) for y in (rows, is_valid))
@@ -97,6 +97,6 @@ def scatter(
         if op is not None and not is_unique and size * width >= tuning.LARGE_BLOCK:
             new, last_has_all = _running_totals(op, new, hits), True
         new = arrays.relabel(new, mine.shape, (2, 1))
-        changed = arrays.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
+        changed = relayout.matrix(_apply_hits(op, old, new, hits, 2, last_has_all), (0,), (1,))
         node = graph().add(ops.ScatterRows(), (node, changed, column), node.shape2d, node.dtype)
     return Array(x.shape, node, x.order)

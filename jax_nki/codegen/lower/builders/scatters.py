@@ -12,18 +12,19 @@ from typing import NamedTuple
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph
-from jax_nki.codegen.graph.shapes import Axes, Shape
+from jax_nki.codegen.graph.shapes import Axes, Shape, without
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
     indexing,
     layout,
     matching,
+    relayout,
     row_scatters,
     slicing,
     values,
 )
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import both
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir.chips import PARTITIONS
@@ -217,7 +218,7 @@ class _Spreading:
         new = new if self.op is None else matching.combined(self.op, x, new)
         keeps_split = x.order == x.axes and len(x.order) > 1
         return elementwise(
-            values.select, hit, new, x, split=arrays.split_of(x) if keeps_split else None
+            values.select, hit, new, x, split=layout.split_of(x) if keeps_split else None
         )
 
     def _point(self, group: _Group) -> None:
@@ -263,7 +264,7 @@ class _Spreading:
                 return y
             others = without(y.order, picks)
             cut = next(i for i, each in enumerate(y.order) if each in picks)
-            node = arrays.in_order(y, others[:cut] + picks + others[cut:])
+            node = relayout.in_order(y, others[:cut] + picks + others[cut:])
             return arrays.of(shape, node, (*others[:cut], axis, *others[cut:]))
 
         def unlisted(y: Array) -> Array:

@@ -6,9 +6,8 @@ import math
 from collections.abc import Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
-from jax_nki.codegen.graph.shapes import Shape, partition_bytes
-from jax_nki.codegen.lower.builders import arrays, layout, matrices
-from jax_nki.codegen.lower.builders.arrays import without
+from jax_nki.codegen.graph.shapes import Shape, partition_bytes, without
+from jax_nki.codegen.lower.builders import arrays, layout, matrices, relayout
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -21,9 +20,9 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     if count == x.shape[axis] or axis not in x.order or not count:
         return Array(shape, x.node, x.order) if count else arrays.full(shape, 0, x.dtype)
     at, stride = x.order.index(axis), x.stride(axis)
-    rows, columns = arrays.split_of(x)
+    rows, columns = layout.split_of(x)
     if at == 0 and (step == 1 or count == 1) and (axis in rows or matrices.is_in_hbm(x.node)):
-        shape2d = arrays.default_layout(tuple(shape[each] for each in x.order))
+        shape2d = layout.default_layout(tuple(shape[each] for each in x.order))
         node = matrices.concat_flat([(x.node, start * stride, count * stride)], shape2d)
         return arrays.of(shape, node, x.order)
 
@@ -36,16 +35,18 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
     if not is_in_hbm and layout.lacks_rows(passing, x.dtype):
         node = _runs(x, axis, start, count, step)
     elif is_in_hbm or partition_bytes(passing, x.dtype) > graph().budget.large_bytes:
-        rows, columns = arrays.default_split(tuple(a for a in x.order if shape[a] > 1))
+        rows, columns = layout.default_split(tuple(a for a in x.order if shape[a] > 1))
         node = matrices.window(x.node, start * stride, dims(rows), dims(columns))
     elif at == 0 and columns and axis in rows:  # Only columns can be read with a step.
-        transposed = Array(x.shape, arrays.matrix(x, columns, rows), columns + rows)
+        transposed = Array(x.shape, relayout.matrix(x, columns, rows), columns + rows)
         return slice_axis(transposed, axis, start, count, step)
     elif layout.is_tall(passing) and x.node.columns % passing[1] == 0:  # It keeps its longer rows.
         pattern = (x.node.columns // passing[1], passing[1]), *dims(x.order[leading:])
         node = matrices.columns(x.node, start * stride, pattern)
     else:
-        node = matrices.columns(arrays.grouped(x, leading), start * stride, dims(x.order[leading:]))
+        node = matrices.columns(
+            relayout.grouped(x, leading), start * stride, dims(x.order[leading:])
+        )
     return arrays.of(shape, node, x.order)
 
 
@@ -56,10 +57,10 @@ def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
     shape = tuple(count if a == axis else x.shape[a] for a in x.order)
     if step == 1 or count == 1:
         runs = [(x.node, first, count * stride) for first in firsts]
-        return matrices.concat_flat(runs, arrays.default_layout(shape))
+        return matrices.concat_flat(runs, layout.default_layout(shape))
     if layout.lacks_rows((len(firsts) * count, step * stride), x.dtype):  # Copy these few singly.
         runs = [(x.node, f + i * step * stride, stride) for f in firsts for i in range(count)]
-        return matrices.concat_flat(runs, arrays.default_layout(shape))
+        return matrices.concat_flat(runs, layout.default_layout(shape))
     # Copy rows of whole steps, then keep the start of each step. The padding is never used.
     span = step * stride
     steps = 1 if len(firsts) > 1 else min(count, max(1, x.node.columns // span))
@@ -70,7 +71,7 @@ def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
     node = matrices.columns(node, 0, ((steps, span), (stride, 1)))
     if rows * steps == count:
         return node
-    return matrices.concat_flat([(node, 0, count * stride)], arrays.default_layout(shape))
+    return matrices.concat_flat([(node, 0, count * stride)], layout.default_layout(shape))
 
 
 def padded(run: matrices.Part, size: int) -> list[matrices.Part]:
@@ -106,7 +107,7 @@ def _joined(parts: Sequence[Array], axis: int, shape: Shape) -> Array:
     leader = max(parts, key=lambda part: part.node.size)
     varying = dict.fromkeys(each for part in (leader, *parts) for each in part.order)
     others = without(varying, [axis])
-    rows, columns = arrays.split_of(leader)
+    rows, columns = layout.split_of(leader)
     if axis in columns:
         rows = without(others, columns)
     elif axis not in rows and 0 < axis > max(others, default=0):
@@ -117,12 +118,14 @@ def _joined(parts: Sequence[Array], axis: int, shape: Shape) -> Array:
     rest, count = (axis, *without(others, rows)), leader.extent(rows)
     is_wide = layout.is_wide((count, math.prod(shape[a] for a in rest)), leader.dtype)
     if (rows or axis in columns) and not is_wide:
-        node = matrices.side_by_side([arrays.matrix(part, rows, rest) for part in parts])
+        node = matrices.side_by_side([relayout.matrix(part, rows, rest) for part in parts])
         return arrays.of(shape, node, rows + rest)
     order = rows + rest
-    nodes = [arrays.in_order(part, tuple(a for a in order if part.shape[a] > 1)) for part in parts]
+    nodes = [
+        relayout.in_order(part, tuple(a for a in order if part.shape[a] > 1)) for part in parts
+    ]
     runs = [(n, row * n.size // count, n.size // count) for row in range(count) for n in nodes]
-    shape2d = arrays.default_layout(tuple(shape[each] for each in order))
+    shape2d = layout.default_layout(tuple(shape[each] for each in order))
     return arrays.of(shape, matrices.concat_flat(runs, shape2d), order)
 
 

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Effect
 
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.lower.builders import arrays, subnormals
+from jax_nki.codegen.lower.builders import relayout, subnormals
 from jax_nki.codegen.lower.registry import LoweringContext, Section, rule
 from jax_nki.ir.kinds import HostCallback
 from jax_nki.jaxpr.predication import GuardedPrimitive
@@ -40,7 +40,7 @@ def _host_callback(ctx: LoweringContext, active: Array, *operands: Array) -> lis
     types = avals_of(ctx.equation.invars[1:])
     stored = [x.dtype.storage for x in operands]
     receive = functools.partial(_receive, ctx.params["call"], types, stored, offsets[1:])
-    sent = [(arrays.in_order(x), at) for x, at in zip(values, offsets, strict=True) if x.size]
+    sent = [(relayout.in_order(x), at) for x, at in zip(values, offsets, strict=True) if x.size]
     nodes, places = zip(*sent, strict=True)
     op = ops.HostCall(HostCallback("jax.debug", receive), places, nbytes)
     graph().effects.append(graph().append(op, nodes))

@@ -15,7 +15,15 @@ from jax.extend.core import ClosedJaxpr
 from jax_nki import compat
 from jax_nki.codegen.graph import Array, Carry, Loop, LoopResult, Node, graph
 from jax_nki.codegen.graph.shapes import Bounds, Shape
-from jax_nki.codegen.lower.builders import arrays, indexing, slicing, subnormals, values
+from jax_nki.codegen.lower.builders import (
+    arrays,
+    indexing,
+    layout,
+    relayout,
+    slicing,
+    subnormals,
+    values,
+)
 from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.registry import LoweringContext, Section, dtype_of, rule
 from jax_nki.codegen.lower.translate import translate_body
@@ -60,7 +68,7 @@ class _State:
 
     def assign(self, value: Array) -> None:
         if self.carry is not None:
-            self.carry.next_value = arrays.in_order(value, shape2d=self.carry.node.shape2d)
+            self.carry.next_value = relayout.in_order(value, shape2d=self.carry.node.shape2d)
 
     def final(self, loop: Node) -> Array:
         if self.carry is None:
@@ -89,8 +97,8 @@ class _LoopBuilder:
     ) -> None:
         carry = None
         if math.prod(shape):
-            shape2d = arrays.default_layout(shape)
-            carry = Carry(initial and arrays.in_order(initial, shape2d=shape2d), is_stack)
+            shape2d = layout.default_layout(shape)
+            carry = Carry(initial and relayout.in_order(initial, shape2d=shape2d), is_stack)
         self._declared.append((shape, dtype, bounds, carry))
 
     def declare_like(
@@ -117,7 +125,7 @@ class _LoopBuilder:
     def _state(shape: Shape, dtype: DType, bounds: Bounds | None, carry: Carry | None) -> _State:
         if carry is None:
             return _State(shape, None, arrays.full(shape, 0, dtype))
-        carry.node = graph().append(carry, (), arrays.default_layout(shape), dtype, bounds)
+        carry.node = graph().append(carry, (), layout.default_layout(shape), dtype, bounds)
         return _State(shape, carry, arrays.of(shape, carry.node))
 
 

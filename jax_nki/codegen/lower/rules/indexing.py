@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jax_nki import compat
 from jax_nki.codegen.graph import Array
-from jax_nki.codegen.graph.shapes import Shape
+from jax_nki.codegen.graph.shapes import Shape, without
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -21,7 +21,7 @@ from jax_nki.codegen.lower.builders import (
     slicing,
     subnormals,
 )
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.scatters import Addresses
 from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.codegen.lower.limits import tiles

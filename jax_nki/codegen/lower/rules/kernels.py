@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.lower.builders import arrays, matrices, slicing
+from jax_nki.codegen.lower.builders import arrays, matrices, relayout, slicing
 from jax_nki.codegen.lower.registry import DTYPES, LoweringContext, Section, rule
 from jax_nki.codegen.lower.rules.control import run_once_if
 from jax_nki.ir.lanes import Lanes
@@ -66,7 +66,7 @@ def _kernel_call(ctx: LoweringContext, active: Array, *operands: Array) -> list[
 
 
 def _call_once(kernel: ops.Kernel, inputs: Sequence[Array]) -> list[Array]:
-    call = graph().append(ops.Call(kernel), [matrices.flat(arrays.in_order(x)) for x in inputs])
+    call = graph().append(ops.Call(kernel), [matrices.flat(relayout.in_order(x)) for x in inputs])
     results = []
     for position, (shape, dtype) in enumerate(kernel.output_types):
         shape2d = (1, math.prod(shape))

@@ -13,8 +13,9 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from jax_nki.codegen.graph import Array
+from jax_nki.codegen.graph.shapes import without
 from jax_nki.codegen.lower.builders import arrays, floats, indexing, reductions, subnormals
-from jax_nki.codegen.lower.builders.arrays import elementwise, without
+from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.integers import widened
 from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import DTYPES, AxisMaps, LoweringContext, Section, Trait, rule

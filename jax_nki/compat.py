@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,6 +48,7 @@ PARAMETERS = CALL_PARAMETERS | {
     "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
 }
 # fmt: on
+_PLACEMENT = ("sharding", "out_sharding")  # A kernel sees only one device's data.
 
 
 class LowLevelPrimitive(Primitive):
@@ -58,6 +59,24 @@ class LowLevelPrimitive(Primitive):
     def is_high(self, *_: object, **__: object) -> bool:
         # By default JAX answers True if a jaxpr among the parameters has a high-level primitive.
         return False
+
+
+def unknown_parameter(
+    name: str, params: Mapping[str, object], known: Collection[str] | None = None
+) -> str | None:
+    """Refuses a parameter that is not `known`, since a later JAX may add one that matters.
+
+    `known` defaults to the entry in `PARAMETERS`; with neither, nothing is checked. A
+    parameter that is None is accepted, because JAX uses None to keep a primitive's old meaning.
+    """
+    known = PARAMETERS.get(name, params) if known is None else known
+    for key, value in params.items():
+        if key not in known and key not in _PLACEMENT and value is not None:
+            return (
+                f"{name} has the parameter {key}={value!r}, which jax_nki does not know; leave "
+                "that option out, or compute this outside the loop or branch"
+            )
+    return None
 
 
 def as_closed(jaxpr: Jaxpr | ClosedJaxpr) -> ClosedJaxpr:

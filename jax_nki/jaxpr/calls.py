@@ -9,7 +9,6 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jax_nki import compat
 from jax_nki.jaxpr.masks import split
-from jax_nki.jaxpr.parameters import unknown_parameter
 from jax_nki.jaxpr.tracing import Arrays, evaluate, trace_replacement
 
 # The calls that carry their own rules for differentiation or batching.
@@ -45,7 +44,9 @@ def callee(equation: JaxprEqn) -> ClosedJaxpr | None:
     primitive, params = equation.primitive, equation.params
     if isinstance(primitive, CallPrimitive):
         return primitive.callee(equation)
-    if primitive.name not in compat.CALL_PARAMETERS or unknown_parameter(primitive.name, params):
+    if primitive.name not in compat.CALL_PARAMETERS or compat.unknown_parameter(
+        primitive.name, params
+    ):
         return None
     if primitive.name != "custom_linear_solve":
         return compat.called_jaxpr(equation)

@@ -16,7 +16,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jax_nki import compat
 from jax_nki.jaxpr.calls import CallPrimitive, untraced_sources
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
-from jax_nki.jaxpr.parameters import unknown_parameter
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 
 # If an update covers more of its array, reading the old values costs about as much as selecting.
@@ -53,7 +52,7 @@ def _chains(closed: ClosedJaxpr) -> Chains:
 
 def _equation_chains(equation: JaxprEqn) -> Chains:
     primitive, params = equation.primitive, equation.params
-    if unknown_parameter(primitive.name, params) or untraced_sources(equation):
+    if compat.unknown_parameter(primitive.name, params) or untraced_sources(equation):
         return {}
     if primitive.name in ("copy", "pvary"):
         return {0: UpdateChain(0)}

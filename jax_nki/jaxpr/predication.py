@@ -31,7 +31,6 @@ from jax_nki.jaxpr.inlining import map_bodies, substitute
 from jax_nki.jaxpr.inplace_updates import Chains, shared_chains, update_if, updates_in
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import split
-from jax_nki.jaxpr.parameters import unknown_parameter
 from jax_nki.jaxpr.tracing import Arrays, trace_replacement
 from jax_nki.jaxpr.varying import manual_axes, tracked_axes, vary, varying_axes
 
@@ -157,7 +156,7 @@ class _Predicator(Interpreter):
     def _leaves_unchanged(self, equation: JaxprEqn) -> bool:
         name = equation.primitive.name
         # A `custom_vmap` says itself what the lanes do, and rebuilding would lose a new parameter.
-        if name == "custom_vmap_call" or unknown_parameter(name, equation.params):
+        if name == "custom_vmap_call" or compat.unknown_parameter(name, equation.params):
             return True
         defined = (variable for each in all_equations([equation]) for variable in each.outvars)
         return self.updates.isdisjoint(defined) and not _needs_guard([equation])

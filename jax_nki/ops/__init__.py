@@ -1,1 +1,1 @@
-"""The primitives, one to a module: wrapper, abstract eval, batching, derivatives, lowerings."""
+"""The primitives, each with its public function and its rules for JAX's transformations."""

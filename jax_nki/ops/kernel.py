@@ -20,6 +20,7 @@ from jax_nki.backends.world import World
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.lanes import Lanes
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first
 from jax_nki.jaxpr.masks import compress, merge_by_mask
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 from jax_nki.modes import Mode
@@ -63,16 +64,10 @@ def _abstract_eval(
     return results, kernel.effects
 
 
-def _batch(
-    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, lanes: Lanes, **params: Any
-) -> tuple[Sequence[Array], Sequence[int | None]]:
-    mapped = [dim is not None for dim in dims]
+def _batch(axis: AxisData, operands: Arrays, dims: Dims, *, lanes: Lanes, **params: Any) -> Batched:
+    operands, mapped = move_lanes_first(operands, dims)
     if any(mapped):
         lanes = lanes.with_outer(axis.size, mapped)
-        operands = [
-            x if dim is None else jnp.moveaxis(x, dim, 0)
-            for x, dim in zip(operands, dims, strict=True)
-        ]
     results = kernel_p.bind(*operands, lanes=lanes, **params)
     return results, [0 if any(mapped) else None] * len(results)
 

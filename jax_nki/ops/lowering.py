@@ -44,9 +44,7 @@ def register_lowering(primitive: Primitive, choose: Chooser) -> None:
         return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
 
     def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        platforms = [
-            each for each in ctx.platforms or ctx.module_context.platforms if each != "cpu"
-        ]
+        platforms = [x for x in ctx.platforms or ctx.module_context.platforms if x != "cpu"]
         if "neuron" in platforms and len(platforms) > 1:
             raise NotImplementedError(
                 f"a jax_nki operation cannot be lowered for {platforms} at once; lower for each"

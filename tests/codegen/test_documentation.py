@@ -4,6 +4,7 @@ import collections
 import pathlib
 
 from jax_nki.codegen.lower.registry import DTYPES, RULES, Section
+from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "supported-operations.md"
 MARK = "<!-- tests/codegen/test_documentation.py writes the rest of this page. -->\n"
@@ -15,9 +16,9 @@ def listed(names):
 
 def tables():
     lines = ["", f"Arrays may have any rank and size, in {listed(DTYPES)}."]
-    for section in Section:
+    for section in filter(lambda each: each.value, Section):
         by_note = collections.defaultdict(list)
-        for name, rule in sorted(RULES.items()):
+        for name, rule in sorted((RULES | DECOMPOSITIONS).items()):
             if rule.section is section:
                 by_note[rule.note].append(name)
         lines += ["", f"## {section.value}", "", "| Primitives | Notes |", "|---|---|"]

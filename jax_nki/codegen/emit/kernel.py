@@ -13,17 +13,7 @@ from jax_nki.codegen.emit import transfers, unfused
 from jax_nki.codegen.emit.fused import emit_fused
 from jax_nki.codegen.emit.memory import Memory, Scratch
 from jax_nki.codegen.graph.shapes import Shape
-from jax_nki.codegen.plan.commands import (
-    Allocate,
-    Buffer,
-    CallKernel,
-    Command,
-    Compute,
-    Copy,
-    Free,
-    Plan,
-    RunLoop,
-)
+from jax_nki.codegen.plan import commands
 from jax_nki.ir.dtypes import DType, bool_
 from jax_nki.ir.findings import Topic
 from jax_nki.lang.nki import isa as nisa
@@ -33,15 +23,17 @@ from jax_nki.lang.results import as_output
 from jax_nki.lang.tensor import NkiTensor
 
 
-def emit_kernel(plan: Plan, shapes: Sequence[Shape], *inputs: NkiTensor) -> list[NkiTensor]:
+def emit_kernel(
+    plan: commands.Plan, shapes: Sequence[Shape], *inputs: NkiTensor
+) -> list[NkiTensor]:
     """Records the plan on these inputs, and returns the outputs, which have the given shapes."""
     recorder, memory = current(), Memory(plan)
     # The user's program decides these, and there is no other way to run it.
     recorder.accepted |= {Topic.NESTED_LOOPS, Topic.RING_IN_LOOP, Topic.UNFENCED_LOOPS}
     memory.tensors |= {each: inputs[position] for position, each in plan.inputs.items()}
+    location, recorder.location = recorder.location, plan.graph.top.nodes[0].location
     for output, shape in zip(plan.outputs, shapes, strict=True):
         memory.tensors[output] = nl.ndarray(shape, output.dtype, nl.shared_hbm)
-    location = recorder.location
     _Emitter(memory).run(plan.commands)
     recorder.location = location
     return [memory.tensors[output] for output in plan.outputs]
@@ -51,29 +43,29 @@ class _Emitter:
     def __init__(self, memory: Memory) -> None:
         self.memory, self._calls = memory, itertools.count()
 
-    def run(self, commands: Sequence[Command]) -> None:
+    def run(self, body: Sequence[commands.Command]) -> None:
         memory = self.memory
-        for command in commands:
+        for command in body:
             current().location = command.location
             match command:
-                case Allocate(allocation):
+                case commands.Allocate(allocation):
                     memory.allocate(allocation)
-                case Free(allocation):
+                case commands.Free(allocation):
                     memory.free(allocation)
-                case Copy(dst, src):
+                case commands.Copy(dst, src):
                     self._copy(dst, src)
-                case Compute(step, buffers, overwriting):
+                case commands.Compute(step, buffers, overwriting):
                     matrices = {node: memory.matrix(buffer) for node, buffer in buffers.items()}
                     if step.shape2d:
                         emit_fused(step, matrices, overwriting, memory)
                     else:
                         unfused.emit_node(step.nodes[0], matrices, memory)
-                case CallKernel():
+                case commands.CallKernel():
                     self._call(command)
-                case RunLoop():
+                case commands.RunLoop():
                     self._loop(command)
 
-    def _copy(self, dst: Buffer, src: Buffer) -> None:
+    def _copy(self, dst: commands.Buffer, src: commands.Buffer) -> None:
         """Barriers keep a write to shared memory apart from the other core's reads of it."""
         matrix = self.memory.matrix(dst)
         if dst.is_shared:
@@ -82,7 +74,7 @@ class _Emitter:
         if dst.is_shared:
             nisa.core_barrier(matrix.tensor, (0, 1))
 
-    def _call(self, call: CallKernel) -> None:
+    def _call(self, call: commands.CallKernel) -> None:
         kernel, two_cores = call.kernel, call.kernel.target.lnc > 1
         tensors = [
             _viewed_as(self.memory.tensors[buffer.allocation], *wanted)
@@ -96,7 +88,7 @@ class _Emitter:
                 _barrier()
         self.memory.tensors |= {each: results[position] for position, each in call.results.items()}
 
-    def _loop(self, loop: RunLoop) -> None:
+    def _loop(self, loop: commands.RunLoop) -> None:
         control = self.memory.matrix(loop.control)
 
         def load_flag() -> nisa.VirtualRegister:

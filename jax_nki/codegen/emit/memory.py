@@ -81,9 +81,8 @@ class Memory:
     def tile(self, tile: Tile, dtype: DType) -> tuple[Allocation, TileView]:
         """Room to work on one tile. Free it when done."""
         nbytes = size_class(tile.blocks * tile.width * dtype.itemsize)
-        found = (
-            None if self._wants_spare(nbytes) else best_fit(self._idle, nbytes, 2 * nbytes, dtype)
-        )
+        idle = [] if self._wants_spare(nbytes) else self._idle
+        found = best_fit(idle, nbytes, 2 * nbytes, dtype)
         if found is None and self._room - nbytes < tuning.FOR_TILES:
             found = best_fit(self._idle, nbytes, math.inf, dtype)
         if found is None:
@@ -94,9 +93,11 @@ class Memory:
 
     def spare_tiles(self, nbytes: int) -> int:
         """How many tiles of this size a step may take at once."""
+        return self._idle_tiles(nbytes) + max(self._room - tuning.FOR_FIXED_TILES, 0) // nbytes
+
+    def _idle_tiles(self, nbytes: int) -> int:
         idle = [each.nbytes for each in self._idle]
-        usable = sum(size >= nbytes for size in idle) if self.depth else sum(idle) // nbytes
-        return usable + max(self._room - tuning.FOR_FIXED_TILES, 0) // nbytes
+        return sum(size >= nbytes for size in idle) if self.depth else sum(idle) // nbytes
 
     def tile_elements(self, tiles: int, wanted: int) -> int:
         """The widest tile, in elements a partition, of which this many fit at once.
@@ -104,11 +105,10 @@ class Memory:
         No tile will be wider than `wanted`.
         """
         room = min(max(self._room - tuning.FOR_FIXED_TILES, 0), tuning.FOR_TILES)
-        idle, elements = [each.nbytes for each in self._idle], tuning.TILE_ELEMENTS
+        elements = tuning.TILE_ELEMENTS
         while elements > 8:
             nbytes = 4 * min(elements, wanted)
-            usable = sum(size >= nbytes for size in idle) if self.depth else sum(idle) // nbytes
-            if usable + room // size_class(nbytes) >= tiles:
+            if self._idle_tiles(nbytes) + room // size_class(nbytes) >= tiles:
                 break
             elements //= 2
         return elements

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.shapes import AccessPattern, block_height, coalesce, length
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import MOVING_COLUMNS, SATURATING_BYTES
+from jax_nki.kernels.lib.ranges import split
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 from jax_nki.lang.tensor import NkiTensor
@@ -218,18 +220,15 @@ def _transpose_tile(dst: TileView, src: TileView, tile: Tile, memory: Memory) ->
 
 
 def _transpose_on_vector_engine(dst: TileView, src: TileView, tile: Tile) -> None:
-    side = _VECTOR_TRANSPOSE
-    for block in range(tile.blocks):
-        for top in range(0, tile.height, side):
-            for left in range(0, tile.width, side):
-                height, width = min(side, tile.height - top), min(side, tile.width - left)
-                nisa.nc_transpose(
-                    dst=dst.partitions(left, width)
-                    .columns(block * tile.height + top, height)
-                    .operand,
-                    data=src.block(block).partitions(top, height).columns(left, width).operand,
-                    engine=nisa.vector_engine,
-                )
+    squares = split(tile.height, _VECTOR_TRANSPOSE), split(tile.width, _VECTOR_TRANSPOSE)
+    for block, rows, columns in itertools.product(range(tile.blocks), *squares):
+        square = src.block(block).partitions(rows.start, len(rows))
+        place = dst.partitions(columns.start, len(columns))
+        nisa.nc_transpose(
+            dst=place.columns(block * tile.height + rows.start, len(rows)).operand,
+            data=square.columns(columns.start, len(columns)).operand,
+            engine=nisa.vector_engine,
+        )
 
 
 def _transpose_on_tensor_engine(dst: TileView, src: TileView, tile: Tile, scratch: Scratch) -> None:

@@ -12,6 +12,7 @@ from jax_nki.codegen.emit.tiles import Matrix, Tile, row_blocks, tiles_of
 from jax_nki.codegen.emit.transfers import copy_tile, read, writing
 from jax_nki.codegen.graph import Node, ops
 from jax_nki.ir.dtypes import float32
+from jax_nki.kernels.lib.ranges import split
 from jax_nki.lang.nki import collectives as ncc
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
@@ -79,8 +80,8 @@ def _scan(dst: Matrix, src: Matrix, op: ops.Scan, memory: Memory) -> None:
     for rows in row_blocks(src.shape2d[0]):
         with Scratch(memory) as outer:
             last = outer.tile(rows, float32)
-            for left in range(0, src.shape2d[1], elements):
-                tile = rows._replace(left=left, width=min(elements, src.shape2d[1] - left))
+            for columns in split(src.shape2d[1], elements):
+                tile = rows._replace(left=columns.start, width=len(columns))
                 with Scratch(memory) as scratch, writing(dst, tile, memory) as result:
                     # The instruction applies two operators, so the first multiplies by one.
                     nisa.memset(dst=(ones := scratch.tile(tile, float32)).operand, value=1.0)
@@ -88,11 +89,11 @@ def _scan(dst: Matrix, src: Matrix, op: ops.Scan, memory: Memory) -> None:
                         dst=result.operand,
                         data0=ones.operand,
                         data1=read(src, tile, scratch).operand,
-                        initial=last.operand if left else op.identity,
+                        initial=last.operand if tile.left else op.identity,
                         op0=nl.multiply,
                         op1=getattr(nl, op.operator),
                     )
-                    if left + elements < src.shape2d[1]:
+                    if columns.stop < src.shape2d[1]:
                         copy_tile(last, result.columns(tile.width - 1, 1))
 
 
@@ -101,10 +102,8 @@ def _take(dst: Matrix, src: Matrix, indices: Matrix, memory: Memory) -> None:
         with Scratch(memory) as outer:
             own = rows.within(src.shape2d, dst.shape2d)
             data = read(src, own._replace(width=src.shape2d[1]), outer)
-            for left in range(0, dst.shape2d[1], tuning.FIXED_TILE_ELEMENTS):
-                tile = rows._replace(
-                    left=left, width=min(tuning.FIXED_TILE_ELEMENTS, dst.shape2d[1] - left)
-                )
+            for columns in split(dst.shape2d[1], tuning.FIXED_TILE_ELEMENTS):
+                tile = rows._replace(left=columns.start, width=len(columns))
                 with Scratch(memory) as scratch, writing(dst, tile, memory) as result:
                     chosen = read(indices, tile.within(indices.shape2d, dst.shape2d), scratch)
                     nisa.nc_n_gather(dst=result.operand, data=data.operand, indices=chosen.operand)
@@ -125,9 +124,8 @@ def _rows_of(table: Matrix, width: int, numbers: Matrix, tile: Tile, scratch: Sc
 def _gather_rows(dst: Matrix, table: Matrix, numbers: Matrix, memory: Memory) -> None:
     for tile in tiles_of(dst.shape2d, tuning.TILE_ELEMENTS, 1):
         with Scratch(memory) as scratch, writing(dst, tile, memory) as result:
-            nisa.dma_copy(
-                dst=result.operand, src=_rows_of(table, dst.shape2d[1], numbers, tile, scratch)
-            )
+            rows = _rows_of(table, dst.shape2d[1], numbers, tile, scratch)
+            nisa.dma_copy(dst=result.operand, src=rows)
 
 
 def _scatter_rows(table: Matrix, rows: Matrix, numbers: Matrix, memory: Memory) -> None:
@@ -141,6 +139,5 @@ def _rank_entry(dst: Matrix, table: Matrix, memory: Memory) -> None:
     """AWS documents a rank only as an offset, so it picks the entry from a table."""
     entries = table.tensor.reshape((table.size, 1))
     with writing(dst, transfers.ONE_ELEMENT, memory) as result:
-        nisa.dma_copy(
-            dst=result.operand, src=entries.ap([(1, 1), (1, 1)], scalar_offset=ncc.rank_id())
-        )
+        entry = entries.ap([(1, 1), (1, 1)], scalar_offset=ncc.rank_id())
+        nisa.dma_copy(dst=result.operand, src=entry)

@@ -22,6 +22,7 @@ from jax_nki.codegen.lower.registry import RULES, AxisMaps, LoweringContext, Tra
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.errors import Location
 from jax_nki.jaxpr.tracing import avals_of
+from jax_nki.kernels.lib.ranges import ceil_div
 
 _DEEPEST = 100  # The longest chain of deferred equations, since materializing it recurses.
 
@@ -139,7 +140,7 @@ def _in_chunks(x: Deferred) -> Array | None:
     large = [i for i, y in enumerate(x.operands) if _is_pending(y) and _stored_size(y) > limit]
     if _stored_size(x) > limit or not (large or _work(x) > limit):
         return None
-    chunks = -(-_peak(x) // graph().budget.chunk_size)
+    chunks = ceil_div(_peak(x), graph().budget.chunk_size)
     axes = [a for a in x.order if all(x.axis_maps[i].get(a) in x.operands[i].order for i in large)]
     axis = max(axes, key=lambda each: min(x.shape[each], chunks), default=None)
     if (axis is None or x.shape[axis] < chunks) and (in_two_steps := _split_reduction(x)):
@@ -147,8 +148,8 @@ def _in_chunks(x: Deferred) -> Array | None:
     if axis is None:
         return None
     size = x.shape[axis]
-    step = -(-size // chunks)
-    step = -(-step // PARTITIONS) * PARTITIONS if 2 * step >= PARTITIONS else step
+    step = ceil_div(size, chunks)
+    step = ceil_div(step, PARTITIONS) * PARTITIONS if 2 * step >= PARTITIONS else step
     inputs = {y: _copy_to_sbuf(materialize(y)) for y in _inputs(x, axis)}
     found = []
     with graph().no_hoist_or_cse([each.node for each in inputs.values()]):

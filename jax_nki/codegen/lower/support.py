@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jax_nki import compat
 from jax_nki.codegen.lower import errors, limits
 from jax_nki.codegen.lower.registry import DTYPES, NARROWED, RULES
 from jax_nki.ir.errors import KernelError
 from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, why_not_decomposed
 from jax_nki.jaxpr.inlining import bodies
-from jax_nki.jaxpr.parameters import unknown_parameter
 
 
 def find_unsupported(jaxpr: ClosedJaxpr, platform: str | None) -> Iterator[KernelError]:
@@ -29,14 +29,16 @@ def _error(equation: JaxprEqn, platform: str | None) -> KernelError | None:
     name, params = equation.primitive.name, equation.params
     if rule := RULES.get(name):
         problem = (
-            unknown_parameter(name, params, rule.parameters)
+            compat.unknown_parameter(name, params, rule.parameters)
             or rule.unsupported_reason(equation)
             or limits.size_problem(equation)
             or _dtype_problem(equation)
         )
     elif name in DECOMPOSITIONS:
         problem = why_not_decomposed(equation, platform)
-    elif (problem := unknown_parameter(name, params)) is None:  # That is all that stops inlining.
+    elif (
+        problem := compat.unknown_parameter(name, params)
+    ) is None:  # That is all that stops inlining.
         return errors.not_supported(equation)
     return errors.cannot_compile(equation, problem) if problem else None
 

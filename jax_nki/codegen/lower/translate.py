@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki.codegen.graph import Array, Graph, building, graph, ops
 from jax_nki.codegen.lower import errors, narrowing
 from jax_nki.codegen.lower.builders import arrays, matrices, relayout
 from jax_nki.codegen.lower.chunking import Operand, defer, materialize
-from jax_nki.codegen.lower.constants import constant, has_no_data
 from jax_nki.codegen.lower.registry import RULES, LoweringContext, dtype_of
 from jax_nki.ir.chips import Target
 from jax_nki.ir.errors import KernelError
@@ -42,7 +43,7 @@ def translate_body(jaxpr: ClosedJaxpr, operands: Sequence[Array]) -> list[Array]
     values: dict[Atom, Operand] = dict(zip(jaxpr.jaxpr.invars, operands, strict=True))
 
     def read(atom: Atom) -> Operand:
-        return constant(atom.val, *avals_of([atom])) if isinstance(atom, Literal) else values[atom]
+        return _constant(atom.val, *avals_of([atom])) if isinstance(atom, Literal) else values[atom]
 
     caller = graph().location
     for equation in jaxpr.eqns:
@@ -53,10 +54,34 @@ def translate_body(jaxpr: ClosedJaxpr, operands: Sequence[Array]) -> list[Array]
     return [materialize(x) for x in [*map(read, jaxpr.jaxpr.outvars)]]
 
 
+def _has_no_data(aval: ShapedArray) -> bool:
+    return not aval.size or aval.dtype == jax.dtypes.float0
+
+
+def _constant(value: jax.typing.ArrayLike, aval: ShapedArray) -> Array:
+    """Makes a constant. If all its elements have the same bits, it takes no memory."""
+    if _has_no_data(aval):
+        return arrays.full(aval.shape, 0, dtype_of(aval))
+    dtype, data = dtype_of(aval), np.asarray(value).astype(aval.dtype)
+    if narrowing.is_wide(aval):
+        if not narrowing.can_hold(data):
+            problem = f"cannot compile a constant for the chip: {narrowing.problem(aval)}"
+            raise KernelError(problem, location=graph().location)
+        with np.errstate(over="ignore"):
+            data = data.astype(dtype.storage)
+    data = data.view(dtype.storage).reshape(-1)
+    bits = data.view(f"u{dtype.itemsize}")
+    if data.size == 1 or (bits == bits[0]).all():
+        return arrays.full(aval.shape, data[0].item(), dtype)
+    bounds = (int(data.min()), int(data.max())) if dtype.is_integer else None
+    node = graph().add(ops.Constant(data.tobytes()), (), (1, data.size), dtype, bounds)
+    return arrays.stored(aval.shape, node)
+
+
 def _apply(equation: JaxprEqn, given: list[Operand]) -> Sequence[Operand]:
     avals = avals_of(equation.outvars)
-    if all(map(has_no_data, avals)) and not equation.effects:
-        return [constant(0, aval) for aval in avals]
+    if all(map(_has_no_data, avals)) and not equation.effects:
+        return [_constant(0, aval) for aval in avals]
     is_wide = narrowing.has_wide_values(equation)  # Then its operands' bounds are needed at once.
     if not is_wide and avals and (deferred := defer(equation, given)):
         return [deferred]

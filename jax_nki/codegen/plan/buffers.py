@@ -50,9 +50,8 @@ class _Planner:
         self.schedule, self.target = schedule, schedule.graph.target
         self.needs_hbm = residency.needed_in_hbm(schedule.live)
         self.written_by_kernels = residency.written_by_kernels(schedule.live)
-        self.capacity = self.target.chip.usable_sbuf_bytes - residency.sbuf_of_kernels(
-            schedule.live
-        )
+        for_kernels = residency.sbuf_of_kernels(schedule.live)
+        self.capacity = self.target.chip.usable_sbuf_bytes - for_kernels
         self.two_cores = self.target.lnc > 1
         self.memory = Allocator(self.capacity, self._add)
         self.commands: list[Command] = []

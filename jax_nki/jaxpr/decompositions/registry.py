@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jax_nki import compat
 from jax_nki.jaxpr.inlining import substitute
-from jax_nki.jaxpr.parameters import unknown_parameter
 from jax_nki.jaxpr.tracing import trace_replacement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,7 +88,7 @@ def why_not_decomposed(equation: JaxprEqn, platform: str | None) -> str | None:
     """Says why `decompose` leaves an equation whose primitive has a decomposition, if it does."""
     name, context = equation.primitive.name, DecompositionContext(equation, platform)
     entry = DECOMPOSITIONS[name]
-    unknown = unknown_parameter(name, equation.params, entry.parameters)
+    unknown = compat.unknown_parameter(name, equation.params, entry.parameters)
     return unknown or entry.unsupported_reason(context)
 
 

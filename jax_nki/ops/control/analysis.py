@@ -14,8 +14,10 @@ from jax.interpreters import partial_eval
 
 from jax_nki.compat import is_named_axis_effect, is_ref_effect
 from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.lanes import AxisData
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, trace
+from jax_nki.jaxpr.varying import manual_axes
 from jax_nki.ops.sharding import axis_names
 
 
@@ -45,6 +47,15 @@ def axes_of(equation: JaxprEqn) -> tuple[Hashable, ...]:
 def named_axes(jaxprs: Iterable[Jaxpr | ClosedJaxpr]) -> set[Hashable]:
     equations = (each for jaxpr in jaxprs for each in all_equations(jaxpr.eqns))
     return {axis for each in equations for axis in axes_of(each) if not isinstance(axis, int)}
+
+
+def lanes_are_independent(jaxprs: Iterable[ClosedJaxpr], axis: AxisData) -> bool:
+    """Whether no collective reads across the lanes of this or any other `vmap`.
+
+    Only then may a lane be predicated, since another lane would see what it had left out.
+    """
+    named = named_axes(jaxprs)
+    return axis.name not in named and named <= set(manual_axes())
 
 
 def effects_of(jaxprs: Iterable[ClosedJaxpr]) -> frozenset[Effect]:

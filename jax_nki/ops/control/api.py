@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jax_nki.jaxpr.control_flow import cond_p, shared_consts, trace_loop, unify_branches
-from jax_nki.jaxpr.tracing import Arrays, evaluate, types_of
+from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, types_of
 from jax_nki.jaxpr.varying import vary, varying_axes
 from jax_nki.modes import current_mode
 from jax_nki.ops.control import bounds, lockstep
@@ -296,7 +296,7 @@ def _check_alike(
         )
 
 
-_cache: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_cache_of = cached_on_jaxpr(lambda _: dict[Hashable, Any]())
 
 
 def _cached(jaxprs: Sequence[ClosedJaxpr], key: Hashable, make: Callable[[], T]) -> T:
@@ -305,8 +305,7 @@ def _cached(jaxprs: Sequence[ClosedJaxpr], key: Hashable, make: Callable[[], T])
     The primitive then gets the same parameters each time, so an eager call reuses its compilation.
     """
     first, *others = (each.jaxpr for each in jaxprs)
-    cache = _cache.setdefault(first, {})
-    full_key = (key, *map(weakref.ref, others))
+    cache, full_key = _cache_of(first), (key, *map(weakref.ref, others))
     if full_key not in cache:
         cache[full_key] = make()
     return cache[full_key]

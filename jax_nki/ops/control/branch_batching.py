@@ -6,15 +6,16 @@ import functools
 
 from jax.interpreters import batching
 
+from jax_nki.jaxpr import lanes
 from jax_nki.jaxpr.control_flow import Branches, cond_p, switch
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims
 from jax_nki.jaxpr.masks import mask_or
 from jax_nki.jaxpr.predication import predicated_switch
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction
 from jax_nki.modes import Mode
-from jax_nki.ops.control import lanes
+from jax_nki.ops.control.analysis import lanes_are_independent
 from jax_nki.ops.control.branch import as_functions, select_from_all
 from jax_nki.ops.control.divergent import LaneOp, bind_divergent
-from jax_nki.ops.control.lanes import AxisData, Batched, Dims
 
 
 def _batch(
@@ -26,7 +27,7 @@ def _batch(
             every = [True] * len(branches[0].out_avals)
             op = LaneOp(cond_p, {"branches": branches, "mode": mode}, axis, mapped, every)
             run_all: FlatFunction = select_from_all
-            if lanes.lanes_are_independent(branches, axis):
+            if lanes_are_independent(branches, axis):
                 run_all = functools.partial(predicated_switch, per_lane=True)
             batched = op.vmap(functools.partial(run_all, branches=branches))
             return bind_divergent(batched, op, operands), [0] * len(every)

@@ -17,21 +17,13 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Effect, JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
+from jax_nki.jaxpr import lanes
 from jax_nki.jaxpr.calls import CallPrimitive
 from jax_nki.jaxpr.control_flow import Types
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, evaluate, trace, types_of
 from jax_nki.modes import Mode
 from jax_nki.ops.control.analysis import effects_of, named_axes
-from jax_nki.ops.control.lanes import (
-    AxisData,
-    Batched,
-    Dims,
-    batched_outputs,
-    leading_dims,
-    move_lanes_first,
-    vmap_lanes,
-)
 from jax_nki.ops.control.lax_forms import LAX_FORMS
 from jax_nki.ops.control.partial_eval import KNOWN_PARTS, KnownPart, define_partial_eval
 from jax_nki.ops.lowering import register_lowering
@@ -54,7 +46,7 @@ class LaneOp:
 
     primitive: Primitive
     params: dict[str, Any]
-    axis: AxisData
+    axis: lanes.AxisData
     inputs: Mask
     outputs: Mask
 
@@ -66,7 +58,7 @@ class LaneOp:
 
     def vmap(self, function: FlatFunction) -> FlatFunction:
         """Maps a function with the operation's signature over all the lanes."""
-        return vmap_lanes(function, self.axis, self.inputs, self.outputs)
+        return lanes.vmap_lanes(function, self.axis, self.inputs, self.outputs)
 
 
 def bind_divergent(batched: FlatFunction, op: LaneOp, operands: Sequence[Array]) -> Arrays:
@@ -116,7 +108,9 @@ def _jvp(
 
     inputs = [*op.inputs, *compress(nonzero, op.inputs)]
     with mode.restored():
-        results, found = vmap_lanes(lane, op.axis, inputs)(*primals, *compress(nonzero, tangents))
+        results, found = lanes.vmap_lanes(lane, op.axis, inputs)(
+            *primals, *compress(nonzero, tangents)
+        )
     results = _unbatch_shared(results, op.outputs)
     found = _unbatch_shared(found, compress(nonzero_results, op.outputs))
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in types_of(results)]
@@ -136,16 +130,20 @@ def _transpose(cotangents: Arrays, *operands: Any, **params: Any) -> list[Array 
     return merge_by_mask(linear, jax.vjp(of_linear, *origin)[1](compress(given, cotangents)))
 
 
-def _batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched:
+def _batch(
+    axis: lanes.AxisData, operands: Arrays, dims: lanes.Dims, **params: Any
+) -> lanes.Batched:
     jaxpr = params["jaxpr"]
-    operands, mapped = move_lanes_first(operands, dims)
+    operands, mapped = lanes.move_lanes_first(operands, dims)
     if not any(mapped) and axis.name not in named_axes([jaxpr]):
         return divergent_batch_p.bind(*operands, **params), [None] * len(jaxpr.out_avals)
     with params["mode"].restored():
-        op = LaneOp(divergent_batch_p, params, axis, mapped, batched_outputs(jaxpr, mapped, axis))
+        op = LaneOp(
+            divergent_batch_p, params, axis, mapped, lanes.batched_outputs(jaxpr, mapped, axis)
+        )
         batched = op.vmap(functools.partial(evaluate, jaxpr))
         results = bind_divergent(batched, op, operands) if axis.size != 0 else batched(*operands)
-    return results, leading_dims(op.outputs)
+    return results, lanes.leading_dims(op.outputs)
 
 
 def _known_part(
@@ -157,7 +155,7 @@ def _known_part(
         parts.append(KNOWN_PARTS[op.primitive](unknown, **op.params))
         return []
 
-    trace(vmap_lanes(find_part, op.axis, []), [])
+    trace(lanes.vmap_lanes(find_part, op.axis, []), [])
     if (part := parts[0]) is None:
         return None
     inputs, outputs, params = part

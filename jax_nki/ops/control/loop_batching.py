@@ -15,23 +15,22 @@ from jax.interpreters import batching
 
 from jax_nki.jaxpr.control_flow import LoopParams, loop_p
 from jax_nki.jaxpr.inplace_updates import loop_chains
-from jax_nki.jaxpr.masks import Mask, fixpoint, split
-from jax_nki.jaxpr.predication import evaluate_if
-from jax_nki.jaxpr.tracing import Arrays, evaluate
-from jax_nki.jaxpr.varying import vary, varying_axes
-from jax_nki.ops.control.analysis import checks_floats
-from jax_nki.ops.control.divergent import LaneOp, bind_divergent
-from jax_nki.ops.control.lanes import (
+from jax_nki.jaxpr.lanes import (
     AxisData,
     Batched,
     Dims,
     batched_outputs,
     broadcast_lanes,
-    lanes_are_independent,
     leading_dims,
     move_lanes_first,
     vmap_lanes,
 )
+from jax_nki.jaxpr.masks import Mask, fixpoint, split
+from jax_nki.jaxpr.predication import evaluate_if
+from jax_nki.jaxpr.tracing import Arrays, evaluate
+from jax_nki.jaxpr.varying import vary, varying_axes
+from jax_nki.ops.control.analysis import checks_floats, lanes_are_independent
+from jax_nki.ops.control.divergent import LaneOp, bind_divergent
 
 
 def _batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched:

@@ -17,11 +17,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
 
 from jax_nki import compat
 from jax_nki.ir.errors import KernelError, Location
+from jax_nki.jaxpr import lanes
 from jax_nki.jaxpr.calls import CUSTOM_CALLS, all_equations
 from jax_nki.jaxpr.control_flow import loop_p, switch, while_loop_arguments
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import compress, merge_by_mask
-from jax_nki.jaxpr.parameters import unknown_parameter
 from jax_nki.jaxpr.source_info import current_line
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, cached_on_jaxpr, trace, types_of
 from jax_nki.modes import Mode, current_mode
@@ -29,15 +29,6 @@ from jax_nki.ops.control import fingerprints, lockstep
 from jax_nki.ops.control.analysis import runs_in_python
 from jax_nki.ops.control.api import as_max_steps, bind_while_loop
 from jax_nki.ops.control.eager import run_compiled
-from jax_nki.ops.control.lanes import (
-    AxisData,
-    Batched,
-    Dims,
-    batched_outputs,
-    leading_dims,
-    move_lanes_first,
-    vmap_lanes,
-)
 
 _REWRITTEN = frozenset({"while", "cond", *CUSTOM_CALLS})
 
@@ -115,26 +106,26 @@ class OnChipInterpreter(Interpreter):
     def batch(
         self,
         name: str,
-        axis: AxisData,
+        axis: lanes.AxisData,
         operands: Sequence[Array],
-        dims: Dims,
+        dims: lanes.Dims,
         params: dict[str, Any],
-    ) -> Batched:
+    ) -> lanes.Batched:
         """Batches a `lax` loop or branch by converting it first, and then batching ours."""
-        operands, mapped = move_lanes_first(operands, dims)
+        operands, mapped = lanes.move_lanes_first(operands, dims)
         outputs: list[bool] = []
 
         def lane(*args: Array) -> Sequence[Array]:
             return self._convert(name, args, params)
 
         def record_batched(*args: Array) -> Arrays:
-            outputs[:] = batched_outputs(trace(lane, types_of(args)), mapped, axis)
+            outputs[:] = lanes.batched_outputs(trace(lane, types_of(args)), mapped, axis)
             return []
 
         with self.mode.restored():
-            trace(vmap_lanes(record_batched, axis, mapped), types_of(operands))
-            results = vmap_lanes(lane, axis, mapped, outputs)(*operands)
-        return results, leading_dims(outputs)
+            trace(lanes.vmap_lanes(record_batched, axis, mapped), types_of(operands))
+            results = lanes.vmap_lanes(lane, axis, mapped, outputs)(*operands)
+        return results, lanes.leading_dims(outputs)
 
     def apply(self, equation: JaxprEqn, operands: Arrays) -> Sequence[Array]:
         is_eager = operands and not any(isinstance(each, jax.core.Tracer) for each in operands)
@@ -163,7 +154,7 @@ class OnChipInterpreter(Interpreter):
         return is_loop and equation.params["max_steps"] is None and self.max_steps is not None
 
     def _convert(self, name: str, operands: Sequence[Array], params: dict[str, Any]) -> Arrays:
-        if problem := unknown_parameter(name, params):
+        if problem := compat.unknown_parameter(name, params):
             raise KernelError(problem, "on_chip", Location(*current_line()))
         if name == "while":
             arguments = while_loop_arguments(self.evaluate, operands, params)
@@ -180,8 +171,8 @@ def _retrace_once(jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter) -> Jaxpr
 
 
 def _batch_before_jax(
-    primitive: Primitive, axis: AxisData, operands: Arrays, dims: Dims, **params: Any
-) -> Batched | None:
+    primitive: Primitive, axis: lanes.AxisData, operands: Arrays, dims: lanes.Dims, **params: Any
+) -> lanes.Batched | None:
     """Converts a `lax` loop or branch before JAX batches it, but only while `on_chip` is tracing.
 
     JAX's batched form does not say which operands are shared or which steps a lane skips. Those

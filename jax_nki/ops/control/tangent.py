@@ -23,12 +23,12 @@ from jax_nki import compat
 from jax_nki.jaxpr.calls import CallPrimitive
 from jax_nki.jaxpr.control_flow import Types
 from jax_nki.jaxpr.interpreter import Interpreter
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, avals_of, trace_replacement, types_of
 from jax_nki.jaxpr.varying import manual_axes, vary, varying_axes
 from jax_nki.modes import Mode
 from jax_nki.ops.control.analysis import named_axes
-from jax_nki.ops.control.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
 from jax_nki.ops.control.lax_forms import LAX_FORMS, prune_equation
 from jax_nki.ops.lowering import register_lowering
 

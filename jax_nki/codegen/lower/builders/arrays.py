@@ -126,3 +126,8 @@ def cast(x: Array, dtype: DType) -> Array:
 
 def where(predicate: Array, on_true: Array, on_false: Array) -> Array:
     return elementwise(values.select, predicate, on_true, on_false)
+
+
+def clamped(index: Array, highest: int) -> Array:
+    """Clamps integers of any type to int32 from 0 to `highest`."""
+    return elementwise(lambda value: values.clamp_index(value, highest), index)

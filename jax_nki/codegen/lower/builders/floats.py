@@ -6,6 +6,7 @@ argument, even a NaN, is first reduced to that range.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,29 +36,14 @@ _TURNS_PER_RADIAN = (
 )
 # A Chebyshev fit of log(erfc(x) / t) + x**2 in t = 1 / (1 + x / 2), highest power first.
 _ERFC = (
-    0.17087277,
-    -0.82215223,
-    1.48851587,
-    -1.13520398,
-    0.27886807,
-    -0.18628806,
-    0.09678418,
-    0.37409196,
-    1.00002368,
-    -1.26551223,
+    *(0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807),
+    *(-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223),
 )
 
 
-def magnitude(x: Value) -> Value:
-    return unary("abs", x)
-
-
-def reciprocal(x: Value) -> Value:
-    return unary("reciprocal", x)
-
-
-def exp(x: Value) -> Value:
-    return unary("exp", x)
+magnitude = functools.partial(unary, "abs")
+reciprocal = functools.partial(unary, "reciprocal")
+exp = functools.partial(unary, "exp")
 
 
 def power(x: Value, y: Value) -> Value:

@@ -29,6 +29,7 @@ from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32
+from jax_nki.kernels.lib.ranges import ceil_div
 
 _UNSIGNED = {1: uint8, 2: dtypes.uint16, 4: uint32}
 
@@ -43,8 +44,8 @@ def stays_on_chip(x: Array) -> bool:
     return x.node.size * x.dtype.itemsize <= graph().budget.indexed_total and not is_read_once
 
 
-def add(x: Array, y: Array) -> Array:
-    return elementwise(lambda a, b: a + b, x, y)
+add = functools.partial(elementwise, operator.add)
+both = functools.partial(elementwise, operator.and_)
 
 
 def weighted_sum(shape: Shape, terms: Sequence[tuple[Array, int]]) -> Array:
@@ -144,7 +145,7 @@ def _take_in_partitions(
             block = arrays.of((block_height(unsigned.node.rows), table.size), table, (1,))
             node = _take_node(relayout.matrix(block, (0,), (1,)), unsigned.node, unsigned.node.rows)
             return arrays.of(shape, node, unsigned.order)
-        least = -(-shape2d[1] * uint32.itemsize // tuning.POSITION_BYTES)
+        least = ceil_div(shape2d[1] * uint32.itemsize, tuning.POSITION_BYTES)
         (divided,), shared, rest = layout.cut([unsigned], picks, least)
         if divided.extent(shared) <= 4 * least:
             unsigned, rows, picks = divided, rows + shared, rest
@@ -216,7 +217,7 @@ def folded(size: int, rows: int) -> Shape2D:
     """A shape of about so many rows that holds `size` elements, exactly if possible."""
     height = layout.parts_for(rows, size)
     height = height if height <= 4 * rows else rows
-    return height, -(-size // height)
+    return height, ceil_div(size, height)
 
 
 def quotient_and_remainder(x: Array, divisor: int, limit: int) -> tuple[Array, Array]:
@@ -269,7 +270,3 @@ def _take_from_hbm(
 
 def take_along(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
     return take(x, shape, positions, {axis: axis for axis in without(x.order, positions)})
-
-
-def both(x: Array, y: Array) -> Array:
-    return elementwise(Value.__and__, x, y)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
-from jax_nki.codegen.graph.shapes import Shape, without
+from jax_nki.codegen.graph.shapes import AccessPattern, Axes, Shape, Shape2D, without
 from jax_nki.codegen.lower.builders import (
     arrays,
     gathers,
@@ -19,8 +18,9 @@ from jax_nki.codegen.lower.builders import (
 )
 from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import add, both, take_along
-from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.dtypes import int32, uint8
+from jax_nki.kernels.lib.ranges import ceil_div
 
 
 def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
@@ -69,15 +69,20 @@ def reverse(x: Array, axes: Sequence[int]) -> Array:
 
 
 def _clamped(starts: Sequence[Array], shape: Shape, window: Shape) -> list[Array]:
-    return [
-        elementwise(functools.partial(clamp_index, highest=size - extent), start)
-        for start, size, extent in zip(starts, shape, window, strict=True)
-    ]
+    return [arrays.clamped(x, a - b) for x, a, b in zip(starts, shape, window, strict=True)]
 
 
 def _offset(x: Array, starts: Sequence[Array]) -> int | Node:
     node = gathers.weighted_sum((), [(starts[axis], x.stride(axis)) for axis in x.order]).node
     return int(node.value) if node.is_constant else node
+
+
+def _window_dims(x: Array, window: Shape, order: Axes, shape2d: Shape2D) -> list[AccessPattern]:
+    """The patterns of a window's rows and columns. A vector is folded into `shape2d`."""
+    if len(order) == 1:
+        step = x.stride(order[0])
+        return [((shape2d[0], shape2d[1] * step),), ((shape2d[1], step),)]
+    return [tuple((window[a], x.stride(a)) for a in axes) for axes in layout.default_split(order)]
 
 
 def dynamic_slice(
@@ -88,14 +93,7 @@ def dynamic_slice(
     moving = [axis for axis in x.order if not starts[axis].node.is_constant]
     if moving and (in_hbm or not gathers.stays_on_chip(x)):
         order = tuple(axis for axis in x.order if shape[axis] > 1)
-        shape2d = layout.default_layout(tuple(shape[axis] for axis in order))
-        dims = [
-            tuple((shape[axis], x.stride(axis)) for axis in axes)
-            for axes in layout.default_split(order)
-        ]
-        if len(order) == 1:
-            step = x.stride(order[0])
-            dims = [((shape2d[0], shape2d[1] * step),), ((shape2d[1], step),)]
+        dims = _window_dims(x, shape, order, layout.default_layout(tuple(shape[a] for a in order)))
         return arrays.of(shape, matrices.window(x.node, _offset(x, starts), *dims), order)
     for axis in without(range(len(shape)), moving):
         x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])
@@ -110,10 +108,10 @@ def _window_of_long_axis(x: Array, axis: int, start: Array, count: int) -> Array
     y = gathers.fold(x, axis)
     height, width = y.shape[axis : axis + 2]
     first, shift = gathers.quotient_and_remainder(start, width, height)
-    rows = -(-count // width)
+    rows = ceil_div(count, width)
     shape = slicing.resized(y.shape, axis, rows + 1)
     wanted = add(arrays.iota(shape, axis), first)
-    y = take_along(y, shape, {axis: elementwise(lambda v: clamp_index(v, height - 1), wanted)})
+    y = take_along(y, shape, {axis: arrays.clamped(wanted, height - 1)})
     pairs = slicing.concatenate([slicing.slice_axis(y, axis, at, rows) for at in (0, 1)], axis + 1)
     shape = (*shape[:axis], rows, min(width, count), *shape[axis + 2 :])
     y = take_along(pairs, shape, {axis + 1: add(arrays.iota(shape, axis + 1), shift)})
@@ -133,17 +131,14 @@ def dynamic_update(
         order = tuple(axis for axis in x.order if update.shape[axis] > 1)
         split = layout.default_split(order)
         node = relayout.matrix(update, *split) if len(order) > 1 else relayout.in_order(update)
-        dims = [tuple((update.shape[axis], x.stride(axis)) for axis in axes) for axes in split]
-        if len(order) == 1:
-            step = x.stride(order[0])
-            dims = [((node.rows, node.columns * step),), ((node.columns, step),)]
+        dims = _window_dims(x, update.shape, order, node.shape2d)
         node = matrices.update_window(x.node, node, _offset(x, starts), *dims)
         return Array(x.shape, node, x.order)
     inside, positions, zero = arrays.full((), 1, uint8), {}, arrays.full((), 0, x.dtype)
     for axis in x.axes:
         if (size := update.shape[axis]) < x.shape[axis]:
             wanted = elementwise(Value.__sub__, arrays.iota(x.shape, axis), starts[axis])
-            positions[axis] = elementwise(functools.partial(clamp_index, highest=size - 1), wanted)
+            positions[axis] = arrays.clamped(wanted, size - 1)
             inside = both(inside, elementwise(Value.equals, wanted, positions[axis]))
     fixed = [axis for axis in update.order if starts[axis].node.is_constant]
     for axis in [axis for axis in without(positions, fixed) if gathers.is_long(update, axis)]:
@@ -158,10 +153,13 @@ def dynamic_update(
     for axis in fixed:
         before = Value(starts[axis].node).constant
         spread = slicing.pad_axis(spread, zero, axis, before, x.shape[axis] - shape[axis] - before)
-    keeps_split = x.order == x.axes and len(x.order) > 1
-    return elementwise(
-        values.select, inside, spread, x, split=layout.split_of(x) if keeps_split else None
-    )
+    return overwritten(x, inside, spread)
+
+
+def overwritten(x: Array, where: Array, new: Array) -> Array:
+    """Selects `new` over `x`. A whole matrix keeps its layout, since it may well be a carry."""
+    split = layout.split_of(x) if x.order == x.axes and len(x.order) > 1 else None
+    return elementwise(values.select, where, new, x, split=split)
 
 
 def filled_out(x: Array) -> Array:

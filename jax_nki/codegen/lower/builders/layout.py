@@ -14,6 +14,7 @@ from jax_nki.codegen.graph import Array, graph
 from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, long_axes, partition_bytes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32
+from jax_nki.kernels.lib.ranges import ceil_div
 
 
 def could_fit(size: int, dtype: DType) -> bool:
@@ -59,7 +60,7 @@ def parts_for(rows: int, size: int, present: int = 1) -> int:
     if rows < PARTITIONS or present * fewest == rows:
         return fewest
     near = [d for d in divisors if rows <= 2 * present * d <= 8 * rows]
-    return min(near, key=lambda d: -(-present * d // PARTITIONS) / d, default=fewest)
+    return min(near, key=lambda d: ceil_div(present * d, PARTITIONS) / d, default=fewest)
 
 
 def with_more_rows(shape2d: Shape2D) -> Shape2D:

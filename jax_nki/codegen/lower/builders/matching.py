@@ -6,7 +6,6 @@ and each position of the other axes is a separate scatter.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -61,12 +60,9 @@ def _over_pairs(
     own: Axes = ()  # The parts of `kept` and of `summed` that move into the rows.
     shares: Axes = ()
     copies = PARTITIONS // xs[0].extent(rows)
-    if (
-        copies > 1 and shape[axes[1]] > tuning.TILE_ELEMENTS
-    ):  # Idle partitions take a share of the work.
-        xs, shares, summed = layout.cut(
-            xs, summed, max(copies, shape[axes[1]] // tuning.TILE_ELEMENTS)
-        )
+    if copies > 1 and shape[axes[1]] > tuning.TILE_ELEMENTS:  # Idle partitions take a share.
+        sharers = max(copies, shape[axes[1]] // tuning.TILE_ELEMENTS)
+        xs, shares, summed = layout.cut(xs, summed, sharers)
     elif not rows:
         own, kept = kept, ()
     elif copies > 1 and layout.parts_for(copies, shape[axes[0]]) <= 2 * copies:
@@ -131,7 +127,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
     height, width = (size // width, width) if suits else gathers.folded(size, math.isqrt(size))
     larger, row, column = (*shape, height, width), len(shape), len(shape) + 1
     marks = elementwise(lambda won, number: select(won, number + 1, 0), wins, numbers)
-    keys = elementwise(functools.partial(clamp_index, highest=shape[places] - 1), keys)
+    keys = arrays.clamped(keys, shape[places] - 1)
     parts = gathers.quotient_and_remainder(keys, width, height)
 
     def one_hot(part: Array, along: int, mark: Array) -> Array:
@@ -150,17 +146,13 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
     return slicing.slice_axis(found, places, 0, shape[places])
 
 
-def _neutral(op: str, x: Array) -> float:
-    return -0.0 if op == "add" else reductions.identity(op, x.dtype)
-
-
 def _totals(op: str, wanted: Array, keys: Array, updates: Array, axes: tuple[int, int]) -> Array:
     """For each key in `wanted`, combines the updates that have it."""
     dtype = updates.dtype
     if op not in ("maximum", "minimum") or not dtype.is_integer or dtype.itemsize < 4:
 
         def entry(place: Value, key: Value, value: Value) -> Value:
-            chosen = select(place.equals(key), value, _neutral(op, updates))
+            chosen = select(place.equals(key), value, Value(reductions.neutral(op, dtype).node))
             return chosen if chosen.is_float else integers.widened(chosen)
 
         return _over_pairs(op, entry, [wanted], [keys, updates], axes)
@@ -209,9 +201,7 @@ def chained_totals(op: str, updates: Array, earlier: Array, axis: int) -> Array:
     count = updates.shape[axis]
     totals = updates if updates.dtype.is_integer else arrays.cast(updates, float32)
     # Every chain is made to end at one more update, which changes nothing and points to itself.
-    totals = slicing.pad_axis(
-        totals, arrays.full((), _neutral(op, totals), totals.dtype), axis, 0, 1
-    )
+    totals = slicing.pad_axis(totals, reductions.neutral(op, totals.dtype), axis, 0, 1)
     earlier = elementwise(lambda at: clamp_index(select(at < 0, count, at), count), earlier)
     earlier = slicing.pad_axis(earlier, arrays.full((), count, int32), axis, 0, 1)
     for _ in range((count - 1).bit_length()):

@@ -18,6 +18,7 @@ from jax_nki.codegen.graph.shapes import (
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
+from jax_nki.kernels.lib.ranges import ceil_div
 
 _MOVES = (ops.ConcatFlat, ops.Transpose, ops.StridedCopy, ops.Copy)
 
@@ -173,14 +174,14 @@ def relayout_cost(x: Node, source: Node) -> float:
         nbytes = partition_bytes(node.shape2d, node.dtype)
         if isinstance(node.op, ops.Window) or nbytes > graph().budget.large_bytes:
             return math.inf
-        blocks = -(-node.rows // PARTITIONS)
+        blocks = ceil_div(node.rows, PARTITIONS)
         if isinstance(node.op, ops.ConcatFlat):
             runs = zip(node.operands, node.op.runs, strict=True)
             total += blocks + sum(
                 count / part.columns / PARTITIONS + 1 for part, (_, count) in runs
             )
         elif isinstance(node.op, ops.Transpose):
-            total += 1.5 * blocks * -(-node.columns // PARTITIONS)
+            total += 1.5 * blocks * ceil_div(node.columns, PARTITIONS)
         total += nbytes / tuning.TILE_BYTES
         pending += node.operands if isinstance(node.op, _MOVES) else ()
     return total

@@ -30,6 +30,7 @@ from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.values import EXACT, Value, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
+from jax_nki.kernels.lib.ranges import ceil_div
 
 _IDEMPOTENT = ("maximum", "minimum", "bitwise_and", "bitwise_or")
 
@@ -37,6 +38,11 @@ _IDEMPOTENT = ("maximum", "minimum", "bitwise_and", "bitwise_or")
 def identity(op: str, dtype: DType) -> float:
     low, high = range_of(dtype) if dtype.is_integer else (-math.inf, math.inf)
     return {"multiply": 1, "maximum": low, "minimum": high, "bitwise_and": -1}.get(op, 0)
+
+
+def neutral(op: str, dtype: DType) -> Array:
+    """The scalar that changes nothing it is combined with, not even the sign of a zero."""
+    return arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
 
 
 def combine(op: str, x: Value, y: Value) -> Value:
@@ -58,7 +64,7 @@ def _reduce_matrix(kind: type[ops.Reduction], op: str, x: Node, runs: int = 1) -
     if kind is ops.ReduceColumns:
         shape2d, count = (x.rows, runs), x.columns // runs
     else:
-        shape2d, count = (block_height(x.rows), x.columns), -(-x.rows // block_height(x.rows))
+        shape2d, count = (block_height(x.rows), x.columns), ceil_div(x.rows, PARTITIONS)
     if count == 1:
         return x
     if not x.dtype.is_integer:
@@ -183,8 +189,8 @@ def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> 
         if rest and y is not x:  # Scan each piece of a row, then add the pieces before it.
             within, outer = _scan(op, y, axis, dtype, bounds), top[-1]
             ends = slicing.slice_axis(within, axis, y.shape[axis] - 1, 1)
-            neutral = arrays.full((), -0.0 if op == "add" else identity(op, dtype), dtype)
-            before = slicing.pad_axis(_scan(op, ends, outer, dtype, bounds), neutral, outer, 1, -1)
+            totals = _scan(op, ends, outer, dtype, bounds)
+            before = slicing.pad_axis(totals, neutral(op, dtype), outer, 1, -1)
             total = elementwise(functools.partial(combine, op), before, within)
             return arrays.of(x.shape, relayout.in_order(total, top + rest), (*rows, axis))
     node = relayout.matrix(x, rows, (axis,))
@@ -193,12 +199,12 @@ def _scan(op: str, x: Array, axis: int, dtype: DType, bounds: Bounds | None) -> 
 
 
 def running_by_doubling(
-    function: Callable[[Value, Value], Value], neutral: float, x: Array, axis: int
+    function: Callable[[Value, Value], Value], padding: float, x: Array, axis: int
 ) -> Array:
     """A running total under any associative function, in a logarithmic number of steps."""
     distance = 1
     while distance < x.shape[axis]:
-        earlier = slicing.pad_axis(x, arrays.full((), neutral, x.dtype), axis, distance, -distance)
+        earlier = slicing.pad_axis(x, arrays.full((), padding, x.dtype), axis, distance, -distance)
         x, distance = elementwise(function, x, earlier), 2 * distance
     return x
 

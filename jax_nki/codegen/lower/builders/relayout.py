@@ -9,6 +9,7 @@ from jax_nki.codegen.graph import Array, Node, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape2D, block_height, partition_bytes, without
 from jax_nki.codegen.lower.builders import layout, matrices
 from jax_nki.ir.chips import PARTITIONS
+from jax_nki.kernels.lib.ranges import ceil_div
 
 
 def grouped(x: Array, leading: int) -> Node:
@@ -162,7 +163,7 @@ def _via_split_axis(x: Array, rows: Axes, columns: Axes) -> Node:
     """
 
     def enough(size: int) -> int:
-        return min(PARTITIONS, -(-2 * size * x.dtype.itemsize // tuning.WIDE_BYTES))
+        return min(PARTITIONS, ceil_div(2 * size * x.dtype.itemsize, tuning.WIDE_BYTES))
 
     (x, target), first, _ = layout.cut(
         [x, x._replace(order=rows + columns)], x.order, enough(x.node.size)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 from jax_nki.codegen import tuning
@@ -13,7 +12,7 @@ from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import both, gather_rows, row_numbers, take_along
 from jax_nki.codegen.lower.builders.indexing import filled_out
 from jax_nki.codegen.lower.builders.matching import chained_totals, combined
-from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32
 
@@ -30,21 +29,17 @@ def _apply_hits(
     op: str | None, x: Array, updates: Array, hits: Array, axis: int, is_unique: bool
 ) -> Array:
     """Applies the updates that `hits` marks. Both have the axes of `x`, and then `axis`."""
-    dtype = x.dtype
     split = (x.axes, (axis,)) if updates.shape[axis] > 1 else None
     if op is None or (is_unique and split):
         numbers = arrays.iota(hits.shape, axis)
-        candidates = elementwise(
-            values.select, hits, numbers, arrays.full((), -1, int32), split=split
-        )
+        none = arrays.full((), -1, int32)
+        candidates = elementwise(values.select, hits, numbers, none, split=split)
         last = reductions.reduce("maximum", candidates, [axis])
-        highest = updates.shape[axis] - 1
-        position = elementwise(functools.partial(clamp_index, highest=highest), last)
+        position = arrays.clamped(last, updates.shape[axis] - 1)
         is_hit = elementwise(lambda value: value >= 0, last)
         new = take_along(updates, x.shape, {axis: position})
         return arrays.where(is_hit, new if op is None else combined(op, x, new), x)
-    neutral = -0.0 if op == "add" else reductions.identity(op, dtype)
-    chosen = elementwise(values.select, hits, updates, arrays.full((), neutral, dtype), split=split)
+    chosen = elementwise(values.select, hits, updates, reductions.neutral(op, x.dtype), split=split)
     return combined(op, x, reductions.reduce(op, chosen, [axis]))
 
 

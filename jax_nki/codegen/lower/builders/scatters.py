@@ -22,13 +22,13 @@ from jax_nki.codegen.lower.builders import (
     relayout,
     row_scatters,
     slicing,
-    values,
 )
 from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.gathers import both
-from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
+from jax_nki.kernels.lib.ranges import ceil_div
 
 
 class Addresses(NamedTuple):
@@ -98,7 +98,7 @@ def scatter(op: str | None, x: Array, updates: Array, at: Addresses, is_unique: 
             continue
         axis = group.picks[0]
         size = updates.shape[axis]
-        step = most if is_binned and count == size else -(-size // -(-count // most))
+        step = most if is_binned and count == size else ceil_div(size, ceil_div(count, most))
         with graph().no_hoist_or_cse([x.node, updates.node]):
             for start in range(0, size, step):
                 part = axis, start, min(step, size - start)
@@ -216,10 +216,7 @@ class _Spreading:
         masks = sorted((arrays.broadcast(y, x.shape) for y in self.hits), key=lambda y: y.node.size)
         hit = functools.reduce(both, masks, arrays.full(x.shape, 1, uint8))
         new = new if self.op is None else matching.combined(self.op, x, new)
-        keeps_split = x.order == x.axes and len(x.order) > 1
-        return elementwise(
-            values.select, hit, new, x, split=layout.split_of(x) if keeps_split else None
-        )
+        return indexing.overwritten(x, hit, new)
 
     def _point(self, group: _Group) -> None:
         self.hits += map(self._placed, group.checks)
@@ -232,7 +229,7 @@ class _Spreading:
         if (spacing := gathers.progression(self.at.positions[axis])) is None:
             start = self._placed(self.at.windows[axis][0])
             wanted = elementwise(Value.__sub__, arrays.iota(self.shape, axis), start)
-            position = elementwise(functools.partial(clamp_index, highest=count - 1), wanted)
+            position = arrays.clamped(wanted, count - 1)
             self.hits.append(elementwise(Value.equals, wanted, position))
             self.new = gathers.take_along(self.new, self.shape, {along: position})
             return
@@ -246,7 +243,7 @@ class _Spreading:
             return slicing.pad_axis(y, arrays.full((), 0, y.dtype), axis, *padding)
 
         offset = elementwise(lambda place: place - low, arrays.iota(self.shape, axis))
-        inside = elementwise(functools.partial(clamp_index, highest=span - 1), offset)
+        inside = arrays.clamped(offset, span - 1)
         steps, _ = gathers.quotient_and_remainder(inside, abs(step), count)
         self.hits.append(elementwise(lambda a, b: a.equals(b * abs(step)), offset, steps))
         self.new = spaced(self.new) if along in self.new.order else self.new
@@ -283,6 +280,6 @@ class _Spreading:
             totals = matching.totals_in_pairs if in_pairs else matching.totals_in_rounds
             new = totals(op, keys, new, axis)
         last = matching.last_at_places(keys, axis, places, self.is_unique, self.x.node.columns)
-        position = elementwise(functools.partial(clamp_index, highest=count - 1), last)
+        position = arrays.clamped(last, count - 1)
         self.hits.append(unlisted(elementwise(lambda number: number >= 0, last)))
         self.new = unlisted(gathers.take_along(new, shape, {axis: position}))

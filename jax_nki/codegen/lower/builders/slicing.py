@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import Shape, partition_bytes, without
 from jax_nki.codegen.lower.builders import arrays, layout, matrices, relayout
+from jax_nki.kernels.lib.ranges import ceil_div
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -64,7 +65,7 @@ def _runs(x: Array, axis: int, start: int, count: int, step: int) -> Node:
     # Copy rows of whole steps, then keep the start of each step. The padding is never used.
     span = step * stride
     steps = 1 if len(firsts) > 1 else min(count, max(1, x.node.columns // span))
-    rows = -(-count // steps)
+    rows = ceil_div(count, steps)
     runs = [(x.node, first, min(rows * steps * span, x.node.size - first)) for first in firsts]
     runs = [part for run in runs for part in padded(run, rows * steps * span)]
     node = matrices.concat_flat(runs, (len(firsts) * rows, steps * span))

@@ -7,6 +7,7 @@ The engines round them through float32, except in the slower add, subtract and m
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,20 +21,15 @@ from jax_nki.ir.dtypes import DType, float32, int16, int32, uint8, uint32
 
 EXACT = 2**24  # float32 holds every integer up to this.
 
-_COMPARISONS = {
-    "less": np.less,
-    "less_equal": np.less_equal,
-    "greater": np.greater,
-    "greater_equal": np.greater_equal,
-    "equal": np.equal,
-    "not_equal": np.not_equal,
-}
-_ARITHMETIC = {name: getattr(np, name) for name in ["add", "subtract", "multiply", "power"]}
-_BITWISE = {
-    name: getattr(np, name)
-    for name in ["bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift"]
-}
-_ON_CONSTANTS = _COMPARISONS | _ARITHMETIC | {"maximum": np.maximum, "minimum": np.minimum}
+
+def _in_numpy(*names: str) -> dict[str, np.ufunc]:
+    return {name: getattr(np, name) for name in names}
+
+
+_COMPARISONS = _in_numpy("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+_ARITHMETIC = _in_numpy("add", "subtract", "multiply", "power")
+_BITWISE = _in_numpy("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
+_ON_CONSTANTS = _COMPARISONS | _ARITHMETIC | _in_numpy("maximum", "minimum")
 
 
 class Value:
@@ -346,12 +342,8 @@ def extremum(op: str, x: Value, other: Operand) -> Value:
     return chosen
 
 
-def maximum(x: Value, y: Operand) -> Value:
-    return extremum("maximum", x, y)
-
-
-def minimum(x: Value, y: Operand) -> Value:
-    return extremum("minimum", x, y)
+maximum = functools.partial(extremum, "maximum")
+minimum = functools.partial(extremum, "minimum")
 
 
 def clamp_index(x: Value, highest: int) -> Value:

@@ -18,6 +18,7 @@ from jax_nki.codegen.lower.registry import LoweringContext, Section, rule
 from jax_nki.ir.kinds import HostCallback
 from jax_nki.jaxpr.predication import GuardedPrimitive
 from jax_nki.jaxpr.tracing import avals_of
+from jax_nki.kernels.lib.ranges import ceil_div
 
 _host_callback_p = GuardedPrimitive("host_callback")
 _host_callback_p.def_effectful_abstract_eval(lambda *_, call, effects: ([], effects))
@@ -35,7 +36,7 @@ def call_host(
 @rule(Section.INTERNAL, _host_callback_p.name)
 def _host_callback(ctx: LoweringContext, active: Array, *operands: Array) -> list[Array]:
     values = [active, *map(subnormals.flushed_if_computed, operands)]
-    sizes = (-(-x.size * x.dtype.itemsize // _WORD) * _WORD for x in values)
+    sizes = (ceil_div(x.size * x.dtype.itemsize, _WORD) * _WORD for x in values)
     *offsets, nbytes = itertools.accumulate(sizes, initial=0)
     types = avals_of(ctx.equation.invars[1:])
     stored = [x.dtype.storage for x in operands]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
@@ -58,75 +57,52 @@ def _unroll_scan(ctx: LoweringContext, *operands: Array) -> list[Array]:
     return carry + [slicing.stack(each, 0) for each in zip(*rows[order], strict=True)]
 
 
-@dataclasses.dataclass
-class _State:
-    """A carry, seen as an array."""
+class _State(NamedTuple):
+    """One array of a loop's state. With no `initial` value, it starts undefined."""
 
     shape: Shape
-    carry: Carry | None  # None if the array is empty.
-    value: Array
+    dtype: DType
+    initial: Array | None
+    bounds: Bounds | None = None
+    is_stack: bool = False
 
-    def assign(self, value: Array) -> None:
-        if self.carry is not None:
-            self.carry.next_value = relayout.in_order(value, shape2d=self.carry.node.shape2d)
 
-    def final(self, loop: Node) -> Array:
-        if self.carry is None:
-            return self.value
-        node = self.carry.node
-        final = graph().append(
-            LoopResult(self.carry), [loop], node.shape2d, node.dtype, node.bounds
+def _state_like(aval: ShapedArray, initial: Array | None, is_stack: bool = False) -> _State:
+    bounds = (0, 1) if aval.dtype == np.bool_ else None
+    return _State(aval.shape, dtype_of(aval), initial, bounds, is_stack)
+
+
+def _build_loop(
+    count: Array | None, states: list[_State], step: Callable[..., Sequence[Array]], *, hoists: bool
+) -> list[Array]:
+    """Returns the final state. With no count, the loop runs while its last array is nonzero."""
+    found = [arrays.full(state.shape, 0, state.dtype) for state in states]
+    layouts = {i: layout.default_layout(x.shape) for i, x in enumerate(found) if x.size}
+    carries, effects = {}, len(graph().effects)
+    for i, shape2d in layouts.items():
+        initial = states[i].initial
+        carries[i] = Carry(
+            initial and relayout.in_order(initial, None, shape2d), states[i].is_stack
         )
-        return arrays.of(self.shape, final)
 
+    def define(i: int, op: Carry | LoopResult, *operands: Node) -> Node:
+        node = graph().append(op, operands, layouts[i], states[i].dtype, states[i].bounds)
+        found[i] = arrays.of(states[i].shape, node)
+        return node
 
-class _LoopBuilder:
-    """Makes one on-chip loop. Declare its state, then call `build`."""
-
-    def __init__(self, count: Array | None = None) -> None:
-        self._count = count and count.node
-        self._declared: list[tuple[Shape, DType, Bounds | None, Carry | None]] = []
-
-    def declare(
-        self,
-        shape: Shape,
-        dtype: DType,
-        initial: Array | None,
-        bounds: Bounds | None = None,
-        is_stack: bool = False,
-    ) -> None:
-        carry = None
-        if math.prod(shape):
-            shape2d = layout.default_layout(shape)
-            carry = Carry(initial and relayout.in_order(initial, shape2d=shape2d), is_stack)
-        self._declared.append((shape, dtype, bounds, carry))
-
-    def declare_like(
-        self, aval: ShapedArray, initial: Array | None, is_stack: bool = False
-    ) -> None:
-        bounds = (0, 1) if aval.dtype == np.bool_ else None
-        self.declare(aval.shape, dtype_of(aval), initial, bounds, is_stack)
-
-    def build(self, step: Callable[..., Sequence[Array]], *, hoists: bool) -> list[Array]:
-        """Returns the final state. With no count, the loop runs while its last piece is nonzero."""
-        effects = len(graph().effects)
-        with graph().inside(hoists=hoists) as scope:
-            states = [self._state(*each) for each in self._declared]
-            for state, value in zip(states, step(*(each.value for each in states)), strict=True):
-                state.assign(value)
-        carries = [state.carry for state in states if state.carry is not None]
-        loop = Loop(scope, carries, self._count, None if self._count else carries[-1])
-        node = graph().append(loop)
-        if len(graph().effects) > effects:
-            graph().effects.append(node)
-        return [state.final(node) for state in states]
-
-    @staticmethod
-    def _state(shape: Shape, dtype: DType, bounds: Bounds | None, carry: Carry | None) -> _State:
-        if carry is None:
-            return _State(shape, None, arrays.full(shape, 0, dtype))
-        carry.node = graph().append(carry, (), layout.default_layout(shape), dtype, bounds)
-        return _State(shape, carry, arrays.of(shape, carry.node))
+    with graph().inside(hoists=hoists) as scope:
+        for i, carry in carries.items():
+            carry.node = define(i, carry)
+        results = step(*found)
+        for i, carry in carries.items():
+            carry.next_value = relayout.in_order(results[i], shape2d=layouts[i])
+    flag = None if count else carries[len(states) - 1]
+    loop = graph().append(Loop(scope, list(carries.values()), count and count.node, flag))
+    if len(graph().effects) > effects:
+        graph().effects.append(loop)
+    for i, carry in carries.items():
+        define(i, LoopResult(carry), loop)
+    return found
 
 
 def _row_starts(k: Array, stack: Shape) -> list[Array]:
@@ -169,16 +145,14 @@ def _loop(ctx: LoweringContext, *operands: Array) -> list[Array]:
         flag = [arrays.cast(test(carry), int32)] if loop.cond else []
         return [k if loop.reverse else _stepped(k, 1), *carry, *stacks, *flag]
 
-    builder = _LoopBuilder(None if loop.cond else count)
-    builder.declare((), int32, count if loop.reverse else arrays.full((), 0, int32), _STEPS)
-    for aval, start in itertools.zip_longest(types, initial):
-        builder.declare_like(aval, start, is_stack=start is None)
+    states = [_State((), int32, count if loop.reverse else arrays.full((), 0, int32), _STEPS)]
+    states += (_state_like(aval, x, x is None) for aval, x in itertools.zip_longest(types, initial))
     if loop.cond:
         starts = test(initial)
         if count.dtype is uint8:  # Predication has put a boolean there.
             starts = arrays.where(count, starts, arrays.full((), 0, uint8))
-        builder.declare((), int32, arrays.cast(starts, int32), (0, 1))
-    steps, *results = builder.build(step, hoists=True)
+        states.append(_State((), int32, arrays.cast(starts, int32), (0, 1)))
+    steps, *results = _build_loop(None if loop.cond else count, states, step, hoists=True)
     steps = steps if loop.cond else count
     # The user sees an outermost loop's results, so subnormals are flushed from them. But a loop
     # with no trips must return its operands bit for bit.
@@ -203,10 +177,8 @@ def run_once_if(
     otherwise: Sequence[Array | None],
 ) -> list[Array]:
     """Runs `function` as a loop of one trip or none, since NKI 0.7 has no other branch."""
-    builder = _LoopBuilder(arrays.cast(truth, int32))
-    for aval, value in zip(types, otherwise, strict=True):
-        builder.declare_like(aval, value)
-    return builder.build(lambda *_: function(), hoists=False)
+    states = list(map(_state_like, types, otherwise))
+    return _build_loop(arrays.cast(truth, int32), states, lambda *_: function(), hoists=False)
 
 
 @rule(Section.INTERNAL, cond_p.name)

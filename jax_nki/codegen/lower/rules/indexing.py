@@ -23,7 +23,7 @@ from jax_nki.codegen.lower.builders import (
 )
 from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.builders.scatters import Addresses
-from jax_nki.codegen.lower.builders.values import Value, clamp_index
+from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, rule
 from jax_nki.ir.dtypes import int32
@@ -77,8 +77,7 @@ def _addresses(
             start = arrays.relabel(
                 slicing.component(indices, len(outer), components[axis]), shape, outer
             )
-            clamp = functools.partial(clamp_index, highest=operand[axis] - extent)
-            clamped = elementwise(clamp, start)
+            clamped = arrays.clamped(start, operand[axis] - extent)
             if not 0 <= start.node.bounds[0] <= start.node.bounds[1] <= operand[axis] - extent:
                 checks.append(elementwise(_is_unclamped, start, clamped))
             if 1 < extent < operand[axis]:

@@ -67,10 +67,8 @@ _cumulative("cumlogsumexp")(functools.partial(_running, "logaddexp"))
 for _name in ("and", "or", "xor"):
     _reduction(f"reduce_{_name}")(functools.partial(_reduce, f"bitwise_{_name}"))
 for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
-    _note, _parameters = (
-        "The first of equal elements wins, or the first NaN.",
-        {"axes", "index_dtype"},
-    )
+    _note = "The first of equal elements wins, or the first NaN."
+    _parameters = {"axes", "index_dtype"}
     _reduction(_name, note=_note, parameters=_parameters)(functools.partial(_position, _op))
 
 

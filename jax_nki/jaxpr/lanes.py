@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -12,8 +12,6 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_nki.jaxpr.masks import Mask
 from jax_nki.jaxpr.tracing import Arrays, evaluate, trace
-from jax_nki.jaxpr.varying import manual_axes
-from jax_nki.ops.control.analysis import named_axes
 
 Dims = Sequence[int | None]  # For each array, the position of its lanes, if it has any.
 Batched = tuple[Sequence[Array], Dims]
@@ -71,12 +69,3 @@ def broadcast_lanes(values: Sequence[Array], mask: Mask, axis: AxisData) -> Arra
     """Repeats the masked values for each lane."""
     pairs = zip(values, mask, strict=True)
     return [jax.lax.broadcast(x, (axis.size,)) if wanted else x for x, wanted in pairs]
-
-
-def lanes_are_independent(jaxprs: Iterable[ClosedJaxpr], axis: AxisData) -> bool:
-    """Whether no collective reads across the lanes of this or any other `vmap`.
-
-    Only then may a lane be predicated, since another lane would see what it had left out.
-    """
-    named = named_axes(jaxprs)
-    return axis.name not in named and named <= set(manual_axes())

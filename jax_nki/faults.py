@@ -23,7 +23,7 @@ _open_blocks: collections.Counter[int] = collections.Counter()  # Of `raising_fa
 
 
 def fault_recorder(message: str) -> Callable[[], None]:
-    """A callback that prints and keeps a fault of this thread's, found outside the executor."""
+    """Returns a callback that prints a fault found outside the executor, and records it."""
     owner = owners.current_owner()
 
     def record() -> None:
@@ -62,7 +62,7 @@ def check_faults() -> None:
 
 @contextlib.contextmanager
 def raising_faults() -> Iterator[None]:
-    """Ends by raising this thread's faults. A block that raises takes them along, as a note."""
+    """Raises this thread's faults when the block ends, or adds them as a note to its exception."""
     this_thread = owners.thread_number()
     _open_blocks[this_thread] += 1
     try:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from jax_nki.ir.errors import KernelError
 from jax_nki.lang import nki
-from jax_nki.lang.missing import missing_name_handler
+from jax_nki.lang.calls import missing_name_handler
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
 from jax_nki.lang.recorder import is_recording
 from jax_nki.ops.simulator import Call, MultiRankExecutionError, run_on_numpy

@@ -1,1 +1,1 @@
-"""The recorded form of an NKI kernel, with its checks, costs and printer. Free of JAX."""
+"""The recorded form of an NKI kernel, with its checks and its printer. Free of JAX."""

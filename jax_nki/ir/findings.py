@@ -25,17 +25,19 @@ class Topic(enum.Enum):
 
 
 class Finding(NamedTuple):
-    """A message with the values and the remedy, for chips older than generation `before`."""
+    """A problem and its remedy. With `before`, it holds only for chips of an earlier generation."""
 
     severity: Severity
     message: str
     before: int | None = None
     topic: Topic | None = None
+    location: Location | None = None  # By default, the line that is being recorded.
+
+    def at(self, location: Location) -> Finding:
+        return self._replace(location=location)
 
 
 Findings = Iterator[Finding]
-LocatedFinding = tuple[Finding, Location]
-LocatedFindings = Iterator[LocatedFinding]
 
 
 def invalid(message: str) -> Finding:

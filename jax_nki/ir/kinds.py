@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 import numbers
 import typing
@@ -30,13 +31,11 @@ class KindError(Exception):
     """A value is not of the kind expected; the message says what would be."""
 
 
-class ArgumentKind:
-    def normalize(self, value: object) -> Argument:
-        """The form in which a program holds `value`, or a `KindError`."""
-        raise NotImplementedError
+# Converts what a kernel passed to the form in which a program holds it, or raises `KindError`.
+ArgumentKind = Callable[[object], Argument]
 
 
-def _number(value: Any, expected: str) -> int | float:
+def number(value: Any, expected: str = "a constant number") -> int | float:
     if isinstance(value, numbers.Integral | np.bool_):
         return int(value)
     if isinstance(value, numbers.Real | np.generic):
@@ -63,7 +62,7 @@ class Access(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand(ArgumentKind):
+class Operand:
     """A view in one of `spaces`, or a constant where `or_number`.
 
     A `dma` operand may start on any partition and have a `vector_offset`.
@@ -74,11 +73,11 @@ class Operand(ArgumentKind):
     or_number: bool = False
     dma: bool = False
 
-    def normalize(self, value: object) -> View | int | float:
+    def __call__(self, value: object) -> View | int | float:
         if (view := as_view(value)) is not None:
             return view
         if self.or_number:
-            return _number(value, "a number or a tile")
+            return number(value, "a number or a tile")
         raise KindError("a tensor")
 
     def check(self, name: str, view: View) -> Findings:
@@ -124,40 +123,29 @@ class Operand(ArgumentKind):
 
 
 @dataclasses.dataclass(frozen=True)
-class Many(ArgumentKind):
+class Many:
     """A list or tuple."""
 
     item: ArgumentKind
 
-    def normalize(self, value: object) -> tuple[Any, ...]:
+    def __call__(self, value: object) -> tuple[Any, ...]:
         if not isinstance(value, list | tuple | range):
             raise KindError("a list")
         try:
-            return tuple(self.item.normalize(item) for item in value)
+            return tuple(map(self.item, value))
         except KindError as mismatch:
             raise KindError(f"a list, each entry {mismatch}") from None
 
 
-class Number(ArgumentKind):
-    def normalize(self, value: object) -> int | float:
-        return _number(value, "a constant number")
+def integer(value: object) -> int:
+    if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
+        return int(value)
+    raise KindError("a constant int")
 
 
-class Integer(ArgumentKind):
-    def normalize(self, value: object) -> int:
-        if isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63:
-            return int(value)
-        raise KindError("a constant int")
-
-
-class IntegerOrMany(ArgumentKind):
-    def normalize(self, value: object) -> tuple[int, ...]:
-        return Many(Integer()).normalize([value] if isinstance(value, numbers.Integral) else value)
-
-
-class Boolean(ArgumentKind):
-    def normalize(self, value: object) -> bool:
-        return bool(_number(value, "True or False"))
+def integers(value: object) -> tuple[int, ...]:
+    """A list of ints, or one int alone."""
+    return Many(integer)([value] if isinstance(value, numbers.Integral) else value)
 
 
 class HostCallback(str):
@@ -174,42 +162,35 @@ class HostCallback(str):
         return callback
 
 
-class Text(ArgumentKind):
-    def normalize(self, value: object) -> str:
-        if isinstance(value, str):
-            return value if isinstance(value, HostCallback) else str(value)
-        raise KindError("a string")
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value if isinstance(value, HostCallback) else str(value)
+    raise KindError("a string")
 
 
-class ElementType(ArgumentKind):
-    def normalize(self, value: object) -> dtypes.DType:
-        try:
-            return dtypes.as_dtype(value)
-        except KernelError:
-            raise KindError("one of NKI's dtypes") from None
+def _element_type(value: object) -> dtypes.DType:
+    try:
+        return dtypes.as_dtype(value)
+    except KernelError:
+        raise KindError("one of NKI's dtypes") from None
 
 
-@dataclasses.dataclass(frozen=True)
-class Member(ArgumentKind):
+def member(enumeration: type[enum.Enum], value: object) -> enum.Enum:
     """A member of one of NKI's enumerations, ours or AWS's."""
-
-    enumeration: type[enum.Enum]
-
-    def normalize(self, value: object) -> enum.Enum:
-        for member in self.enumeration:
-            if member is value or member == value or member.value == value:
-                return member
-        names = ", ".join(self.enumeration.__members__)
-        raise KindError(f"a member of nisa.{self.enumeration.__name__} ({names})")
+    for each in enumeration:
+        if each is value or each == value or each.value == value:
+            return each
+    names = ", ".join(enumeration.__members__)
+    raise KindError(f"a member of nisa.{enumeration.__name__} ({names})")
 
 
 @dataclasses.dataclass(frozen=True)
-class OneOf(ArgumentKind):
+class OneOf:
     """A function of `nki.language`, ours or AWS's, standing for an operator."""
 
     allowed: Collection[Operator]
 
-    def normalize(self, value: object) -> Operator:
+    def __call__(self, value: object) -> Operator:
         name = getattr(value, "__name__", "")
         name = operators.ALIASES.get(name, name)
         if name in self.allowed:
@@ -217,35 +198,31 @@ class OneOf(ArgumentKind):
         raise KindError("one of " + ", ".join(f"nl.{each}" for each in sorted(self.allowed)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Scalar(ArgumentKind):
-    """A register, or a constant where `or_int`."""
-
-    or_int: bool = False
-
-    def normalize(self, value: object) -> Register | int:
-        if isinstance(value, Register):
-            return value
-        if self.or_int and isinstance(value, numbers.Integral):
-            return int(value)
-        raise KindError("a register, an NkiScalar or an int" if self.or_int else "a register")
+def _register(value: object, expected: str = "a register") -> Register:
+    if isinstance(value, Register):
+        return value
+    raise KindError(expected)
 
 
-class ReplicaGroups(ArgumentKind):
-    def normalize(self, value: object) -> Groups:
-        groups: Groups | None = getattr(value, "_groups", None)
-        if groups is None:
-            raise KindError("an ncc.ReplicaGroup")
-        return groups
+def _register_or_int(value: object) -> Register | int:
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return _register(value, "a register, an NkiScalar or an int")
+
+
+def replica_groups(value: object) -> Groups:
+    if (groups := getattr(value, "_groups", None)) is None:
+        raise KindError("an ncc.ReplicaGroup")
+    return groups
 
 
 _PLAIN_KINDS: dict[type, ArgumentKind] = {
-    bool: Boolean(),
-    int: Integer(),
-    float: Number(),
-    str: Text(),
-    dtypes.DType: ElementType(),
-    Register: Scalar(),
+    bool: lambda value: bool(number(value, "True or False")),
+    int: integer,
+    float: number,
+    str: _text,
+    dtypes.DType: _element_type,
+    Register: _register,
 }
 
 
@@ -253,7 +230,7 @@ def kind_of(hint: Any) -> ArgumentKind:
     """Returns the kind that an annotation stands for: a plain type, an enum, or an alias below."""
     if typing.get_origin(hint) is Annotated:
         return hint.__metadata__[0]
-    return Member(hint) if issubclass(hint, enum.Enum) else _PLAIN_KINDS[hint]
+    return functools.partial(member, hint) if issubclass(hint, enum.Enum) else _PLAIN_KINDS[hint]
 
 
 _OFF_PSUM = (SBUF, *HBM)
@@ -271,16 +248,16 @@ DMA_OUT = Operand(Access.WRITE, _OFF_PSUM, dma=True)
 DmaIn = Annotated[View, DMA_IN]
 DmaOut = Annotated[View, DMA_OUT]
 
-Ints = Annotated[tuple[int, ...], Many(Integer())]
-Axes = Annotated[tuple[int, ...], IntegerOrMany()]
-Pairs = Annotated[tuple[tuple[int, ...], ...], Many(Many(Integer()))]
-RegOrInt = Annotated[Register | int, Scalar(or_int=True)]
-Group = Annotated[Groups, ReplicaGroups()]
-
+Ints = Annotated[tuple[int, ...], Many(integer)]
+Axes = Annotated[tuple[int, ...], integers]
+Pairs = Annotated[tuple[tuple[int, ...], ...], Many(Many(integer))]
+RegOrInt = Annotated[Register | int, _register_or_int]
+Group = Annotated[Groups, replica_groups]
 
 AluOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.BITWISE | operators.UNARY)]
 ArithmeticOp = Annotated[Operator, OneOf(operators.ARITHMETIC | operators.UNARY)]
 ComparisonOp = Annotated[Operator, OneOf(operators.COMPARISONS)]
 ReduceOp = Annotated[Operator, OneOf(operators.REDUCTIONS)]
+PartitionReduceOp = Annotated[Operator, OneOf(operators.PARTITION_REDUCTIONS)]
 RingOp = Annotated[Operator, OneOf(operators.RING_REDUCTIONS)]
 ActivationOp = Annotated[Operator, OneOf(operators.ACTIVATIONS)]

@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.statements import (
-    Allocate,
-    Block,
-    ForLoop,
-    IfElse,
-    Instruction,
-    NoReorder,
-    Statement,
-    WhileLoop,
-)
+from jax_nki.ir.statements import Allocate, Block, IfElse, Instruction, NoReorder, Statement
 from jax_nki.ir.values import Tensor
 
 
@@ -49,8 +40,8 @@ class Lifetime:
     last_write: int = -1
 
     @property
-    def written(self) -> bool:
-        return self.last_write >= 0
+    def range(self) -> LiveRange:
+        return LiveRange(self, self.first, self.last)
 
     @property
     def is_in_body(self) -> bool:
@@ -83,8 +74,7 @@ def lifetimes(block: Block) -> dict[int, Lifetime]:
 def peak(by_id: dict[int, Lifetime], space: MemoryRegion) -> Peak:
     """Returns one core's peak use of SBUF or PSUM."""
     lives = [life for life in by_id.values() if life.tensor.space is space]
-    ranges = [LiveRange(life, life.first, life.last) for life in lives]
-    nbytes, at = max_live(ranges, [life.tensor.partition_bytes for life in lives])
+    nbytes, at = max_live([x.range for x in lives], [x.tensor.partition_bytes for x in lives])
     return Peak(nbytes, tuple(life.tensor for life in lives if life.first <= at <= life.last))
 
 
@@ -118,7 +108,7 @@ class _Analysis:
                     self._allocated[statement.tensor.id] = self._position
                 case NoReorder():
                     self.visit(statement.body)
-                case ForLoop() | WhileLoop() | IfElse():
+                case _:  # A loop or a branch.
                     self._region(statement)
 
     def _region(self, statement: Statement) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,8 +13,6 @@ from jax_nki.ir.chips import Target
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.errors import Location
-from jax_nki.ir.kinds import Access
-from jax_nki.ir.liveness import Lifetime, Peak
 from jax_nki.ir.statements import Block, Instruction, Statement, walk
 from jax_nki.ir.transfers import CollectivePattern
 from jax_nki.ir.values import Groups, Tensor, View
@@ -48,8 +47,7 @@ class Program:
     needs_nki_08: dict[str, Location] = dataclasses.field(default_factory=dict, compare=False)
 
     def statements(self) -> Iterator[Statement]:
-        for block in self.cores:
-            yield from walk(block)
+        return walk(itertools.chain(*self.cores))
 
     def instructions(self) -> Iterator[Instruction]:
         return iter(self._instructions)
@@ -59,20 +57,23 @@ class Program:
         return [each for each in self.statements() if isinstance(each, Instruction)]
 
     @functools.cached_property
-    def lifetimes(self) -> list[dict[int, Lifetime]]:
+    def lifetimes(self) -> list[dict[int, liveness.Lifetime]]:
         """For each core, the lifetime of each tensor that it uses, by its id."""
         return [liveness.lifetimes(block) for block in self.cores]
 
-    def peak(self, space: MemoryRegion) -> Peak:
+    def peak(self, space: MemoryRegion) -> liveness.Peak:
         """Returns the peak use of SBUF or PSUM, on the core that uses more of it."""
         return max((liveness.peak(each, space) for each in self.lifetimes), key=lambda x: x.nbytes)
 
     @functools.cached_property
+    def written(self) -> set[int]:
+        """The ids of the tensors that either core writes to."""
+        return {key for core in self.lifetimes for key, x in core.items() if x.last_write >= 0}
+
+    @functools.cached_property
     def written_inputs(self) -> tuple[int, ...]:
         """The positions of the inputs that the kernel writes to."""
-        accesses = (access for each in self.instructions() for access in each.accesses)
-        written = {view.tensor.id for view, how in accesses if how is not Access.READ}
-        return tuple(i for i, tensor in enumerate(self.inputs) if tensor.id in written)
+        return tuple(i for i, tensor in enumerate(self.inputs) if tensor.id in self.written)
 
     @functools.cached_property
     def rank_uses(self) -> dict[RankUse, Location]:

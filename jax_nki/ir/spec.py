@@ -1,10 +1,10 @@
 """How an instruction is described, once, for the recorder, checker, printer and profiler.
 
-An instruction is a generator function. Its signature is AWS's, its annotations give the kind of
-each argument, and its body yields what is wrong with a call:
+An instruction is a generator function. Its signature is AWS's, less the `name=` that nearly all
+end with. Its annotations give each argument's kind, and its body yields what is wrong with a call:
 
     @instruction(engine.vector)
-    def reciprocal(dst: Out, data: In, name: str | None = None) -> Findings:
+    def reciprocal(dst: Out, data: In) -> Findings:
         yield from same_tile(dst=dst, data=data)
 
 The executor finds its half, in `csrc/instructions/`, by the same name.
@@ -19,18 +19,18 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jax_nki.ir import enums
+from jax_nki.ir import dtypes, enums
 from jax_nki.ir.chips import Target
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import Findings
-from jax_nki.ir.indirection import indirection_rules
+from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.kinds import Argument, ArgumentKind, KindError, Many, Operand, kind_of
 from jax_nki.ir.transfers import RankQuery, Transfer
 from jax_nki.ir.values import View
 
 REQUIRED = inspect.Parameter.empty
 SPECS: dict[str, Spec] = {}
+_NAME = inspect.Parameter("name", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
 
 
 class Work(NamedTuple):
@@ -57,7 +57,7 @@ class Spec:
     and ignores those it does not need with `**_`.
 
     Attributes:
-      describe: The generator function that was decorated.
+      describe: The function that was decorated, which yields what is wrong with a call.
       module: Its namespace under `nki`.
       engine: Where it runs unless its `engine` argument says otherwise.
       effects: What it does besides reading and writing its operands.
@@ -67,6 +67,7 @@ class Spec:
       rank_query: For an instruction that returns a rank, which rank that is.
       returns_tile: Whether NKI allocates `dst` and returns it, instead of taking it.
       refuses_kernel_io: Whether no operand may be an input or an output of the kernel.
+      takes_name: Whether its last positional parameter is `name=None`, a label for AWS's tools.
       indirect: The operands that may be `NkiTensor.indirect` views.
     """
 
@@ -80,12 +81,17 @@ class Spec:
     rank_query: Callable[..., RankQuery] | None = None
     returns_tile: bool = False
     refuses_kernel_io: bool = False
+    takes_name: bool = True
     indirect: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.name = self.describe.__name__
-        self.signature = inspect.signature(self.describe)
-        hints = typing.get_type_hints(self.describe, include_extras=True)
+        hints = typing.get_type_hints(self.describe, include_extras=True) | {"name": str | None}
+        declared = list(inspect.signature(self.describe).parameters.values())
+        if self.takes_name:
+            declared.append(_NAME)
+            declared.sort(key=lambda each: each.kind)  # Keyword-only parameters stay last.
+        self.signature = inspect.Signature([x.replace(annotation=x.empty) for x in declared])
         self.parameters = {
             name: _parameter(hints[name], parameter.default)
             for name, parameter in self.signature.parameters.items()
@@ -115,7 +121,7 @@ class Spec:
         for name, value in given.items():
             kind, _, nullable = self.parameters[name]
             try:
-                arguments[name] = None if value is None and nullable else kind.normalize(value)
+                arguments[name] = None if value is None and nullable else kind(value)
             except KindError as expected_kind:
                 raise KernelError(
                     f"{self.name}: {name} must be {expected_kind}, not {value!r}"
@@ -136,10 +142,40 @@ class Spec:
             yield from kind.check(name, view)
             if view.is_indirect:
                 unit = chosen_engine(arguments.get("engine"), self.engine)
-                yield from indirection_rules(name, view, self.indirect, unit)
-        yield from self.describe(**arguments)
+                yield from self._check_indirect(name, view, unit)
+        described = dict(arguments)
+        described.pop("name", None)
+        yield from self.describe(**described)
         if self.limits is not None:
             yield from self.limits(target, **arguments)
+
+    def _check_indirect(self, name: str, view: View, unit: enums.engine) -> Findings:
+        """Checks an operand made by `NkiTensor.indirect`, for the engine `unit`."""
+        assert view.index is not None and isinstance(view.index.source, View)
+        index = view.index.source
+        yield needs_generation(4, "tensor indirection")
+        if name not in self.indirect:
+            yield invalid(f"{name} cannot be an .indirect() view; use one in nisa.tensor_copy")
+        group = 32 if unit is enums.engine.tensor else 16
+        # A last group that is not whole still needs all of its indices.
+        held = min(index.rows % group or group, group)
+        if view.columns > (group * index.columns if held == group else held):
+            yield invalid(
+                f"{name} has {view.columns} columns, but its index is {index}, and each {group} "
+                f"partitions need an offset for every column; pass num_elem, or a larger index"
+            )
+        if index.first_partition % 32:
+            yield unsupported(
+                f"the index of {name} starts at partition {index.first_partition}; "
+                "start it at a multiple of 32"
+            )
+        if name == "dst" and unit is enums.engine.scalar and view.space is enums.PSUM:
+            yield unsupported("the scalar engine cannot scatter into psum; put dst in sbuf")
+        is_wide = view.dtype in (dtypes.float32, dtypes.tfloat32)
+        if unit is enums.engine.tensor and name != "dst" and is_wide:
+            yield unsupported(
+                f"{name} is {view.dtype}, but only narrower floats can be indirect; cast it"
+            )
 
 
 def instruction(

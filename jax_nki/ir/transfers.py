@@ -33,7 +33,7 @@ class RankQuery(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The run-time lengths and places of the stretches that a `_v` collective moves."""
+    """The run-time lengths and places of the segments that a `_v` collective moves."""
 
     metadata: View
     reports_received: bool
@@ -45,7 +45,7 @@ class Transfer(NamedTuple):
 
     The payload is the one source, or `combine` of the two. What arrives is written to `dst` in
     order, or with `fold`, what arrives from each member is reduced into it. With `counts`,
-    each stretch travels in a slot of fixed size, after its length.
+    each segment travels in a slot of fixed size, after its length.
     """
 
     route: Route
@@ -57,7 +57,7 @@ class Transfer(NamedTuple):
 
     @property
     def slot_bytes(self) -> int:
-        """Room for a length and the longest stretch that could be sent, in whole words."""
+        """Room for a length and the longest segment that could be sent, in whole words."""
         return 8 + -(-min(self.sources[0].nbytes, self.dst.nbytes) // 8) * 8
 
     @property

@@ -50,10 +50,10 @@ class Tensor:
 
 
 class RegisterKind(enum.Enum):
-    """Which of AWS's two scalar types a value has."""
+    """Which of AWS's two scalar types a value has. The printer names variables by these values."""
 
-    VIRTUAL = "VirtualRegister"  # Mutable, with no arithmetic.
-    SCALAR = "NkiScalar"  # Assigned once.
+    VIRTUAL = "register"  # A `VirtualRegister`: mutable, with no arithmetic.
+    SCALAR = "scalar"  # An `NkiScalar`: assigned once.
     RANK = "rank"  # One or the other, depending on the SDK's version.
 
 

@@ -1,16 +1,22 @@
-"""Turns each instruction's description into the function that kernels call."""
+"""What the `nki` modules are built from: the function that records each instruction, the calls
+that come in pairs (profiler regions and split collectives), and the error for a missing name.
+"""
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from jax_nki.ir import instructions  # noqa: F401 (it fills SPECS)
+from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import hazard
 from jax_nki.ir.spec import SPECS, Spec
 from jax_nki.lang.operations import OPERATIONS
-from jax_nki.lang.recorder import current
+from jax_nki.lang.recorder import current, user_location
+
+_OPEN_REGION = "this profiler region is never closed; call nl.profiler_region_close()"
+_UNTRIGGERED = "this prepare has no trigger; pass what it returns to its _trigger function"
 
 
 class NkiInstruction:
@@ -26,21 +32,19 @@ _HANDLE = NkiInstruction()
 
 def described_by(spec: Spec, function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives `function` the instruction's name, documentation and signature."""
-    parameters = spec.signature.parameters.values()
-    plain = [each.replace(annotation=inspect.Parameter.empty) for each in parameters]
     function.__name__ = function.__qualname__ = spec.name
     function.__doc__ = spec.describe.__doc__
-    function.__signature__ = inspect.Signature(plain)  # type: ignore[attr-defined]
+    function.__signature__ = spec.signature  # type: ignore[attr-defined]
     return function
 
 
 def recording(
-    spec: Spec, modernize: Callable[[dict[str, object]], None] = lambda _: None
+    spec: Spec, before: Callable[[dict[str, object]], None] = lambda _: None
 ) -> Callable[..., Any]:
-    """Returns a function that records `spec`. `modernize` may first rewrite older keywords."""
+    """Returns a function that records `spec`. `before` may check or rewrite its keywords."""
 
     def call(*args: object, **kwargs: object) -> NkiInstruction:
-        modernize(kwargs)
+        before(kwargs)
         current().emit(spec, *args, **kwargs)
         return _HANDLE
 
@@ -68,3 +72,70 @@ def export_instructions(module: str, namespace: dict[str, Any]) -> None:
     for spec in SPECS.values():
         if spec.module == module:
             namespace.setdefault(spec.name, recording(spec))
+
+
+def profiler_region_open(label: str, color: str = "") -> None:
+    """Starts a named region of AWS's profiler's timeline. It records nothing here."""
+    current().unfinished.setdefault(_OPEN_REGION, []).append(user_location())
+
+
+def profiler_region_close() -> None:
+    """Ends the innermost region."""
+    recorder = current()
+    if regions := recorder.unfinished.get(_OPEN_REGION):
+        regions.pop()
+    else:
+        recorder.forbid("no profiler region is open; remove this call, or open one")
+
+
+@dataclasses.dataclass
+class _Prepared(NkiInstruction):
+    spec: Spec | None  # None once it has been triggered.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def split(spec: Spec) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A collective's `_prepare` and `_trigger`. All of it is recorded at the trigger."""
+
+    def prepare(*args: object, **kwargs: object) -> NkiInstruction:
+        recorder = current()
+        spec.bind(args, kwargs)
+        pending = recorder.unfinished.setdefault(_UNTRIGGERED, [])
+        if pending:
+            message = f"the prepare at {pending[-1]} is still waiting; trigger it before this one"
+            recorder.forbid(message)
+        pending.append(user_location())
+        return _Prepared(spec, args, kwargs)
+
+    def trigger(prepare_instr: NkiInstruction, name: str | None = None) -> NkiInstruction:
+        """Carries out the collective that `prepare_instr` describes."""
+        if not isinstance(prepare_instr, _Prepared) or prepare_instr.spec is not spec:
+            raise KernelError(
+                f"{spec.name}_trigger: pass what {spec.name}_prepare returned, and only once"
+            )
+        prepare_instr.spec = None
+        current().unfinished[_UNTRIGGERED].pop()
+        current().emit(spec, *prepare_instr.args, **prepare_instr.kwargs)
+        return prepare_instr
+
+    described_by(spec, prepare)
+    for half, function in (("prepare", prepare), ("trigger", trigger)):
+        function.__name__ = function.__qualname__ = f"{spec.name}_{half}"
+    return prepare, trigger
+
+
+class MissingNameError(KernelError, AttributeError):
+    """A kernel used a name that the `nki` modules here lack."""
+
+
+def missing_name_handler(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for one of the `nki` modules."""
+
+    def refuse(name: str) -> Any:
+        raise MissingNameError(
+            f"jax_nki has no {module}.{name}; check its spelling, or pass out_shape= to "
+            "jax_nki.kernel to leave this kernel to AWS's compiler"
+        )
+
+    return refuse

@@ -12,27 +12,30 @@ from jax_nki.ir.dtypes import DTypeLike
 from jax_nki.ir.enums import SBUF, RegionLike
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import elementwise, gathers, random
+from jax_nki.lang import operations
 from jax_nki.lang.memory import as_tensor, cast, empty_like, ndarray
-from jax_nki.lang.operations import OPERATIONS, broadcast_together, in_sbuf, operation, promoted
+from jax_nki.lang.operations import Axis, TileOrNumber, operation
 from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor
 
 _F32 = dtypes.float32
 
 
-def _apply(name: str, *args: object, **kwargs: object) -> NkiTensor:
-    return OPERATIONS[name](*args, **kwargs)
+def _apply(name: str, *args: object) -> NkiTensor:
+    return operations.OPERATIONS[name](*args)
 
 
 @operation
 def where(
-    condition: NkiTensor, x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
+    condition: NkiTensor, x: TileOrNumber, y: TileOrNumber, dtype: DTypeLike | None = None
 ) -> NkiTensor:
     """`x` where `condition` is nonzero, and otherwise `y`; either may be a number."""
     tiles = [each for each in (x, y) if isinstance(each, NkiTensor)]
-    dtype = dtype or (promoted(x, y) if tiles else _F32)
+    dtype = dtype or (operations.promoted(x, y) if tiles else _F32)
     mask = _apply("not_equal", as_tensor(condition, "where: condition"), 0, dtypes.uint8)
-    mask, *broadcast = broadcast_together("where", mask, *(cast(each, dtype) for each in tiles))
+    mask, *broadcast = operations.broadcast_together(
+        "where", mask, *(cast(each, dtype) for each in tiles)
+    )
     x, y = (broadcast.pop(0) if isinstance(each, NkiTensor) else each for each in (x, y))
     result = empty_like(mask, dtype)
     result[...] = y
@@ -41,7 +44,7 @@ def where(
 
 
 @operation
-def all(x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None) -> NkiTensor:
+def all(x: NkiTensor, axis: Axis, dtype: DTypeLike | None = None) -> NkiTensor:
     """1 where every element over the last free dimensions is nonzero, and otherwise 0."""
     nonzero = _apply("not_equal", as_tensor(x, "all: x"), 0, dtypes.uint8)
     return _apply("min", nonzero, axis, dtype or x.dtype)
@@ -49,7 +52,7 @@ def all(x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None)
 
 @operation
 def var(
-    x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None, keepdims: bool = False
+    x: NkiTensor, axis: Axis, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> NkiTensor:
     """The variance over the last free dimensions, which are always kept, with size 1."""
     deviations = _apply("subtract", x, _apply("mean", x, axis, _F32, True), _F32)
@@ -57,9 +60,7 @@ def var(
 
 
 @operation
-def softmax(
-    x: NkiTensor, axis: int | Sequence[int] = -1, dtype: DTypeLike | None = None
-) -> NkiTensor:
+def softmax(x: NkiTensor, axis: Axis = -1, dtype: DTypeLike | None = None) -> NkiTensor:
     """The softmax over the last free dimensions, in float32."""
     weights = _apply("exp", _apply("subtract", x, _apply("max", x, axis, _F32, True), _F32))
     inverse = _apply("reciprocal", _apply("sum", weights, axis, _F32, True))
@@ -70,7 +71,7 @@ def softmax(
 def rms_norm(
     x: NkiTensor,
     w: NkiTensor,
-    axis: int | Sequence[int],
+    axis: Axis,
     n: int,
     epsilon: float = 1e-6,
     dtype: DTypeLike | None = None,
@@ -92,13 +93,13 @@ def gather_flattened(
         raise KernelError(f"gather_flattened: axis is {axis!r}, but only 0 has a meaning; omit it")
     data, indices = as_tensor(data, "gather_flattened: data"), as_tensor(indices, "indices")
     result = ndarray(indices.shape, data.dtype)
-    source = in_sbuf(data)
+    source = operations.in_sbuf(data)
     current().emit(gathers.nc_n_gather, result, source, cast(indices, dtypes.uint32))
     return cast(result, dtype)
 
 
 @operation
-def dropout(x: NkiTensor, rate: NkiTensor | float, dtype: DTypeLike | None = None) -> NkiTensor:
+def dropout(x: NkiTensor, rate: TileOrNumber, dtype: DTypeLike | None = None) -> NkiTensor:
     """`x`, with each element zeroed with probability `rate`. The others are not scaled."""
     result = empty_like(as_tensor(x, "dropout: x"), buffer=SBUF)
     current().emit(random.dropout, result, x, rate)

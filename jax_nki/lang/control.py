@@ -13,17 +13,10 @@ from jax_nki.ir.errors import KernelError, LoopStepError
 from jax_nki.ir.findings import needs_nki_08
 from jax_nki.ir.statements import Block, ForLoop, IfElse, NoReorder, Statement, WhileLoop
 from jax_nki.ir.values import Register, RegisterKind
+from jax_nki.lang import scalars
 from jax_nki.lang.bytecode import is_at_for_statement
 from jax_nki.lang.recorder import current, user_location
-from jax_nki.lang.scalars import (
-    IntegerLike,
-    RunTimeInteger,
-    VirtualRegister,
-    as_register,
-    as_scalar,
-    register_of,
-    wrap,
-)
+from jax_nki.lang.scalars import IntegerLike, RunTimeInteger, VirtualRegister
 
 
 def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
@@ -33,6 +26,7 @@ def static_range(start: int, stop: int | None = None, step: int = 1) -> range:
 
 @contextlib.contextmanager
 def _inside(owner: Statement, block: Block, *made: Register) -> Iterator[None]:
+    """Records into `block`, a body of `owner`, with the registers `made` in scope."""
     recorder = current()
     opened = recorder.open(owner, block)
     for register in made:
@@ -45,7 +39,7 @@ def _integer(value: object, role: str, allowed: tuple[dtypes.DType, ...]) -> Reg
     if isinstance(value, numbers.Integral) and -(2**31) <= int(value) < 2**31:
         return int(value)
     if isinstance(value, RunTimeInteger) and value.dtype in allowed:
-        return register_of(value, role)
+        return scalars.register_of(value, role)
     raise KernelError(
         f"{role} is {value!r}; pass an int, a register or an NkiScalar, of "
         f"{' or '.join(allowed)} (nisa.scalar_load reads one from a tile)"
@@ -87,7 +81,7 @@ def dynamic_range(
         recorder.rewritten = True
         recorder.append(loop)
         with _inside(loop, loop.body, loop.index):
-            yield wrap(loop.index, frozen=True)
+            yield scalars.wrap(loop.index, frozen=True)
             if not loop.body and not is_at_for_statement(sys._getframe(1)):
                 raise KernelError(
                     "dynamic_range has no values until the kernel runs, so they cannot be "
@@ -127,7 +121,7 @@ def fori_loop(
         return
     recorder.append(loop)
     with _inside(loop, loop.body, loop.index):
-        _returns_nothing(body_fun(wrap(loop.index, frozen=True)), "fori_loop: body_fun")
+        _returns_nothing(body_fun(scalars.wrap(loop.index, frozen=True)), "fori_loop: body_fun")
 
 
 def while_loop(init: IntegerLike, body_fun: Callable[[Any], Any]) -> None:
@@ -140,14 +134,14 @@ def while_loop(init: IntegerLike, body_fun: Callable[[Any], Any]) -> None:
     loop = WhileLoop(user_location(), condition, initial)
     recorder.append(loop)
     with _inside(loop, loop.body, condition):
-        result = body_fun(wrap(condition))
+        result = body_fun(scalars.wrap(condition))
         role = "while_loop: what body_fun returns"
         _integer(result, role, (dtypes.int32,))
         if condition.kind is not RegisterKind.VIRTUAL:
-            result = as_scalar(result)
+            result = scalars.as_scalar(result)
         elif not isinstance(result, VirtualRegister):
             recorder.rewritten = True
-            result = as_register(result)
+            result = scalars.as_register(result)
         loop.next_condition = _integer(result, role, (dtypes.int32,))
 
 
@@ -160,7 +154,7 @@ def if_else(
     """
     recorder = current()
     recorder.report(needs_nki_08("nl.if_else"))
-    condition = _integer(as_scalar(cond), "if_else: cond", (dtypes.int32, dtypes.uint32))
+    condition = _integer(scalars.as_scalar(cond), "if_else: cond", (dtypes.int32, dtypes.uint32))
     if isinstance(condition, int):
         if chosen := then_fn if condition else else_fn:
             _returns_nothing(chosen(), "if_else: a branch")

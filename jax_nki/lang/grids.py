@@ -19,7 +19,7 @@ from jax_nki.lang.tensor import NkiTensor
 
 
 class GridError(KernelError, ValueError, TypeError):
-    """AWS documents one or the other of Python's two errors for each of these mistakes."""
+    """A mistake with a grid, for which AWS documents either a `ValueError` or a `TypeError`."""
 
 
 class _Axis(NamedTuple):
@@ -147,8 +147,8 @@ class NkiGrid:
             raise KernelIndexError(f"{len(keys)} indices for {self!r}; give one for each dimension")
         axes = list(self._axes)
         for i, each in zip(open_axes, keys, strict=False):
-            cells, is_slice = axes[i].cells, isinstance(each, slice)
-            if is_slice:
+            cells = axes[i].cells
+            if isinstance(each, slice):
                 chosen = cells[each] if (each.step or 1) > 0 else []
             elif isinstance(each, numbers.Integral):
                 chosen = [cells[int(each)]] if -len(cells) <= int(each) < len(cells) else []
@@ -159,7 +159,7 @@ class NkiGrid:
                 )
             if not chosen:
                 raise KernelIndexError(f"{each!r} picks nothing of {self!r}; stay inside its shape")
-            axes[i] = axes[i]._replace(selected=sum(chosen, ()), is_open=is_slice)
+            axes[i] = axes[i]._replace(selected=sum(chosen, ()), is_open=isinstance(each, slice))
         return type(self)(self._source, tuple(axes))
 
     def __repr__(self) -> str:

@@ -1,19 +1,23 @@
-"""Square brackets on a tensor, with constant and run-time indices."""
+"""The arithmetic of views: indexing, with constants or run-time values, and reshaping."""
 
 from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax_nki.ir import dtypes
+from jax_nki.ir import dtypes, enums
 from jax_nki.ir.errors import KernelError, KernelIndexError
-from jax_nki.ir.findings import Finding, unsupported
 from jax_nki.ir.kinds import as_view, empty_view_message
-from jax_nki.ir.values import Guard, Index, Register, View
+from jax_nki.ir.values import Guard, Index, Register, Shape, View
 from jax_nki.lang import scalars
 from jax_nki.lang.recorder import current
 from jax_nki.lang.scalars import NkiScalar, RunTimeInteger
+
+_DYNAMIC_PARTITION = (
+    "the partition dimension cannot have a run-time index; index the HBM tensor instead"
+)
 
 
 class DynamicSlice(NamedTuple):
@@ -59,8 +63,8 @@ def index_tile(view: View, role: str) -> View:
     low, high = view.byte_span()
     if low < 0 or high > view.tensor.nbytes:
         raise KernelError(f"{role} reaches outside {view.tensor}; shrink its access pattern")
-    if view.space.name != "sbuf":
-        current().report(unsupported(f"{role} is {view}; copy it to sbuf first"))
+    if view.space is not enums.SBUF:
+        current().forbid(f"{role} is {view}; copy it to sbuf first")
     return view
 
 
@@ -118,7 +122,7 @@ def index_view(view: View, key: object) -> View:
         else:
             source = index_source(start, f"the index for dimension {dim}")
             if on_chip and dim == 0:
-                current().report(dynamic_partition())
+                current().forbid(_DYNAMIC_PARTITION)
             result.index = with_index(result, Index(source, stride))
             result.guards += (Guard(source, dim, (length - 1) * step + 1, extent),)
         if keeps_dimension or (on_chip and dim == 0):
@@ -128,12 +132,6 @@ def index_view(view: View, key: object) -> View:
     padding = [1] * max(0, (2 if on_chip else 1) - len(shape))
     result.shape, result.strides = tuple(shape + padding), tuple(strides + padding)
     return result
-
-
-def dynamic_partition() -> Finding:
-    return unsupported(
-        "the partition dimension cannot have a run-time index; index the HBM tensor instead"
-    )
 
 
 def _expand_ellipsis(keys: tuple[object, ...], view: View) -> tuple[object, ...]:
@@ -192,17 +190,16 @@ def _run_time_slice(key: slice, extent: int) -> _DimIndex:
 def check_partition_stride(view: View) -> None:
     stride, free_size = view.strides[0] * view.dtype.itemsize, view.tensor.partition_bytes
     if view.rows > 1 and (stride <= 0 or stride % free_size):
-        message = (
+        current().forbid(
             f"ap: the first stride is {view.strides[0]}, but on chip it steps over partitions; "
             f"make it {free_size // view.dtype.itemsize}, the elements in one of {view.tensor}"
         )
-        current().report(unsupported(message))
 
 
 def pattern_index(view: View, scalar: object, vector: object, dim: int, stride: int) -> Index:
     if vector is None:
         if view.tensor.on_chip and dim == 0:
-            current().report(dynamic_partition())
+            current().forbid(_DYNAMIC_PARTITION)
         return Index(index_source(scalar, "ap: scalar_offset"), stride)
     if scalar is not None:
         raise KernelError("ap: pass scalar_offset or vector_offset, not both")
@@ -213,9 +210,41 @@ def pattern_index(view: View, scalar: object, vector: object, dim: int, stride: 
             f"the pattern's {view.rows} rows"
         )
     if view.tensor.on_chip or dim != 0:
-        message = (
+        current().forbid(
             f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
             "it works only on dimension 0 of an HBM tensor"
         )
-        current().report(unsupported(message))
     return Index(index_tile(tile, "ap: vector_offset"), stride, per_row=True)
+
+
+def as_shape(value: object, size: int | None = None) -> Shape:
+    """A tuple of positive ints. Given the `size` that it must hold, one of them may be -1."""
+    dims = tuple(value) if isinstance(value, (tuple, Iterable)) else (value,)
+    if dims and all(type(dim) is int or isinstance(dim, numbers.Integral) for dim in dims):
+        shape = tuple(map(int, dims))
+        if size is not None and shape.count(-1) == 1 and 0 not in shape:
+            shape = tuple(size // -math.prod(shape) if dim == -1 else dim for dim in shape)
+        if min(shape) > 0 and size in (None, math.prod(shape)):
+            return shape
+    holding = "" if size is None else f" whose product is {size}"
+    raise KernelError(f"shape is {value!r}; give one or more positive Python ints{holding}")
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """Strides that visit the same elements in the same order under `new_shape`, if any do."""
+    runs: list[list[int]] = []  # The evenly spaced runs, innermost first: [count, stride].
+    for count, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1][0] *= count
+        elif count > 1:
+            runs.append([count, stride])
+    result: list[int] = []
+    remaining, step = runs.pop(0) if runs else (1, 1)
+    for count in reversed(new_shape):
+        if remaining == 1 and count > 1:
+            remaining, step = runs.pop(0)
+        if remaining % count:
+            return None
+        result.append(step)
+        remaining, step = remaining // count, step * count
+    return tuple(reversed(result))

@@ -12,10 +12,9 @@ from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DTypeLike, as_dtype
 from jax_nki.ir.enums import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, RegionLike
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import unsupported
 from jax_nki.ir.instructions.dma import dma_copy, dma_transpose
 from jax_nki.ir.instructions.elementwise import tensor_copy
-from jax_nki.lang.layouts import as_shape
+from jax_nki.lang.indexing import as_shape
 from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor, as_region
 
@@ -54,11 +53,10 @@ def ndarray(
     if space is SBUF or space is PSUM:
         dims = (*dims, 1) if len(dims) == 1 else dims
         if dims[0] > PARTITIONS:
-            message = (
+            recorder.forbid(
                 f"a tile of shape {list(dims)} needs {dims[0]} partitions, but there are "
                 f"{PARTITIONS}; split its first dimension into tiles"
             )
-            recorder.report(unsupported(message))
     if address is not None:
         address = (int(address[0]), int(address[1]))
     tensor = recorder.allocate(dims, as_dtype(dtype), space, name or "", address)
@@ -142,6 +140,6 @@ def copy(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
     return tile
 
 
-def cast(x: NkiTensor, dtype: DTypeLike) -> NkiTensor:
+def cast(x: NkiTensor, dtype: DTypeLike | None) -> NkiTensor:
     """`x` itself if it has that dtype, or none is given; otherwise a converted copy."""
     return x if dtype is None or x.dtype == dtype else copy(x, dtype)

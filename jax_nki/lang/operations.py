@@ -1,6 +1,6 @@
 """The arithmetic of `nki.language`: each function allocates its result and records instructions.
 
-Most double as the `op=` of an instruction, which is why they are objects.
+Most can also be passed as the `op=` of an instruction, which is why they are objects.
 """
 
 from __future__ import annotations
@@ -20,15 +20,18 @@ from jax_nki.ir.enums import PSUM, SBUF, engine
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import accumulating, dma, elementwise, functions, reductions
 from jax_nki.ir.instructions import matmul as tensor_engine
-from jax_nki.ir.kinds import IntegerOrMany
+from jax_nki.ir.kinds import integers
 from jax_nki.ir.spec import Spec
-from jax_nki.lang.layouts import as_shape
+from jax_nki.lang.indexing import as_shape
 from jax_nki.lang.memory import as_tensor, cast, copy, empty_like, ndarray
 from jax_nki.lang.recorder import current
 from jax_nki.lang.tensor import NkiTensor
 
+Axis = int | Sequence[int]
+TileOrNumber = NkiTensor | float
+
 OPERATIONS: dict[str, Operation] = {}
-_SPREAD_BY_MATMUL = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
+_BROADCAST_BY_MATMUL = (dtypes.float32, dtypes.bfloat16, dtypes.float16)
 
 
 class Operation:
@@ -73,7 +76,7 @@ def operation(compute: Callable[..., NkiTensor]) -> Operation:
     return Operation(compute.__name__, compute)
 
 
-def promoted(*values: NkiTensor | float) -> dtypes.DType:
+def promoted(*values: TileOrNumber) -> dtypes.DType:
     """Floats beat integers and wide beats narrow; a Python float lifts integers to float32."""
     types = [value.dtype for value in values if isinstance(value, NkiTensor)]
     best = max(types, key=lambda dtype: (dtype.family == "float", dtype.itemsize))
@@ -122,12 +125,12 @@ def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: DTypeLike | None = N
             "each dimension must match or be 1"
         )
     is_row = x.ndim == 2 and x.shape[1] == wanted[1] and x.buffer is SBUF
-    if is_row and x.shape != wanted and x.dtype in _SPREAD_BY_MATMUL:
+    if is_row and x.shape != wanted and x.dtype in _BROADCAST_BY_MATMUL:
         return _row_times_ones(x, wanted[0], dtype)
     return cast(x, dtype) if x.shape == wanted else copy(_broadcast(x, wanted), dtype)
 
 
-def _row_times_ones(row: NkiTensor, rows: int, dtype: DTypeLike) -> NkiTensor:
+def _row_times_ones(row: NkiTensor, rows: int, dtype: DTypeLike | None) -> NkiTensor:
     """A broadcast across partitions on the tensor engine, where AWS says that it runs."""
     recorder, columns = current(), row.shape[1]
     ones, result = ndarray((1, rows), row.dtype), ndarray((rows, columns), dtype or row.dtype)
@@ -148,9 +151,7 @@ def in_sbuf(value: Any) -> Any:
 
 
 def _define_binary(name: str) -> None:
-    def compute(
-        x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
-    ) -> NkiTensor:
+    def compute(x: TileOrNumber, y: TileOrNumber, dtype: DTypeLike | None = None) -> NkiTensor:
         """Applies the operator to two tiles, or to a tile and a number, with broadcasting."""
         op, recorder = OPERATIONS[name], current()
         if isinstance(x, NkiTensor) and isinstance(y, NkiTensor):
@@ -161,7 +162,7 @@ def _define_binary(name: str) -> None:
             recorder.emit(elementwise.tensor_tensor, result, x, y, op)
             return result
         reverse = not isinstance(x, NkiTensor)
-        tile, constant = (as_tensor(y, f"{name}: x or y"), x) if reverse else (x, y)
+        tile, constant = as_tensor(y if reverse else x, f"{name}: x or y"), x if reverse else y
         natural = tile.dtype if name in operators.COMPARISONS else promoted(tile, constant)
         result = empty_like(tile, dtype or natural, SBUF)
         recorder.emit(elementwise.tensor_scalar, result, tile, op, constant, reverse)
@@ -184,14 +185,11 @@ def _define_activation(name: str) -> None:
 
 def _define_reduction(name: str, op: str) -> None:
     def compute(
-        x: NkiTensor,
-        axis: int | Sequence[int],
-        dtype: DTypeLike | None = None,
-        keepdims: bool = False,
+        x: NkiTensor, axis: Axis, dtype: DTypeLike | None = None, keepdims: bool = False
     ) -> NkiTensor:
         """Reduces the last free dimensions of a tile, in float32."""
         x = as_tensor(x, f"{name}: x")
-        kept = max(1, x.ndim - len(IntegerOrMany().normalize(axis)))
+        kept = max(1, x.ndim - len(integers(axis)))
         shape = x.shape[:kept] + (1,) * (x.ndim - kept) * keepdims
         result = ndarray(shape, dtype or x.dtype)
         current().emit(reductions.tensor_reduce, result, OPERATIONS[op], x, axis, keepdims=keepdims)
@@ -203,7 +201,7 @@ def _define_reduction(name: str, op: str) -> None:
 def _define_single_instruction(spec: Spec) -> None:
     """A function that a program keeps as one call."""
 
-    def record(dtype: DTypeLike, *operands: NkiTensor | float) -> NkiTensor:
+    def record(dtype: DTypeLike | None, *operands: TileOrNumber) -> NkiTensor:
         tiles = [in_sbuf(each) for each in operands if isinstance(each, NkiTensor)]
         as_tensor(tiles[0] if tiles else operands[0], f"{spec.name}: x")
         broadcast = broadcast_together(spec.name, *tiles)
@@ -216,12 +214,10 @@ def _define_single_instruction(spec: Spec) -> None:
     def unary(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
         return record(dtype, x)
 
-    def binary(
-        x: NkiTensor | float, y: NkiTensor | float, dtype: DTypeLike | None = None
-    ) -> NkiTensor:
+    def binary(x: TileOrNumber, y: TileOrNumber, dtype: DTypeLike | None = None) -> NkiTensor:
         return record(dtype, x, y)
 
-    compute: Callable[..., NkiTensor] = unary if spec in functions.UNARY else binary
+    compute: Callable[..., NkiTensor] = binary if "y" in spec.parameters else unary
     compute.__doc__ = spec.describe.__doc__
     Operation(spec.name, compute)
 
@@ -232,7 +228,7 @@ for _name in operators.ACTIVATIONS:
     _define_activation(str(_name))
 for _reduction, _op in operators.ALIASES.items():
     _define_reduction(_reduction, _op)
-for _spec in (*functions.UNARY, *functions.BINARY):
+for _spec in functions.FUNCTIONS:
     _define_single_instruction(_spec)
 for _token in ("prelu", "bypass", "average"):
     Operation(_token, None)
@@ -267,7 +263,7 @@ def logical_not(x: NkiTensor, dtype: DTypeLike | None = None) -> NkiTensor:
 
 @operation
 def mean(
-    x: NkiTensor, axis: int | Sequence[int], dtype: DTypeLike | None = None, keepdims: bool = False
+    x: NkiTensor, axis: Axis, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> NkiTensor:
     """The mean over the last free dimensions of a tile, in float32."""
     total = OPERATIONS["sum"](x, axis, dtypes.float32, keepdims)

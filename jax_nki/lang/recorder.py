@@ -81,7 +81,7 @@ class Recorder:
       core: Which core's body is running.
       open_blocks: The blocks now open, outermost first.
       rewritten: See `Program`.
-      unfinished: Calls that still await their other half, by what to say if none comes.
+      unfinished: The lines of paired calls that await their other half, by the error to give.
       accepted: The hazards not to warn of. A generated kernel adds those that it cannot avoid.
       location: If set, the line to blame instead of the caller's: a generated kernel's source.
     """
@@ -134,7 +134,7 @@ class Recorder:
     ) -> Tensor:
         name = name and name + self._suffix
         if space is SHARED_HBM:
-            # The cores share a buffer when they make the same allocation for the same time.
+            # The nth of several equal allocations on one core is also the nth on the other.
             key = (shape, dtype, name, constant)
             alike, occurrence = self._shared[key], self._shared_seen[key]
             self._shared_seen[key] += 1
@@ -150,7 +150,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def inlining(self, suffix: str, check: Check) -> Iterator[None]:
-        """For recording another kernel, already checked as `check` says, adding to its names."""
+        """Records another kernel, already checked as `check` says, with `suffix` on its names."""
         outer = self.location, self._suffix, self.check
         self.location, self._suffix = None, self._suffix + suffix
         self.check = self.check if check == "error" else "off"
@@ -184,7 +184,13 @@ class Recorder:
     def append(self, statement: Statement) -> None:
         self._counts[type(statement)] += 1
         if self._counts[type(statement)] > limits.MAX_STATEMENTS:
-            raise limits.too_many(statement)
+            what = "tensors" if isinstance(statement, Allocate) else "instructions"
+            raise KernelError(
+                f"the kernel has more than {limits.MAX_STATEMENTS:,} {what} on one core, because "
+                "Python's loops are unrolled; loop on the chip with nl.fori_loop, or use larger "
+                "tiles",
+                location=statement.location,
+            )
         self.open_blocks[-1].block.append(statement)
 
     def emit(self, spec: Spec, /, *args: object, **kwargs: object) -> Instruction:
@@ -197,13 +203,13 @@ class Recorder:
             if view.index is not None or not self.is_in_scope(view.tensor):
                 self.use(view, f"{spec.name}: {name}")
         for finding in spec.check(arguments, self.target):
-            self.report(finding, instruction.location, f"{spec.name}: ")
+            self.report(finding, f"{spec.name}: ")
         self.append(instruction)
         return instruction
 
-    def report(self, finding: Finding, location: Location | None = None, prefix: str = "") -> None:
+    def report(self, finding: Finding, prefix: str = "") -> None:
         """Raises, warns or does nothing, as the finding's severity and `check` decide."""
-        severity, message, before, topic = finding
+        severity, message, before, topic, location = finding
         if topic in self.accepted or (before is not None and self.target.chip.generation >= before):
             return
         location = location or user_location()
@@ -220,9 +226,18 @@ class Recorder:
             self._warned.add((message, location))
             warnings.warn_explicit(str(error), KernelWarning, *location)
 
+    def forbid(self, message: str) -> None:
+        """Reports that the current line breaks one of the chip's rules."""
+        self.report(unsupported(message))
+
     def open(self, owner: Statement, block: Block) -> OpenBlock:
         """Sends what is recorded next to `block`, which belongs to `owner`."""
-        limits.check_nesting(len(self.open_blocks), owner)
+        if len(self.open_blocks) > limits.MAX_NESTING:
+            raise KernelError(
+                "loops, branches and no_reorder blocks are nested more than "
+                f"{limits.MAX_NESTING} deep; flatten them",
+                location=owner.location,
+            )
         if isinstance(owner, NoReorder):
             opened = OpenBlock(owner, block, self.open_blocks[-1].locals)
         else:
@@ -232,7 +247,7 @@ class Recorder:
                     "a dynamic loop or branch cannot be inside nl.no_reorder(); "
                     "put the no_reorder block inside its body instead"
                 )
-                self.report(unsupported(message), owner.location)
+                self.report(unsupported(message).at(owner.location))
         self.open_blocks.append(opened)
         return opened
 

@@ -1,7 +1,7 @@
 """Run-time integers: `VirtualRegister`, `NkiScalar`, and the calls that make and store them.
 
 AWS's two types do not mix: a register has no arithmetic, and a scalar cannot be assigned. Here
-either serves for the other, by a recorded trip through SBUF that AWS's compiler accepts too.
+either serves for the other: the value is stored to SBUF and loaded back, as AWS allows.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -29,17 +30,12 @@ from jax_nki.lang.recorder import OpenBlock, Recorder, current, user_location
 Affine = dict[int | None, int]
 
 
-class _Named:
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
-
-
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         if not isinstance(other, RunTimeInteger | numbers.Real):
             return NotImplemented
-        first, second = (other, self) if reflected else (self, other)
-        return scalar_alu(first, second, _Named(name))
+        operands: tuple[Any, Any] = (other, self) if reflected else (self, other)
+        return scalar_alu(*operands, types.SimpleNamespace(__name__=name))
 
     return method
 
@@ -289,7 +285,7 @@ _ON_CONSTANTS: dict[str, Callable[[int, int], int]] = {
 def scalar_alu(data1: IntegerLike, data2: IntegerLike, op: object, name: str | None = None) -> Any:
     """`op(data1, data2)` for run-time integers and ints; two ints give an int."""
     try:
-        op_name = OneOf(SCALAR_ARITHMETIC).normalize(op)
+        op_name = OneOf(SCALAR_ARITHMETIC)(op)
     except KindError as expected:
         raise KernelError(f"scalar_alu: op must be {expected}, not {op!r}") from None
     a, b = as_scalar(data1), as_scalar(data2)

@@ -6,6 +6,7 @@ import builtins
 import dataclasses
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion, Region
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import dma_copy
 from jax_nki.ir.instructions.elementwise import memset, tensor_copy
-from jax_nki.ir.kinds import Integer, KindError, Many, Member
+from jax_nki.ir.kinds import KindError, Many, integer, member
 from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
-from jax_nki.lang.layouts import as_shape, reshaped_strides
+from jax_nki.lang.indexing import as_shape, reshaped_strides
 from jax_nki.lang.recorder import current, is_recording
 from jax_nki.lang.scalars import IntegerLike
 
@@ -31,11 +32,15 @@ def as_region(buffer: RegionLike) -> MemoryRegion:
     if type(buffer) is InputRegion:
         return SHARED_HBM
     try:
-        return MemoryRegion(Member(MemoryRegion).normalize(buffer))
+        return MemoryRegion(member(MemoryRegion, buffer))
     except KindError:
         raise KernelError(
             f"buffer is {buffer!r}; pass nl.sbuf, nl.psum, nl.private_hbm or nl.shared_hbm"
         ) from None
+
+
+def _forwarded(path: str) -> Any:
+    return property(operator.attrgetter(path), doc="")
 
 
 class NkiTensor:
@@ -46,6 +51,12 @@ class NkiTensor:
 
     __slots__ = ("_ir",)
     _ir: View
+    shape: Shape = _forwarded("_ir.shape")
+    strides: Shape = _forwarded("_ir.strides")
+    offset: int = _forwarded("_ir.offset")
+    size: int = _forwarded("_ir.size")
+    dtype: DType = _forwarded("_ir.dtype")
+    name: str = _forwarded("_ir.tensor.name")
 
     def __init__(
         self,
@@ -76,38 +87,14 @@ class NkiTensor:
         return self._of(dataclasses.replace(self._ir, **changes))
 
     @property
-    def shape(self) -> Shape:
-        return self._ir.shape
-
-    @property
-    def strides(self) -> Shape:
-        return self._ir.strides
-
-    @property
-    def offset(self) -> int:
-        return self._ir.offset
-
-    @property
-    def dtype(self) -> DType:
-        return self._ir.dtype
-
-    @property
     def buffer(self) -> RegionLike:
         tensor = self._ir.tensor
         is_input = not tensor.on_chip and is_recording() and current().is_input(tensor)
         return InputRegion.shared_hbm if is_input else tensor.space
 
     @property
-    def name(self) -> str:
-        return self._ir.tensor.name
-
-    @property
     def ndim(self) -> int:
         return len(self._ir.shape)
-
-    @property
-    def size(self) -> int:
-        return self._ir.size
 
     @property
     def data(self) -> NkiTensor:
@@ -282,12 +269,9 @@ class NkiTensor:
             return self._with(dtype=new)
         if old.shape[-1] > 1 and old.strides[-1] != 1:
             raise KernelError(f"view: the last dimension of {old} must be contiguous; copy it")
-        return self._with(
-            dtype=new,
-            offset=self._rescaled(old.offset, new),
+        return self._retyped(new)._with(
             shape=(*old.shape[:-1], self._rescaled(old.shape[-1], new)),
             strides=(*(self._rescaled(stride, new) for stride in old.strides[:-1]), 1),
-            index=old.index and old.index._replace(stride=self._rescaled(old.index.stride, new)),
         )
 
     reinterpret_cast = view
@@ -316,8 +300,8 @@ class NkiTensor:
         (one for each row of the pattern) count along this view's `indirect_dim`.
         """
         try:
-            strides, counts = zip(*Many(Many(Integer())).normalize(pattern), strict=True)
-            added = 0 if offset is None else Integer().normalize(offset)
+            strides, counts = zip(*Many(Many(integer))(pattern), strict=True)
+            added = 0 if offset is None else integer(offset)
         except (KindError, ValueError):
             raise KernelError(
                 f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "

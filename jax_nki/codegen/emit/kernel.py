@@ -19,7 +19,7 @@ from jax_nki.ir.findings import Topic
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 from jax_nki.lang.recorder import current
-from jax_nki.lang.results import as_output
+from jax_nki.lang.tracing import as_output
 from jax_nki.lang.tensor import NkiTensor
 
 

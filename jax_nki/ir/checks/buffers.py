@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, engine
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import LocatedFindings, hazard, unsupported
+from jax_nki.ir.findings import Findings, hazard, unsupported
 from jax_nki.ir.kinds import Access
-from jax_nki.ir.liveness import Lifetime
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, Instruction, walk
 from jax_nki.ir.values import Tensor, View
@@ -17,7 +14,7 @@ from jax_nki.ir.values import Tensor, View
 REPLICA_GROUPS = 16
 
 
-def check(program: Program, block: Block) -> LocatedFindings:
+def check(program: Program, block: Block) -> Findings:
     uses = _Uses(program)
     for statement in walk(block):
         if type(statement) is Allocate:
@@ -44,9 +41,9 @@ class _Uses:
         self._multiplied: set[int] = set()
         self._filled_by: dict[int, str] = {}
 
-    def allocation(self, tensor: Tensor, location: Location) -> LocatedFindings:
+    def allocation(self, tensor: Tensor, location: Location) -> Findings:
         if tensor.id in self._outputs and tensor.space is PRIVATE_HBM:
-            yield hazard(f"the output {tensor} should be allocated in nl.shared_hbm"), location
+            yield hazard(f"the output {tensor} should be allocated in nl.shared_hbm").at(location)
         if not tensor.name:
             if not tensor.on_chip and tensor.constant is None:
                 self._unnamed[tensor.id] = location
@@ -54,86 +51,73 @@ class _Uses:
             self._names[tensor.name] = location
         elif location not in self._repeating:
             self._repeating.add(location)
-            message = (
+            yield hazard(
                 f"the name '{tensor.name}' was already given to a tensor at "
                 f"{self._names[tensor.name]}, and AWS's compiler identifies tensors by name; "
                 "make each name unique, for instance with the loop's index"
-            )
-            yield hazard(message), location
+            ).at(location)
 
-    def internal_buffers(self, each: Instruction) -> LocatedFindings:
-        """For the calls that may not touch the kernel's inputs and outputs."""
+    def internal_buffers(self, each: Instruction) -> Findings:
+        """Checks a call that may not touch the kernel's inputs and outputs."""
         spec = each.spec
         for name, _, view in each.operands():
             if view.tensor.id in self._boundary:
-                message = (
+                yield unsupported(
                     f"{spec.name}: {name} is an input or output of the kernel; "
                     "go through a tensor of your own with nisa.dma_copy"
-                )
-                yield unsupported(message), each.location
+                ).at(each.location)
             elif each.has(Effect.COLLECTIVE):
                 if view.space is SHARED_HBM and self._lnc == 1:
-                    message = (
+                    yield hazard(
                         f"{spec.name}: {name} is in shared_hbm, which NKI 0.7 and later may "
                         "refuse at LNC1; allocate it in nl.private_hbm"
-                    )
-                    yield hazard(message), each.location
+                    ).at(each.location)
                 if allocated := self._unnamed.pop(view.tensor.id, None):
-                    message = (
+                    yield hazard(
                         f"{view.tensor} is a buffer of {spec.name} and has no name, which has "
                         "failed to compile (NCC_IBIR440); give it a unique name="
-                    )
-                    yield hazard(message), allocated
+                    ).at(allocated)
 
-    def psum_write(self, each: Instruction, tile: Tensor) -> LocatedFindings:
-        # A placed tile may continue what another at its address began.
+    def psum_write(self, each: Instruction, tile: Tensor) -> Findings:
+        # A tile with an address may continue a sum that another at that address began.
         if each.has(Effect.ADDS_TO_PSUM) and tile.id not in self._multiplied and not tile.address:
             filler = self._filled_by.get(tile.id)
             state = f"only {filler} has written" if filler else "nothing has written"
-            message = (
+            yield hazard(
                 f"{each.spec.name}: accumulate=True adds to {tile}, which {state}, and that is "
                 f"undefined{' before trn3' if filler else ''}; pass accumulate=False to the first "
-                "matmul"
-            )
-            yield hazard(message, before=4 if filler else None), each.location
+                "matmul",
+                before=4 if filler else None,
+            ).at(each.location)
         if each.spec.engine is engine.tensor:  # A transpose counts as a matmul too.
             self._multiplied.add(tile.id)
         self._filled_by[tile.id] = each.spec.name
 
 
-def _dynamic_sources(each: Instruction) -> LocatedFindings:
+def _dynamic_sources(each: Instruction) -> Findings:
     for name, kind, view in each.operands():
         if view.index is not None and view.space is SBUF and kind.access is Access.READ:
-            message = (
+            yield hazard(
                 f"{each.spec.name}: {name} is an SBUF view with a run-time offset, which has "
                 "crashed AWS's compiler; copy it to a tile with nisa.tensor_copy first"
-            )
-            yield hazard(message), each.location
+            ).at(each.location)
 
 
-def unwritten_outputs(
-    program: Program, lifetimes: Sequence[dict[int, Lifetime]]
-) -> LocatedFindings:
-    unwritten = {
-        view.tensor.id
-        for view in program.outputs
-        if view.tensor.constant is None
-        and not any(view.tensor.id in each and each[view.tensor.id].written for each in lifetimes)
-    }
+def unwritten_outputs(program: Program) -> Findings:
+    unwritten = {view.tensor.id for view in program.outputs if view.tensor.constant is None}
+    unwritten -= program.written
     for statement in walk(program.cores[0]) if unwritten else ():
         if isinstance(statement, Allocate) and statement.tensor.id in unwritten:
-            message = (
+            yield hazard(
                 f"the output {statement.tensor} is never written, so it holds whatever was in "
                 "memory; store to it with nisa.dma_copy"
-            )
-            yield hazard(message), statement.location
+            ).at(statement.location)
 
 
-def replica_groups(program: Program) -> LocatedFindings:
+def replica_groups(program: Program) -> Findings:
     lines = [line for use, line in program.rank_uses.items() if use.groups is not None]
     if len(lines) > REPLICA_GROUPS:
-        message = (
+        yield hazard(
             f"the kernel uses {len(lines)} different replica groups, but the Neuron runtime holds "
             f"{REPLICA_GROUPS} for a whole program; use fewer"
-        )
-        yield hazard(message), lines[REPLICA_GROUPS]
+        ).at(lines[REPLICA_GROUPS])

@@ -13,7 +13,7 @@ from jax_nki.ir.checks.limits import beyond_hbm
 from jax_nki.ir.chips import PARTITIONS, PSUM_BANK_BYTES, PSUM_BYTES, Chip
 from jax_nki.ir.enums import PSUM, SBUF, MemoryRegion
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import Finding, LocatedFindings, hazard, invalid, unsupported
+from jax_nki.ir.findings import Finding, Findings, hazard, invalid, unsupported
 from jax_nki.ir.liveness import Lifetime, LiveRange, max_live
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Block, ForLoop, Instruction, WhileLoop, walk
@@ -28,7 +28,7 @@ SMALL_TILE_BYTES = 32 << 10
 _TILES_LISTED = 8
 
 
-def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> LocatedFindings:
+def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Findings:
     chip, lives = program.target.chip, lifetimes.values()
     for space, size in ((SBUF, chip.sbuf_bytes), (PSUM, PSUM_BYTES)):
         tiles = [life for life in lives if life.tensor.space is space]
@@ -36,15 +36,15 @@ def check(program: Program, block: Block, lifetimes: dict[int, Lifetime]) -> Loc
     yield from _hbm(program, block, [life for life in lives if not life.tensor.on_chip])
 
 
-def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> LocatedFindings:
+def _hbm(program: Program, block: Block, lives: Sequence[Lifetime]) -> Findings:
     chip = program.target.chip
     persistent = {each.id: each for each in (*program.inputs, *(v.tensor for v in program.outputs))}
-    ranges = [LiveRange(x, x.first, x.last) for x in lives if x.tensor.id not in persistent]
+    ranges = [life.range for life in lives if life.tensor.id not in persistent]
     scratch, at = max_live(ranges, [live.life.tensor.nbytes for live in ranges])
     total = scratch + sum(tensor.nbytes for tensor in persistent.values())
     if total > chip.hbm_bytes and block:
         message = f"the kernel's tensors take {beyond_hbm(total, chip)}"
-        yield invalid(message), list(walk(block))[at].location
+        yield invalid(message).at(list(walk(block))[at].location)
 
 
 class _Memory:
@@ -53,18 +53,16 @@ class _Memory:
     def __init__(self, space: MemoryRegion, size: int, chip: Chip, block: Block) -> None:
         self.space, self.size, self.chip, self.block = space, size, chip, block
 
-    def check(self, lives: Sequence[Lifetime]) -> LocatedFindings:
+    def check(self, lives: Sequence[Lifetime]) -> Findings:
         for life in lives:
             tile = life.tensor
             top, left = tile.address or (0, 0)
             outside = min(top, left) < 0 or top + tile.shape[0] > PARTITIONS
             if left + tile.partition_bytes > self.size or (tile.address and outside):
-                yield unsupported(self._too_large(tile)), self._lines()[life.allocated]
+                yield unsupported(self._too_large(tile)).at(self._lines()[life.allocated])
                 return
         with_reuse = [_with_reuse_in_loops(life) for life in lives]
-        ranges = (
-            with_reuse if self.space is PSUM else [LiveRange(x, x.first, x.last) for x in lives]
-        )
+        ranges = with_reuse if self.space is PSUM else [life.range for life in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
         if max_live(ranges, at_most)[0] > self.size:
             findings = itertools.chain(
@@ -76,29 +74,27 @@ class _Memory:
             yield from itertools.islice(findings, 1)
 
     def _until_last_write(self, live: LiveRange) -> LiveRange:
-        """A finished product need not wait in PSUM: AWS's kernels leave 64 for a later loop."""
+        """Ends a PSUM tile's range at its last write, since AWS's compiler can then spill it."""
         if self.space is PSUM and live.last == live.life.last_use:
             return live._replace(last=max(live.first, live.life.last_write))
         return live
 
-    def _spilling(self, ranges: Sequence[LiveRange]) -> LocatedFindings:
+    def _spilling(self, ranges: Sequence[LiveRange]) -> Findings:
         needed, at, tiles = self._worst(ranges)
         if needed > self.size:
             remedy = "use smaller tiles, or finish with some before starting on others"
             severity: Callable[[str], Finding] = unsupported
-            if (
-                self._worst([*map(self._until_last_write, ranges)])[0]
-                <= self.size * SPILLABLE[self.space]
-            ):
+            at_least, _, _ = self._worst([*map(self._until_last_write, ranges)])
+            if at_least <= self.size * SPILLABLE[self.space]:
                 severity = hazard
                 remedy = "AWS's compiler will spill some, which is slow, so " + remedy
             message = self._message("the tiles live here", needed, tiles, remedy)
-            yield severity(message), self._lines()[at]
+            yield severity(message).at(self._lines()[at])
 
     def _unspillable(
         self, ranges: Sequence[LiveRange], severity: Callable[[str], Finding]
-    ) -> LocatedFindings:
-        """The tiles that must be on chip together: a dynamic loop's, and an instruction's."""
+    ) -> Findings:
+        """Checks the tiles that must be on chip together: a loop's, and an instruction's."""
         by_id = {live.life.tensor.id: live for live in ranges}
         for start, end, touched in _unspillable_units(self.block):
             used = [by_id[key] for key in sorted(touched) if key in by_id]
@@ -108,11 +104,11 @@ class _Memory:
                 used = [x for x in used if self.space is SBUF or not x.life.is_in_body]
                 subject = "the tiles that this dynamic loop touches, live throughout it,"
                 remedy += ", or allocate fewer and reuse them"
-                tiles = self._worst([LiveRange(x, max(a, start), min(b, end)) for x, a, b in used])[
-                    2
-                ]
+                clipped = [LiveRange(x, max(a, start), min(b, end)) for x, a, b in used]
+                _, _, tiles = self._worst(clipped)
             if (needed := self._needed(tiles)) > self.size:
-                yield severity(self._message(subject, needed, tiles, remedy)), self._lines()[start]
+                message = self._message(subject, needed, tiles, remedy)
+                yield severity(message).at(self._lines()[start])
 
     def _worst(self, ranges: Sequence[LiveRange]) -> tuple[int, int, list[Lifetime]]:
         """The bytes needed, the position and the tiles, at the fullest point."""
@@ -129,14 +125,14 @@ class _Memory:
         return max(candidates, key=lambda each: (each[0], -each[1]))
 
     def _needed(self, lives: Sequence[Lifetime]) -> int:
-        """Short tiles may lie one above another, and placed ones may lie on top of each other."""
+        """The fewest bytes a partition: short tiles may stack, and those with addresses overlap."""
         tiles = [life.tensor for life in lives]
         area = sum(tile.nbytes for tile in tiles if not tile.address)
         area += _covered([tile for tile in tiles if tile.address])
         return max(-(-area // PARTITIONS), sum(map(self._exclusive, tiles)))
 
     def _exclusive(self, tile: Tensor) -> int:
-        """The columns that a tile cannot share with another for which this is not zero."""
+        """The bytes a partition that a tile needs to itself, if it is too tall to stack."""
         if tile.address or 2 * tile.shape[0] <= PARTITIONS:
             return 0
         if self.space is SBUF:
@@ -180,10 +176,8 @@ class _Memory:
 
 
 def _with_reuse_in_loops(life: Lifetime) -> LiveRange:
-    """A tile's live if those that a loop's body allocates take turns, as they do in PSUM."""
-    if life.is_in_body:
-        return LiveRange(life, life.first_use, life.last_use)
-    return LiveRange(life, life.first, life.last)
+    """A tile's live range if the tiles of a loop's body can reuse space, as they do in PSUM."""
+    return LiveRange(life, life.first_use, life.last_use) if life.is_in_body else life.range
 
 
 def _is_small_local(life: Lifetime) -> bool:
@@ -191,7 +185,7 @@ def _is_small_local(life: Lifetime) -> bool:
 
 
 def _covered(placed: Sequence[Tensor]) -> int:
-    """The bytes under at least one of some placed tiles."""
+    """How many bytes lie under at least one of these tiles, which have addresses."""
     boxes = sorted(
         (left, left + tile.partition_bytes, top, top + tile.shape[0])
         for tile in placed

@@ -7,30 +7,11 @@ from __future__ import annotations
 
 from jax_nki.ir.chips import Chip
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.statements import Allocate, Statement
 from jax_nki.ir.values import Tensor
 
 MAX_STATEMENTS = 400_000  # Of each kind, on each core.
 MAX_NESTING = 16
 MAX_RANK = 32
-
-
-def too_many(statement: Statement) -> KernelError:
-    what = "tensors" if isinstance(statement, Allocate) else "instructions"
-    return KernelError(
-        f"the kernel has more than {MAX_STATEMENTS:,} {what} on one core, because Python's loops "
-        "are unrolled; loop on the chip with nl.fori_loop, or use larger tiles",
-        location=statement.location,
-    )
-
-
-def check_nesting(depth: int, statement: Statement) -> None:
-    if depth > MAX_NESTING:
-        raise KernelError(
-            f"loops, branches and no_reorder blocks are nested more than {MAX_NESTING} deep; "
-            "flatten them",
-            location=statement.location,
-        )
 
 
 def check_tensor(tensor: Tensor, chip: Chip) -> None:

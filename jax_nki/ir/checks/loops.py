@@ -9,19 +9,10 @@ from collections.abc import Iterator
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM
 from jax_nki.ir.errors import Location
-from jax_nki.ir.findings import LocatedFinding, LocatedFindings, Topic, hazard
+from jax_nki.ir.findings import Finding, Findings, Topic, hazard
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.program import Program
-from jax_nki.ir.statements import (
-    Allocate,
-    Block,
-    ForLoop,
-    IfElse,
-    Instruction,
-    Statement,
-    WhileLoop,
-    walk,
-)
+from jax_nki.ir.statements import Allocate, Block, ForLoop, IfElse, Instruction, WhileLoop, walk
 from jax_nki.ir.transfers import CollectivePattern
 from jax_nki.ir.values import Register, Tensor, View
 
@@ -29,7 +20,7 @@ DynamicLoop = ForLoop | WhileLoop
 State = Register | Tensor  # A register or a PSUM tile: what a loop may not keep its state in.
 
 
-def check(program: Program, block: Block) -> LocatedFindings:
+def check(program: Program, block: Block) -> Findings:
     if any(isinstance(statement, DynamicLoop) for statement in walk(block)):
         yield from _Loops(program.target.lnc).visit(block)
 
@@ -48,15 +39,12 @@ class _Loops:
     def __init__(self, lnc: int) -> None:
         self._lnc = lnc
         self._open: list[_OpenLoop] = []
-        self._written_by: dict[
-            int, DynamicLoop
-        ] = {}  # State whose last write was in a loop that has ended.
-        self._stored_by: dict[
-            int, DynamicLoop
-        ] = {}  # HBM tensors, and the outermost loop that wrote one.
-        self._collective_buffers: dict[int, DynamicLoop] = {}  # Collectives' buffers.
+        # By the id of a register or a tensor, the loop that...
+        self._written_by: dict[int, DynamicLoop] = {}  # ...last wrote that state, and has ended.
+        self._stored_by: dict[int, DynamicLoop] = {}  # ...last wrote that HBM tensor.
+        self._collective_buffers: dict[int, DynamicLoop] = {}  # ...first gave it to a collective.
 
-    def visit(self, block: Block) -> LocatedFindings:
+    def visit(self, block: Block) -> Findings:
         for statement in block:
             match statement:
                 case Instruction():
@@ -71,14 +59,14 @@ class _Loops:
                     for inner in statement.blocks:
                         yield from self.visit(inner)
 
-    def _loop(self, loop: DynamicLoop) -> LocatedFindings:
+    def _loop(self, loop: DynamicLoop) -> Findings:
         if self._open:
-            message = (
+            yield hazard(
                 f"this dynamic loop is inside the one at {self._open[-1].loop.location}, which "
                 "AWS lists as a known issue; unroll one of them, or add "
-                "--internal-backend-options=--enable-nested-dynamic-loop to NEURON_CC_FLAGS"
-            )
-            yield hazard(message, topic=Topic.NESTED_LOOPS), loop.location
+                "--internal-backend-options=--enable-nested-dynamic-loop to NEURON_CC_FLAGS",
+                topic=Topic.NESTED_LOOPS,
+            ).at(loop.location)
         bounds = (loop.lower, loop.upper) if isinstance(loop, ForLoop) else (loop.initial,)
         for bound in bounds:
             yield from self._read(bound, loop.location)
@@ -90,7 +78,7 @@ class _Loops:
         self._open.pop()
         self._written_by.update(dict.fromkeys(state.written - state.made, loop))
 
-    def _instruction(self, each: Instruction) -> LocatedFindings:
+    def _instruction(self, each: Instruction) -> Findings:
         spec, line = each.spec, each.location
         written: list[State] = []
         if each.result is not None:
@@ -111,17 +99,17 @@ class _Loops:
         for value in written:
             yield from self._write(value)
         if self._open and any(x.route.pattern is CollectivePattern.RING for x in each.transfers()):
-            message = (
+            yield hazard(
                 f"{spec.name}: no AWS kernel or document has the implicit ring inside a dynamic "
-                "loop, so it may not compile; unroll the loop, or move the ring out of it"
-            )
-            yield hazard(message, topic=Topic.RING_IN_LOOP), line
+                "loop, so it may not compile; unroll the loop, or move the ring out of it",
+                topic=Topic.RING_IN_LOOP,
+            ).at(line)
 
     def _make(self, value: State) -> None:
         for state in self._open:
             state.made.add(value.id)
 
-    def _read(self, value: object, line: Location) -> LocatedFindings:
+    def _read(self, value: object, line: Location) -> Findings:
         if not isinstance(value, Register | Tensor):
             return
         if loop := self._written_by.pop(value.id, None):
@@ -130,7 +118,7 @@ class _Loops:
             if value.id not in state.made and value.id not in state.written:
                 state.read_first.setdefault(value.id, line)
 
-    def _write(self, value: State) -> LocatedFindings:
+    def _write(self, value: State) -> Findings:
         self._written_by.pop(value.id, None)
         carried = None
         for state in self._open:
@@ -142,7 +130,7 @@ class _Loops:
             when = f"after an earlier trip of the dynamic loop at {loop.location} wrote"
             yield _lost_state(value, when, line)
 
-    def _hbm(self, each: Instruction, view: View, access: Access) -> LocatedFindings:
+    def _hbm(self, each: Instruction, view: View, access: Access) -> Findings:
         tensor = view.tensor
         if each.has(Effect.BARRIER):
             self._stored_by.pop(tensor.id, None)
@@ -154,35 +142,32 @@ class _Loops:
             self._stored_by[tensor.id] = loop
         elif (writer := self._stored_by.get(tensor.id, loop)) is not loop:
             del self._stored_by[tensor.id]
-            message = (
+            yield hazard(
                 f"this reads {tensor}, which the dynamic loop at {writer.location} wrote, and one "
                 "loop's stores may not have landed when the next loop reads; keep the data in "
-                "SBUF, merge the loops, or make them two kernels"
-            )
-            yield hazard(message, topic=Topic.UNFENCED_LOOPS), each.location
-        is_collective = each.has(Effect.COLLECTIVE) and self._lnc > 1
-        if (
-            is_collective
-            and (other := self._collective_buffers.setdefault(tensor.id, loop)) is not loop
-        ):
-            message = (
+                "SBUF, merge the loops, or make them two kernels",
+                topic=Topic.UNFENCED_LOOPS,
+            ).at(each.location)
+        if self._lnc == 1 or not each.has(Effect.COLLECTIVE):
+            return
+        if (other := self._collective_buffers.setdefault(tensor.id, loop)) is not loop:
+            yield hazard(
                 f"{tensor} also serves a collective in the dynamic loop at {other.location}, "
                 "which fails to compile at LNC2 (NCC_IESL012); give each loop its own buffers"
-            )
-            yield hazard(message), each.location
+            ).at(each.location)
 
 
-def _lost_state(value: State, when: str, line: Location) -> LocatedFinding:
+def _lost_state(value: State, when: str, line: Location) -> Finding:
     if isinstance(value, Register):
         what, remedy = "a register", "keep the value in an SBUF tile, and load it where it is used"
     else:
         what, remedy = str(value), "allocate the PSUM tile in the body, and add it to an SBUF tile"
     message = f"this uses {what} {when} it, but a loop keeps state only in SBUF and HBM; {remedy}"
-    return hazard(message), line
+    return hazard(message).at(line)
 
 
-def cores_agree(program: Program) -> LocatedFindings:
-    """The two cores take each trip of a dynamic loop together."""
+def cores_agree(program: Program) -> Findings:
+    """Checks that both cores have the same dynamic loops, since they take each trip together."""
     if len(program.cores) == 1:
         return
     for first, second in itertools.zip_longest(*map(_loops_with_depth, program.cores)):
@@ -194,23 +179,22 @@ def cores_agree(program: Program) -> LocatedFindings:
             problem = f"this dynamic loop takes {trips[0]} trips on core 0 and {trips[1]} on core 1"
         else:
             continue
-        message = (
+        yield hazard(
             f"{problem}, and cores whose loops differ fail to compile (NCC_IXGM002) or hang; "
             "give both the same loops, and split a static dimension between them"
-        )
-        yield hazard(message), (first or second)[1].location
+        ).at((first or second)[1].location)
         return
 
 
-def _loops_with_depth(block: Block, depth: int = 0) -> Iterator[tuple[int, Statement]]:
+def _loops_with_depth(block: Block, depth: int = 0) -> Iterator[tuple[int, DynamicLoop]]:
     for statement in block:
-        if is_loop := isinstance(statement, DynamicLoop):
+        if isinstance(statement, DynamicLoop):
             yield depth, statement
         for inner in statement.blocks:
-            yield from _loops_with_depth(inner, depth + is_loop)
+            yield from _loops_with_depth(inner, depth + isinstance(statement, DynamicLoop))
 
 
-def _trips(loop: Statement) -> int | None:
+def _trips(loop: DynamicLoop) -> int | None:
     if isinstance(loop, ForLoop) and isinstance(loop.lower, int) and isinstance(loop.upper, int):
         return len(range(loop.lower, loop.upper, loop.step))
     return None

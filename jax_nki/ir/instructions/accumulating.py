@@ -43,7 +43,7 @@ def _scan_effects(dst: View, reduce_cmd: enums.reduce_cmd, **_: object) -> Effec
 
 
 def _start_rules(command: enums.reduce_cmd, rows: int, **initial: View | float | None) -> Findings:
-    """`initial` is the argument that `load_reduce` starts from, if the instruction has one."""
+    """Checks `reduce_cmd`, and the argument that `load_reduce` starts from, if there is one."""
     loads = command is enums.reduce_cmd.load_reduce
     if loads and not initial:
         yield invalid("reduce_cmd.load_reduce has no value to load here; use reset_reduce")
@@ -73,20 +73,6 @@ def _function_rules(
         yield unsupported("nl.log1p runs only on gpsimd; pass engine=nisa.engine.gpsimd")
 
 
-def _affine_rules(
-    op: Operator, data: View, bias: View | float | None, scale: View | float | None
-) -> Findings:
-    yield from rules.tile_of(data.rows, 1, bias=bias, scale=scale)
-    yield from rules.dtype_in((dtypes.float32,), scale=scale)
-    yield from rules.dtype_not_in((dtypes.tfloat32,), bias=bias)
-    if isinstance(bias, int | float):
-        yield needs_generation(3, "a constant bias")
-    if op == "reciprocal" and bias is not None:
-        yield needs_generation(3, "a bias with nl.reciprocal")
-    if op == "prelu":
-        yield unsupported("nl.prelu needs a slope; use nisa.activate2 with relu_param")
-
-
 @instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
 def activation(
     dst: Out,
@@ -98,12 +84,19 @@ def activation(
     reduce_res: Out | None = None,
     reduce_cmd: enums.reduce_cmd = _IDLE,
     engine: enums.engine = engine.scalar,
-    name: str | None = None,
 ) -> Findings:
     """`dst = op(data * scale + bias)`, optionally summed into the scalar engine's accumulators."""
     accumulates = reduce_cmd is not _IDLE or reduce_res is not None
     yield from _function_rules(op, engine, dst, data, accumulates)
-    yield from _affine_rules(op, data, bias, scale)
+    yield from rules.tile_of(data.rows, 1, bias=bias, scale=scale)
+    yield from rules.dtype_in((dtypes.float32,), scale=scale)
+    yield from rules.dtype_not_in((dtypes.tfloat32,), bias=bias)
+    if isinstance(bias, int | float):
+        yield needs_generation(3, "a constant bias")
+    if op == "reciprocal" and bias is not None:
+        yield needs_generation(3, "a bias with nl.reciprocal")
+    if op == "prelu":
+        yield unsupported("nl.prelu needs a slope; use nisa.activate2 with relu_param")
     yield from rules.tile_of(data.rows, 1, reduce_res=reduce_res)
     yield from rules.one_of("add", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)
@@ -118,13 +111,9 @@ def activation_reduce(
     reduce_res: Out | None,
     bias: InOrNumber | None = None,
     scale: InOrNumber | None = 1.0,
-    name: str | None = None,
 ) -> Findings:
     """`activation` with `reduce_cmd.reset_reduce`."""
-    yield from _function_rules(op, engine.scalar, dst, data, True)
-    yield from _affine_rules(op, data, bias, scale)
-    yield from rules.tile_of(data.rows, 1, reduce_res=reduce_res)
-    yield from rules.one_of("add", reduce_op=reduce_op)
+    return activation.describe(dst, op, data, bias, scale, reduce_op, reduce_res, _RESET_REDUCE)
 
 
 @instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
@@ -143,7 +132,6 @@ def activate2(
     reduce_res: Out | None = None,
     reduce_cmd: enums.reduce_cmd = _IDLE,
     engine: enums.engine = engine.scalar,
-    name: str | None = None,
 ) -> Findings:
     """`dst = op(op1(op0(data, imm0), imm1))`, optionally reduced; `prelu` takes `relu_param`."""
     yield needs_generation(4, "activate2")
@@ -173,7 +161,6 @@ def exponential(
     reduce_res: Out | None = None,
     reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_init: InOrNumber = 0.0,
-    name: str | None = None,
 ) -> Findings:
     """`dst = exp(src - max_value)`, optionally summed into the vector engine's accumulators."""
     yield needs_generation(4, "exponential")
@@ -199,7 +186,6 @@ def scalar_tensor_tensor(
     reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_op: AccumulateOp | None = None,
     reduce_res: Out | None = None,
-    name: str | None = None,
 ) -> Findings:
     """`dst = op1(op0(data, operand0), operand1)`, for a full tile `operand1`, and its sum."""
     yield from rules.same_tile(dst=dst, data=data, operand1=operand1)
@@ -224,7 +210,6 @@ def tensor_scalar_reduce(
     reduce_cmd: enums.reduce_cmd = _RESET_REDUCE,
     reduce_init: InOrNumber | None = None,
     reduce_res_negate: bool = False,
-    name: str | None = None,
 ) -> Findings:
     """`dst = op0(data, operand0)`, reduced into the vector engine's accumulators."""
     yield from rules.same_tile(dst=dst, data=data)
@@ -246,7 +231,6 @@ def tensor_scalar_cumulative(
     imm0: InOrNumber | None,
     imm1: InOrNumber | None = None,
     reduce_cmd: enums.reduce_cmd = _RESET_REDUCE,
-    name: str | None = None,
 ) -> Findings:
     """`dst[i] = total = op1(op0(src[i], imm0), total)`, in the vector engine's accumulators."""
     yield from rules.same_tile(dst=dst, src=src)
@@ -273,7 +257,6 @@ def range_select(
     reduce_op: AccumulateOp | None = operators.MAXIMUM,
     range_start: int = 0,
     on_false_value: float = LOWEST_FLOAT32,
-    name: str | None = None,
 ) -> Findings:
     """Keeps the elements whose position passes both bounds; the rest become the lowest float32."""
     yield needs_generation(3, "range_select")
@@ -306,7 +289,6 @@ def select_reduce(
     reduce_cmd: enums.reduce_cmd = _IDLE,
     reduce_op: AccumulateOp | None = operators.MAXIMUM,
     reverse_pred: bool = False,
-    name: str | None = None,
 ) -> Findings:
     """`dst = where(predicate, on_true, on_false)`, optionally with its running maximum."""
     yield from rules.same_tile(dst=dst, predicate=predicate, on_true=on_true)

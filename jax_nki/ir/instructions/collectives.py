@@ -21,7 +21,7 @@ OutByChannel = Annotated[ByChannel, Many(Many(DMA_OUT))]
 
 
 def buffer_rules(sources: Iterable[View], dsts: Iterable[View]) -> Findings:
-    """What every collective asks of its buffers."""
+    """Checks what every collective requires of its buffers."""
     views = (*sources, *dsts)
     if len({view.tensor.on_chip for view in views}) > 1:
         yield unsupported("its tensors mix sbuf and HBM; put them all in one or the other")
@@ -38,7 +38,7 @@ def reduction_rules(dsts: Iterable[View]) -> Findings:
 
 
 def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findings:
-    """The last of `by_channel` is the destinations."""
+    """Checks a ring's tensors. `by_channel` has the sources, and then the destinations."""
     if not channel_ids or channel_ids != tuple(range(len(channel_ids))):
         yield invalid(f"channel_ids is {list(channel_ids)}; number the channels 0, 1, ...")
     for name, channels in by_channel.items():
@@ -66,8 +66,10 @@ def _ring_rules(channel_ids: tuple[int, ...], **by_channel: ByChannel) -> Findin
         yield hazard("a destination is also a source; alternate between two buffers")
 
 
-def _channel_limit(count: int, replica_group: Groups, target: Target) -> Findings:
-    ranks = len(replica_group[0])
+def _channel_limit(
+    target: Target, replica_group: Groups, channel_ids: Ints = (), channel_id: int = 0, **_: object
+) -> Findings:
+    count, ranks = len(channel_ids) or channel_id + 1, len(replica_group[0])
     if count > (most := target.ring_channels(ranks)):
         node = target.chip.cores_per_node // target.lnc
         yield unsupported(
@@ -75,14 +77,6 @@ def _channel_limit(count: int, replica_group: Groups, target: Target) -> Finding
             f"(4 for a whole node, which is {node} ranks on {target}, and otherwise 2); "
             "use fewer channel_ids"
         )
-
-
-def _ring_limits(target: Target, replica_group: Groups, channel_ids: Ints, **_: object) -> Findings:
-    return _channel_limit(len(channel_ids), replica_group, target)
-
-
-def _query_limits(target: Target, replica_group: Groups, channel_id: int, **_: object) -> Findings:
-    return _channel_limit(channel_id + 1, replica_group, target)
 
 
 def _ring_query(
@@ -104,14 +98,13 @@ def _ring_transfers(**arguments: Any) -> list[Transfer]:
     ]
 
 
-@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_ring_limits)
+@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_channel_limit)
 def collective_permute_implicit(
     srcs_by_channel: InByChannel,
     dsts_by_channel: OutByChannel,
     replica_group: Group,
     channel_ids: Ints = (0,),
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """On each channel, sends the source to this rank's successor in that channel's ring."""
     yield from _ring_rules(
@@ -120,7 +113,7 @@ def collective_permute_implicit(
     yield from priority_rules(priority)
 
 
-@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_ring_limits)
+@instruction(engine.sync, "collectives", transfers=_ring_transfers, limits=_channel_limit)
 def collective_permute_implicit_reduce(
     srcs0_by_channel: InByChannel,
     srcs1_by_channel: InByChannel,
@@ -129,7 +122,6 @@ def collective_permute_implicit_reduce(
     op: RingOp,
     channel_ids: Ints = (0,),
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """On each channel, sends `op(src0, src1)`, computed in float32, to this rank's successor."""
     yield from _ring_rules(
@@ -142,9 +134,9 @@ def collective_permute_implicit_reduce(
     yield from reduction_rules(dst for (dst,) in dsts_by_channel)
 
 
-@instruction(engine.sync, "collectives", limits=_query_limits, rank_query=_ring_query)
+@instruction(engine.sync, "collectives", limits=_channel_limit, rank_query=_ring_query)
 def collective_permute_implicit_current_processing_rank_id(
-    iteration_id: int, replica_group: Group, channel_id: int = 0, name: str | None = None
+    iteration_id: int, replica_group: Group, channel_id: int = 0
 ) -> Findings:
     """Returns the index, in its group, of the rank whose data is here after that many hops."""
     if iteration_id < 0 or channel_id < 0:
@@ -154,6 +146,6 @@ def collective_permute_implicit_current_processing_rank_id(
 
 
 @instruction(engine.sync, "collectives", rank_query=lambda **_: RankQuery())
-def rank_id(name: str | None = None) -> Findings:
+def rank_id() -> Findings:
     """Returns this rank's position in the whole mesh."""
     yield from ()

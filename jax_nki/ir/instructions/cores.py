@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
 from jax_nki.ir.effects import Effect
-from jax_nki.ir.enums import HBM, PRIVATE_HBM, SBUF, engine
+from jax_nki.ir.enums import PRIVATE_HBM, SBUF, engine
 from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
 from jax_nki.ir.instructions.dma import copy_work
 from jax_nki.ir.instructions.rules import same_dtype, same_tile, within
-from jax_nki.ir.kinds import Access, Axes, DmaIn, DmaOut, Operand, RingOp
+from jax_nki.ir.kinds import Axes, DmaIn, DmaOut, RingOp
 from jax_nki.ir.spec import Work, instruction
-from jax_nki.ir.values import View
-
-Shared = Annotated[View, Operand(Access.READ, (*HBM, SBUF), dma=True)]
 
 
 def _barrier_limits(target: Target, cores: Axes, **_: object) -> Findings:
@@ -31,9 +26,7 @@ def _barrier_limits(target: Target, cores: Axes, **_: object) -> Findings:
     limits=_barrier_limits,
     work=lambda **_: Work(engine.gpsimd),
 )
-def core_barrier(
-    data: Shared, cores: Axes, engine: enums.engine = engine.gpsimd, name: str | None = None
-) -> Findings:
+def core_barrier(data: DmaIn, cores: Axes, engine: enums.engine = engine.gpsimd) -> Findings:
     """Waits until the other core has reached its own barrier, and its writes have landed."""
     yield from ()
 
@@ -58,7 +51,6 @@ def sendrecv(
     recv_from_rank: int,
     pipe_id: int,
     dma_engine: enums.dma_engine = enums.dma_engine.dma,
-    name: str | None = None,
 ) -> Findings:
     """Swaps tiles with the other core. The cores' calls pair up in program order."""
     yield from same_tile(src=src, dst=dst)
@@ -71,12 +63,7 @@ def sendrecv(
 
 @instruction(engine.dma, effects=Effect.CORE_EXCHANGE, limits=_exchange_limits, work=copy_work)
 def sendrecv_compute(
-    src: DmaIn,
-    dst: DmaOut,
-    send_to_rank: int,
-    recv_from_rank: int,
-    reduce_op: RingOp,
-    name: str | None = None,
+    src: DmaIn, dst: DmaOut, send_to_rank: int, recv_from_rank: int, reduce_op: RingOp
 ) -> Findings:
     """`dst = reduce_op(src, the other core's src)`, in float32."""
     yield from same_tile(src=src, dst=dst)

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from jax_nki.ir import dtypes, enums
+from jax_nki.ir import dtypes, enums, findings
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, engine
-from jax_nki.ir.findings import (
-    Findings,
-    hazard,
-    invalid,
-    needs_generation,
-    needs_nki_08,
-    unsupported,
-)
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
-from jax_nki.ir.kinds import DMA_IN, DmaIn, DmaOut, Ints, Many, Number, OneOf
+from jax_nki.ir.kinds import DMA_IN, DmaIn, DmaOut, Ints, Many, OneOf, number
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Work, instruction
 from jax_nki.ir.values import View
@@ -61,7 +54,6 @@ def dma_copy(
     oob_mode: enums.oob_mode = enums.oob_mode.error,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
     engine: enums.engine = engine.unknown,
-    name: str | None = None,
     *,
     dma_engines: int | None = None,
 ) -> Findings:
@@ -79,7 +71,7 @@ def dma_copy(
     elif engine is not enums.engine.unknown:
         yield unsupported(f"engine is {engine.name}, which goes with dge_mode.hwdge; leave it out")
     if dma_engines is not None:
-        yield needs_nki_08("dma_copy(dma_engines=)")
+        yield findings.needs_nki_08("dma_copy(dma_engines=)")
 
 
 def _narrow_transpose_rules(src: View, how: str) -> Findings:
@@ -110,7 +102,6 @@ def dma_transpose(
     priority: int | None = None,
     dge_mode: enums.dge_mode = enums.dge_mode.unknown,
     oob_mode: enums.oob_mode = enums.oob_mode.error,
-    name: str | None = None,
 ) -> Findings:
     """Copies `src` to `dst` with its first and last dimensions swapped."""
     order = TRANSPOSE_AXES.get(len(src.shape))
@@ -147,10 +138,9 @@ def dma_compute(
     dst: DmaOut,
     srcs: Annotated[tuple[View, ...], Many(DMA_IN)],
     reduce_op: Annotated[Operator, OneOf({Operator("add")})],
-    scales: Annotated[tuple[float, ...], Many(Number())] | None = None,
+    scales: Annotated[tuple[float, ...], Many(number)] | None = None,
     unique_indices: bool = True,
     oob_mode: enums.oob_mode = enums.oob_mode.error,
-    name: str | None = None,
 ) -> Findings:
     """`dst = sum(srcs)`, in float32. With a `vector_offset`, it adds into the rows of `dst`."""
     if not srcs or (scales is not None and len(scales) != len(srcs)):

@@ -39,9 +39,7 @@ def scalar_operand(op: Operator, data: View, name: str, operand: View | float | 
 
 
 @instruction(engine.vector, indirect=("dst", "src"))
-def tensor_copy(
-    dst: Out, src: In, engine: enums.engine = engine.unknown, name: str | None = None
-) -> Findings:
+def tensor_copy(dst: Out, src: In, engine: enums.engine = engine.unknown) -> Findings:
     """`dst = src`: bit for bit if their dtypes agree, and otherwise through float32."""
     yield from rules.same_tile(dst=dst, src=src)
     yield from rules.castable(dst, src)
@@ -53,9 +51,7 @@ def tensor_copy(
 
 
 @instruction(engine.vector)
-def memset(
-    dst: Out, value: float, engine: enums.engine = engine.unknown, name: str | None = None
-) -> Findings:
+def memset(dst: Out, value: float, engine: enums.engine = engine.unknown) -> Findings:
     """Fills `dst` with `value`. An int goes into an integer tile exactly."""
     yield from rules.engine_in(engine, "vector gpsimd", dst=dst)
     if dst.dtype.family == "packed" and value != 0:
@@ -64,12 +60,7 @@ def memset(
 
 @instruction(engine.vector, work=two_input_work, indirect=("dst", "data1"))
 def tensor_tensor(
-    dst: Out,
-    data1: In,
-    data2: In,
-    op: AluOp,
-    engine: enums.engine = engine.unknown,
-    name: str | None = None,
+    dst: Out, data1: In, data2: In, op: AluOp, engine: enums.engine = engine.unknown
 ) -> Findings:
     """`dst = op(data1, data2)`.
 
@@ -108,7 +99,6 @@ def tensor_scalar(
     operand1: InOrNumber | None = None,
     reverse1: bool = False,
     engine: enums.engine = engine.unknown,
-    name: str | None = None,
 ) -> Findings:
     """`dst = op1(op0(data, operand0), operand1)`, each operand a constant or one a partition."""
     yield from rules.same_tile(dst=dst, data=data)
@@ -128,19 +118,13 @@ def tensor_scalar(
 
 
 @instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, 8 * dst.columns))
-def reciprocal(dst: Out, data: In, name: str | None = None) -> Findings:
+def reciprocal(dst: Out, data: In) -> Findings:
     """`dst = 1 / data`."""
     yield from rules.same_tile(dst=dst, data=data)
 
 
 @instruction(engine.gpsimd)
-def iota(
-    dst: SbufOut,
-    pattern: Pairs,
-    offset: int = 0,
-    channel_multiplier: int = 0,
-    name: str | None = None,
-) -> Findings:
+def iota(dst: SbufOut, pattern: Pairs, offset: int = 0, channel_multiplier: int = 0) -> Findings:
     """Fills `dst` with `offset + partition * channel_multiplier + sum(step * position)`."""
     yield from rules.index_pattern(pattern, dst)
 
@@ -154,7 +138,6 @@ def affine_select(
     on_false_value: float,
     cmp_op: ComparisonOp = operators.EQUAL,
     offset: int = 0,
-    name: str | None = None,
 ) -> Findings:
     """`dst = where(cmp_op(what iota would make, 0), on_true_tile, on_false_value)`."""
     yield from rules.same_tile(dst=dst, on_true_tile=on_true_tile)
@@ -163,11 +146,7 @@ def affine_select(
 
 @instruction(engine.vector, work=two_input_work, indirect=("dst", "predicate"))
 def tensor_copy_predicated(
-    dst: InOut,
-    src: InOrNumber,
-    predicate: In,
-    reverse_pred: bool = False,
-    name: str | None = None,
+    dst: InOut, src: InOrNumber, predicate: In, reverse_pred: bool = False
 ) -> Findings:
     """Copies `src` to `dst`, bit for bit, where `predicate` is nonzero."""
     yield from rules.same_tile(dst=dst, src=src, predicate=predicate)

@@ -15,7 +15,7 @@ _KEEP = 255
 
 
 @instruction(engine.gpsimd)
-def nc_n_gather(dst: SbufOut, data: SbufIn, indices: SbufIn, name: str | None = None) -> Findings:
+def nc_n_gather(dst: SbufOut, data: SbufIn, indices: SbufIn) -> Findings:
     """`dst[p, i] = data[p, indices[p, i]]`, with the free dimensions flattened."""
     yield from rules.same_tile(dst=dst, indices=indices)
     yield from rules.tile_of(dst.rows, data.columns, data=data)
@@ -30,7 +30,6 @@ def local_gather(
     index: SbufIn,
     num_elem_per_idx: int = 1,
     num_valid_indices: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """Gathers runs of elements. Each 16 partitions share their indices, read column by column."""
     yield from rules.whole_groups(rules.GPSIMD_PARTITIONS, src_buffer=src_buffer)
@@ -58,12 +57,10 @@ def _shuffle_effects(shuffle_mask: Ints, **_: object) -> Effect:
 
 
 @instruction(engine.vector, effects=_shuffle_effects)
-def nc_stream_shuffle(dst: Out, src: In, shuffle_mask: Ints, name: str | None = None) -> Findings:
+def nc_stream_shuffle(dst: Out, src: In, shuffle_mask: Ints) -> Findings:
     """Within each 32 partitions, `dst[i] = src[shuffle_mask[i]]`; 255 leaves `dst[i]` alone."""
-    if len(shuffle_mask) != rules.QUADRANT or not set(shuffle_mask) <= {
-        *range(rules.QUADRANT),
-        _KEEP,
-    }:
+    entries = {*range(rules.QUADRANT), _KEEP}
+    if len(shuffle_mask) != rules.QUADRANT or not set(shuffle_mask) <= entries:
         yield invalid(
             f"shuffle_mask is {list(shuffle_mask)}; give {rules.QUADRANT} entries, each from 0 to "
             f"{rules.QUADRANT - 1} or {_KEEP}"

@@ -13,7 +13,7 @@ from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, uns
 from jax_nki.ir.instructions.collectives import buffer_rules, reduction_rules
 from jax_nki.ir.instructions.dma import priority_rules
 from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Access, Group, Many, Operand, Pairs, RingOp
-from jax_nki.ir.spec import instruction
+from jax_nki.ir.spec import Spec, instruction
 from jax_nki.ir.transfers import CollectivePattern, Counts, Route, Transfer
 from jax_nki.ir.values import Groups, View, is_row_major
 
@@ -34,17 +34,17 @@ def _by_rank(view: View, dim: int, ranks: int) -> View:
     return dataclasses.replace(view, shape=shape, strides=(share * stride, *view.strides))
 
 
-def _transfers(
-    pattern: CollectivePattern, *, splits_src: bool = False, splits_dst: bool = False
-) -> Callable[..., list[Transfer]]:
+def _collective(
+    pattern: CollectivePattern, splits_src: bool = False, splits_dst: bool = False, **options: Any
+) -> Callable[[Callable[..., Findings]], Spec]:
+    """`instruction`, for a collective that may split its tensors along `collective_dim`."""
+
     def transfers(**given: Any) -> list[Transfer]:
         groups = given.get("replica_group") or given["source_target_pairs"]
         dim, ranks = given.get("collective_dim", 0), len(groups[0])
         counts = None
-        if "metadata_tensor" in given:
-            counts = Counts(
-                given["metadata_tensor"], not given["recv_counts_known"], given["has_rdispls"]
-            )
+        if metadata := given.get("metadata_tensor"):
+            counts = Counts(metadata, not given["recv_counts_known"], given["has_rdispls"])
         return [
             Transfer(
                 Route(pattern, groups),
@@ -56,7 +56,7 @@ def _transfers(
             for src, dst in zip(given["srcs"], given["dsts"], strict=True)
         ]
 
-    return transfers
+    return instruction(engine.sync, "collectives", transfers=transfers, **options)
 
 
 def _list_rules(srcs: Views, dsts: Views, priority: int | None) -> Findings:
@@ -75,7 +75,7 @@ def _list_rules(srcs: Views, dsts: Views, priority: int | None) -> Findings:
 
 
 def _size_rules(srcs: Views, dsts: Views, sent: int = 1, received: int = 1) -> Findings:
-    """Each source must be to its destination as `sent` is to `received`."""
+    """Checks that the sizes of each source and its destination are as `sent` to `received`."""
     for i, (src, dst) in enumerate(zip(srcs, dsts, strict=True)):
         if src.size * received != dst.size * sent or src.size % sent:
             ratio = "equal" if sent == received == 1 else f"in the ratio {sent}:{received}"
@@ -107,14 +107,9 @@ def _only_one(srcs: Views) -> Findings:
     yield from _only_hbm(srcs)
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(CollectivePattern.GATHER))
+@_collective(CollectivePattern.GATHER)
 def all_reduce(
-    srcs: Sources,
-    dsts: Destinations,
-    replica_group: Group,
-    op: RingOp,
-    priority: int | None = None,
-    name: str | None = None,
+    srcs: Sources, dsts: Destinations, replica_group: Group, op: RingOp, priority: int | None = None
 ) -> Findings:
     """Reduces the group's sources with `op`, in float32 and in group order, onto every rank."""
     yield from _list_rules(srcs, dsts, priority)
@@ -122,16 +117,13 @@ def all_reduce(
     yield from reduction_rules(dsts)
 
 
-@instruction(
-    engine.sync, "collectives", transfers=_transfers(CollectivePattern.GATHER, splits_dst=True)
-)
+@_collective(CollectivePattern.GATHER, splits_dst=True)
 def all_gather(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
     collective_dim: int,
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """Joins the group's sources along `collective_dim`, on every rank."""
     ranks = len(replica_group[0])
@@ -140,9 +132,7 @@ def all_gather(
     yield from _split_rules(dsts, collective_dim, ranks, (0, 1) if dsts[0].tensor.on_chip else (0,))
 
 
-@instruction(
-    engine.sync, "collectives", transfers=_transfers(CollectivePattern.SCATTER, splits_src=True)
-)
+@_collective(CollectivePattern.SCATTER, splits_src=True)
 def reduce_scatter(
     srcs: Sources,
     dsts: Destinations,
@@ -150,7 +140,6 @@ def reduce_scatter(
     collective_dim: int,
     op: RingOp,
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """Reduces the group's sources with `op`, in float32, and gives each rank its share."""
     ranks = len(replica_group[0])
@@ -160,18 +149,13 @@ def reduce_scatter(
     yield from reduction_rules(dsts)
 
 
-@instruction(
-    engine.sync,
-    "collectives",
-    transfers=_transfers(CollectivePattern.SCATTER, splits_src=True, splits_dst=True),
-)
+@_collective(CollectivePattern.SCATTER, splits_src=True, splits_dst=True)
 def all_to_all(
     srcs: Sources,
     dsts: Destinations,
     replica_group: Group,
     collective_dim: int,
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
     """Sends share `j` of rank `i`'s source to share `i` of rank `j`'s destination."""
     ranks = len(replica_group[0])
@@ -181,13 +165,9 @@ def all_to_all(
     yield from _only_hbm(srcs)
 
 
-@instruction(engine.sync, "collectives", transfers=_transfers(CollectivePattern.PAIRS))
+@_collective(CollectivePattern.PAIRS)
 def collective_permute(
-    srcs: Sources,
-    dsts: Destinations,
-    source_target_pairs: Pairs,
-    priority: int | None = None,
-    name: str | None = None,
+    srcs: Sources, dsts: Destinations, source_target_pairs: Pairs, priority: int | None = None
 ) -> Findings:
     """Sends each source rank's tensor to its target."""
     yield from _list_rules(srcs, dsts, priority)
@@ -232,12 +212,7 @@ def _to_all_v_limits(target: Target, has_rdispls: bool, **_: object) -> Findings
         yield hazard(f"on {target.chip.name} it is documented only for LNC2; pass lnc=2")
 
 
-@instruction(
-    engine.sync,
-    "collectives",
-    transfers=_transfers(CollectivePattern.GATHER),
-    limits=_gather_v_limits,
-)
+@_collective(CollectivePattern.GATHER, limits=_gather_v_limits)
 def all_gather_v(
     srcs: Sources,
     dsts: PartDestinations,
@@ -246,20 +221,14 @@ def all_gather_v(
     recv_counts_known: bool = False,
     has_rdispls: bool = False,
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
-    """Sends one stretch of the source, whose length is read at run time, to every rank."""
+    """Sends one segment of the source, whose length is read at run time, to every rank."""
     yield from _list_rules(srcs, dsts, priority)
     yield from _only_one(srcs)
     yield from _metadata_rules(metadata_tensor, replica_group, has_rdispls)
 
 
-@instruction(
-    engine.sync,
-    "collectives",
-    transfers=_transfers(CollectivePattern.SCATTER),
-    limits=_to_all_v_limits,
-)
+@_collective(CollectivePattern.SCATTER, limits=_to_all_v_limits)
 def all_to_all_v(
     srcs: Sources,
     dsts: PartDestinations,
@@ -268,9 +237,8 @@ def all_to_all_v(
     recv_counts_known: bool = False,
     has_rdispls: bool = False,
     priority: int | None = None,
-    name: str | None = None,
 ) -> Findings:
-    """Sends each rank its own stretch of the source, whose length is read at run time."""
+    """Sends each rank its own segment of the source, whose length is read at run time."""
     yield from _list_rules(srcs, dsts, priority)
     yield from _only_one(srcs)
     yield from _metadata_rules(metadata_tensor, replica_group, has_rdispls)

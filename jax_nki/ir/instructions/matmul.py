@@ -3,14 +3,7 @@
 from __future__ import annotations
 
 from jax_nki.ir import dtypes, enums
-from jax_nki.ir.chips import (
-    MOVING_COLUMNS,
-    PARTITIONS,
-    PSUM_BANK_BYTES,
-    PSUM_BANKS,
-    STATIONARY_COLUMNS,
-    Target,
-)
+from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, PSUM_BYTES, STATIONARY_COLUMNS, Target
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
@@ -78,13 +71,9 @@ def contraction_rules(stationary: View, moving: View) -> Findings:
 
 
 def tiling_rules(
-    position: Shape | None,
-    size: Shape | None,
-    operands: tuple[View, View, View],
-    *,
-    splits_columns: bool,
+    position: Shape | None, size: Shape | None, *operands: View, splits_columns: bool
 ) -> Findings:
-    """Which part of the systolic array `(dst, stationary, moving)` use. It changes no value."""
+    """Checks the part of the systolic array that is chosen for `dst, stationary, moving`."""
     if not position and not size:
         return
     if not position or not size or len(position) != 2 or len(size) != 2:
@@ -140,7 +129,6 @@ def nc_matmul(
     tile_position: Ints | None = (),
     tile_size: Ints | None = (),
     perf_mode: matmul_perf_mode | None = matmul_perf_mode.none,
-    name: str | None = None,
 ) -> Findings:
     """`dst = stationary.T @ moving`, or `+=` with `accumulate`, summed in float32.
 
@@ -163,7 +151,7 @@ def nc_matmul(
             f"stationary has {height} columns; split it into tiles of {STATIONARY_COLUMNS}"
         )
     if width > MOVING_COLUMNS:
-        fits_psum = width * dst.dtype.itemsize <= PSUM_BANKS * PSUM_BANK_BYTES
+        fits_psum = width * dst.dtype.itemsize <= PSUM_BYTES
         yield unsupported(
             f"moving has {width} columns; split it into tiles of {MOVING_COLUMNS}",
             before=4 if fits_psum else None,
@@ -173,13 +161,11 @@ def nc_matmul(
     elif moving.is_indirect:
         yield unsupported("moving is the identity of a transpose; do not make it .indirect()")
     operands = dst, stationary, moving
-    yield from tiling_rules(tile_position, tile_size, operands, splits_columns=depth == 1)
+    yield from tiling_rules(tile_position, tile_size, *operands, splits_columns=depth == 1)
 
 
 @instruction(engine.tensor, work=_transpose_work, limits=_transpose_limits)
-def nc_transpose(
-    dst: Out, data: In, engine: enums.engine = engine.unknown, name: str | None = None
-) -> Findings:
+def nc_transpose(dst: Out, data: In, engine: enums.engine = engine.unknown) -> Findings:
     """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
     yield from tile_of(data.columns, data.rows, dst=dst)
     yield from engine_in(engine, "tensor vector")

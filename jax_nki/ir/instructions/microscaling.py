@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Annotated
 
 from jax_nki.ir import dtypes
-from jax_nki.ir.chips import PSUM_BANK_BYTES, PSUM_BANKS, STATIONARY_COLUMNS
+from jax_nki.ir.chips import PSUM_BYTES, STATIONARY_COLUMNS
 from jax_nki.ir.enums import SBUF, engine
 from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions.matmul import contraction_rules, matmul_effects, tiling_rules
@@ -55,9 +55,7 @@ def _scale_rules(name: str, scales: View, data: View) -> Findings:
 
 
 @instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, dst.columns))
-def quantize_mx(
-    dst: SbufOut, src: SbufIn, dst_scale: ScalesOut, name: str | None = None
-) -> Findings:
+def quantize_mx(dst: SbufOut, src: SbufIn, dst_scale: ScalesOut) -> Findings:
     """Packs `src` as MXFP8, scaling each group so that its largest value is below 2**emax."""
     yield needs_generation(4, "quantize_mx")
     yield from _data_rules("dst", dst, _FP8)
@@ -85,7 +83,6 @@ def nc_matmul_mx(
     tile_position: Ints | None = None,
     tile_size: Ints | None = None,
     accumulate: bool | None = None,
-    name: str | None = None,
 ) -> Findings:
     """`nc_matmul` on scaled MX data, contracting the partitions and the 4 values of an element."""
     yield needs_generation(4, "nc_matmul_mx")
@@ -104,8 +101,6 @@ def nc_matmul_mx(
     yield from within(1, STATIONARY_COLUMNS, "the width of stationary", stationary.columns)
     if stationary.columns % 2:
         yield unsupported(f"stationary is {stationary}; pad it to an even number of columns")
-    widest = PSUM_BANKS * PSUM_BANK_BYTES // dst.dtype.itemsize
+    widest = PSUM_BYTES // dst.dtype.itemsize
     yield from within(1, widest, "the width of moving", moving.columns)
-    yield from tiling_rules(
-        tile_position, tile_size, (dst, stationary, moving), splits_columns=False
-    )
+    yield from tiling_rules(tile_position, tile_size, dst, stationary, moving, splits_columns=False)

@@ -22,7 +22,7 @@ def _state_rules(unit: enums.engine, **state: View) -> Findings:
 
 
 @instruction(engine.vector, effects=Effect.HIDDEN_STATE)
-def rng(dst: Out, engine: enums.engine = engine.vector, name: str | None = None) -> Findings:
+def rng(dst: Out, engine: enums.engine = engine.vector) -> Findings:
     """Fills an integer tile with random bits."""
     if not dst.dtype.is_integer:
         yield invalid(f"dst is {dst.dtype}; fill an integer tile and scale it, or use nl.rand")
@@ -32,7 +32,7 @@ def rng(dst: Out, engine: enums.engine = engine.vector, name: str | None = None)
 
 
 @instruction(engine.vector, effects=Effect.HIDDEN_STATE)
-def rand2(dst: Out, min: InOrNumber, max: InOrNumber, name: str | None = None) -> Findings:
+def rand2(dst: Out, min: InOrNumber, max: InOrNumber) -> Findings:
     """Fills `dst` with numbers drawn uniformly from `min` to `max`."""
     yield needs_generation(4, "rand2")
     yield from rules.tile_of(dst.rows, 1, min=min, max=max)
@@ -42,7 +42,7 @@ def rand2(dst: Out, min: InOrNumber, max: InOrNumber, name: str | None = None) -
 
 
 @instruction(engine.vector, effects=Effect.HIDDEN_STATE)
-def dropout(dst: Out, data: In, prob: InOrNumber, name: str | None = None) -> Findings:
+def dropout(dst: Out, data: In, prob: InOrNumber) -> Findings:
     """Zeroes each element with probability `prob`. The others are not scaled."""
     yield from rules.same_tile(dst=dst, data=data)
     yield from rules.same_dtype(dst=dst, data=data)
@@ -53,23 +53,19 @@ def dropout(dst: Out, data: In, prob: InOrNumber, name: str | None = None) -> Fi
 
 
 @instruction(engine.vector, effects=Effect.HIDDEN_STATE)
-def set_rng_seed(src_seeds: In, name: str | None = None) -> Findings:
+def set_rng_seed(src_seeds: In) -> Findings:
     """Seeds the vector engine's generators from one 32-bit value."""
     yield from rules.tile_of(1, 1, src_seeds=src_seeds)
     yield from rules.dtype_in((dtypes.uint32, dtypes.int32, dtypes.float32), src_seeds=src_seeds)
 
 
 @instruction(engine.gpsimd, effects=Effect.HIDDEN_STATE)
-def rand_set_state(
-    src_seeds: SbufIn, engine: enums.engine = engine.gpsimd, name: str | None = None
-) -> Findings:
+def rand_set_state(src_seeds: SbufIn, engine: enums.engine = engine.gpsimd) -> Findings:
     """Sets each partition's generator: 6 words on gpsimd, or 24 on the vector engine."""
     yield from _state_rules(engine, src_seeds=src_seeds)
 
 
 @instruction(engine.gpsimd, effects=Effect.HIDDEN_STATE)
-def rand_get_state(
-    dst: Out, engine: enums.engine = engine.gpsimd, name: str | None = None
-) -> Findings:
+def rand_get_state(dst: Out, engine: enums.engine = engine.gpsimd) -> Findings:
     """Stores each partition's generator, for `rand_set_state` to resume."""
     yield from _state_rules(engine, dst=dst)

@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
 
-from jax_nki.ir import enums, operators
+from jax_nki.ir import enums, kinds, operators
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, invalid, needs_nki_08, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.instructions.elementwise import two_input_work
-from jax_nki.ir.kinds import (
-    ArithmeticOp,
-    Axes,
-    In,
-    InOrNumber,
-    OneOf,
-    Out,
-    ReduceOp,
-    SbufIn,
-    SbufOut,
-)
-from jax_nki.ir.operators import Operator
+from jax_nki.ir.kinds import ArithmeticOp, Axes, In, InOrNumber, Out, ReduceOp, SbufIn, SbufOut
 from jax_nki.ir.spec import instruction
 
 BN_STATS_COLUMNS = 512
-
-
-def trailing_axes(axis: tuple[int, ...], rank: int) -> int | None:
-    """How many dimensions `axis` names, if they are the last ones and leave the partitions."""
-    named = sorted(each + rank if each < 0 else each for each in axis)
-    if 0 < len(named) < rank and named == list(range(rank - len(named), rank)):
-        return len(named)
-    return None
 
 
 @instruction(engine.vector, indirect=("dst", "data"))
@@ -43,13 +23,13 @@ def tensor_reduce(
     axis: Axes,
     negate: bool = False,
     keepdims: bool = False,
-    name: str | None = None,
     *,
     engine: enums.engine = engine.unknown,
 ) -> Findings:
     """Reduces the last dimensions of `data` with `op`, in float32."""
-    count = trailing_axes(axis, len(data.shape))
-    if count is None:
+    rank, count = len(data.shape), len(axis)
+    named = sorted(each + rank if each < 0 else each for each in axis)
+    if not 0 < count < rank or named != list(range(rank - count, rank)):
         yield invalid(
             f"axis is {axis} and data is {data}, but only its last free dimensions can be "
             "reduced; permute or transpose it first"
@@ -76,7 +56,6 @@ def tensor_tensor_scan(
     op1: ArithmeticOp,
     reverse0: bool = False,
     reverse1: bool = False,
-    name: str | None = None,
 ) -> Findings:
     """`dst[i] = state = op1(op0(data0[i], state), data1[i])`, with the state in float32."""
     yield from rules.same_tile(dst=dst, data0=data0, data1=data1)
@@ -86,26 +65,21 @@ def tensor_tensor_scan(
 
 
 @instruction(engine.gpsimd)
-def tensor_partition_reduce(
-    dst: SbufOut,
-    op: Annotated[Operator, OneOf(operators.PARTITION_REDUCTIONS)],
-    data: SbufIn,
-    name: str | None = None,
-) -> Findings:
+def tensor_partition_reduce(dst: SbufOut, op: kinds.PartitionReduceOp, data: SbufIn) -> Findings:
     """Reduces the partitions of `data` to one, in float32."""
     yield from rules.tile_of(1, data.columns, dst=dst)
     yield from rules.integers_if_bitwise(op, dst=dst, data=data)
 
 
 @instruction(engine.vector)
-def bn_stats(dst: Out, data: In, name: str | None = None) -> Findings:
+def bn_stats(dst: Out, data: In) -> Findings:
     """The count, mean and `count * variance` of a partition's even elements, then of its odd."""
     yield from rules.tile_of(data.rows, 6, dst=dst)
     yield from rules.within(1, BN_STATS_COLUMNS, "the size of a partition of data", data.columns)
 
 
 @instruction(engine.vector)
-def bn_aggr(dst: Out, data: In, name: str | None = None) -> Findings:
+def bn_aggr(dst: Out, data: In) -> Findings:
     """The mean and variance of all that the triples from `bn_stats` in a partition describe."""
     yield from rules.tile_of(data.rows, 2, dst=dst)
     if data.columns % 3:

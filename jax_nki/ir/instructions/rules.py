@@ -1,4 +1,4 @@
-"""Rules that several instructions share. Operands are passed by keyword, to be named."""
+"""Rules that several instructions share. Operands go by keyword, so that errors can name them."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def within(low: int, high: int, what: str, value: int) -> Findings:
 
 
 def one_of(allowed: str, **ops: Operator | None) -> Findings:
-    """`allowed` names operators, with spaces between."""
+    """Checks that each operator is among the space-separated names of `allowed`."""
     for name, op in ops.items():
         if op is not None and op not in allowed.split():
             choices = " or ".join(f"nl.{each}" for each in allowed.split())
@@ -124,7 +124,7 @@ def not_both_in_psum(**operands: MaybeView) -> Findings:
 
 
 def engine_in(engine: enums.engine, allowed: str, **operands: MaybeView) -> Findings:
-    """`allowed` names the engines that can run the instruction, with spaces between."""
+    """Checks that `engine` is among the space-separated names of `allowed`."""
     if engine is enums.engine.unknown:
         return
     if engine.name not in allowed.split():

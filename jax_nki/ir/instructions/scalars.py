@@ -30,19 +30,19 @@ def _fits(name: str, value: Register | int | None, dtype: dtypes.DType) -> Findi
         yield invalid(f"{name} is {value}, which does not fit in {bits} bits; use less")
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, takes_name=False)
 def register_alloc(x: int | None = None) -> Findings:
     """Returns a new 32-bit register, set to `x` if given."""
     yield from _fits("x", x, dtypes.int32)
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, takes_name=False)
 def register_move(dst: Register, src: RegOrInt) -> Findings:
     """Sets register `dst` to a constant, or to another register's value."""
     yield from _fits("src", src, dtypes.int32)
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, takes_name=False)
 def register_load(dst: Register, src: DmaIn) -> Findings:
     """Sets register `dst` to the one element of `src`. A float gives its bits."""
     yield from _one_integer("src", src)
@@ -50,13 +50,13 @@ def register_load(dst: Register, src: DmaIn) -> Findings:
         yield invalid(f"src is {src}, but registers hold 32 bits; use nisa.scalar_load")
 
 
-@instruction(engine.sync)
+@instruction(engine.sync, takes_name=False)
 def register_store(dst: DmaOut, src: Register) -> Findings:
     """Writes register `src` to the one element of `dst`. A float receives its bits."""
     yield from _one_integer("dst", dst)
 
 
-@instruction(engine.sync, refuses_kernel_io=True)
+@instruction(engine.sync, refuses_kernel_io=True, takes_name=False)
 def scalar_load(src: DmaIn, engine: enums.engine | None = None) -> Findings:
     """Returns the one element of `src` as an `NkiScalar` of the same dtype."""
     yield from _one_integer("src", src)
@@ -68,7 +68,7 @@ def scalar_load(src: DmaIn, engine: enums.engine | None = None) -> Findings:
         yield needs_nki_08("scalar_load(engine=)")
 
 
-@instruction(engine.sync, refuses_kernel_io=True)
+@instruction(engine.sync, refuses_kernel_io=True, takes_name=False)
 def scalar_store(dst: DmaOut, value: Register, engine: enums.engine | None = None) -> Findings:
     """Writes an `NkiScalar` to the one element of `dst`."""
     yield from _one_integer("dst", dst)
@@ -79,7 +79,7 @@ def scalar_store(dst: DmaOut, value: Register, engine: enums.engine | None = Non
 
 
 @instruction(engine.sync)
-def scalar_alu(data1: RegOrInt, data2: RegOrInt, op: ScalarOp, name: str | None = None) -> Findings:
+def scalar_alu(data1: RegOrInt, data2: RegOrInt, op: ScalarOp) -> Findings:
     """Returns `op(data1, data2)`. It wraps, divides toward zero, and compares to 0 or 1."""
     first, *rest = (value.dtype for value in (data1, data2) if isinstance(value, Register))
     if any(dtype is not first for dtype in rest):

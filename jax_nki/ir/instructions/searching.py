@@ -21,14 +21,14 @@ def _search_rules(name: str, view: View) -> Findings:
 
 
 @instruction(engine.vector)
-def max8(dst: Out, src: In, name: str | None = None) -> Findings:
+def max8(dst: Out, src: In) -> Findings:
     """The 8 largest values of each partition, in descending order."""
     yield from rules.tile_of(src.rows, 8, dst=dst)
     yield from _search_rules("src", src)
 
 
 @instruction(engine.vector)
-def nc_find_index8(dst: Out, data: In, vals: In, name: str | None = None) -> Findings:
+def nc_find_index8(dst: Out, data: In, vals: In) -> Findings:
     """Where each of 8 values first occurs, or all ones. Repeats take later occurrences."""
     yield from rules.tile_of(data.rows, 8, dst=dst, vals=vals)
     yield from _search_rules("data", data)
@@ -37,12 +37,7 @@ def nc_find_index8(dst: Out, data: In, vals: In, name: str | None = None) -> Fin
 
 @instruction(engine.vector)
 def nc_match_replace8(
-    dst: Out,
-    data: In,
-    vals: In,
-    imm: float,
-    dst_idx: Out | None = None,
-    name: str | None = None,
+    dst: Out, data: In, vals: In, imm: float, dst_idx: Out | None = None
 ) -> Findings:
     """`data`, with the first occurrence of each of 8 values, last to first, replaced by `imm`."""
     yield from rules.same_tile(dst=dst, data=data)
@@ -55,12 +50,7 @@ def nc_match_replace8(
     engine.gpsimd, work=lambda n, val_dst, **_: Work(engine.gpsimd, 4 * n + val_dst.columns)
 )
 def topk(
-    val_dst: SbufInOut,
-    idx_dst: SbufInOut,
-    src: SbufIn,
-    n: int,
-    sorted: bool = False,
-    name: str | None = None,
+    val_dst: SbufInOut, idx_dst: SbufInOut, src: SbufIn, n: int, sorted: bool = False
 ) -> Findings:
     """The `k` largest of `n` values in each 16 partitions, and their positions.
 
@@ -70,10 +60,10 @@ def topk(
     k = val_dst.columns
     yield from rules.tile_of(src.rows, k, val_dst=val_dst, idx_dst=idx_dst)
     yield from rules.whole_groups(rules.GPSIMD_PARTITIONS, src=src)
-    if not k <= n <= src.columns * rules.GPSIMD_PARTITIONS:
+    if not k <= n <= (held := src.columns * rules.GPSIMD_PARTITIONS):
         yield invalid(
-            f"n is {n}; it must be from {k}, the width of val_dst, to "
-            f"{src.columns * rules.GPSIMD_PARTITIONS}, what {rules.GPSIMD_PARTITIONS} partitions of src hold"
+            f"n is {n}; it must be from {k}, the width of val_dst, to {held}, what "
+            f"{rules.GPSIMD_PARTITIONS} partitions of src hold"
         )
     yield from rules.within(8, 65535, "n", n)
     yield from rules.within(1, 8192 if sorted else 16384, "the width of val_dst", k)
@@ -83,11 +73,7 @@ def topk(
 
 @instruction(engine.gpsimd)
 def nonzero_with_count(
-    dst: SbufInOut,
-    src: SbufIn,
-    index_offset: int = 0,
-    padding_val: int = -1,
-    name: str | None = None,
+    dst: SbufInOut, src: SbufIn, index_offset: int = 0, padding_val: int = -1
 ) -> Findings:
     """In every 16th partition: the positions of the nonzero elements, padding, and their count."""
     yield needs_generation(3, "nonzero_with_count")
@@ -99,7 +85,7 @@ def nonzero_with_count(
 
 
 @instruction(engine.gpsimd)
-def sequence_bounds(dst: SbufOut, segment_ids: SbufIn, name: str | None = None) -> Findings:
+def sequence_bounds(dst: SbufOut, segment_ids: SbufIn) -> Findings:
     """Where each element's run of equal ids starts, then where it ends; id 0 gives `n` and -1."""
     yield from rules.tile_of(segment_ids.rows, 2 * segment_ids.columns, dst=dst)
     yield from rules.dtype_in(_SEARCHABLE, dst=dst, segment_ids=segment_ids)

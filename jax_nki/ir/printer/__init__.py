@@ -35,12 +35,10 @@ def print_program(program: Program, lanes: Lanes | None = None, *, locations: bo
         Never give that text to AWS's compiler, whose cache would miss whenever a line moved.
     """
     constants: dict[str, str] = {}
-    cores = []
-    for block in program.cores:
-        if lanes is not None and lanes.shape:
-            cores.append(BatchedPrinter(program, constants, lanes).lines(block))
-        else:
-            cores.append(CorePrinter(program, constants).lines(block))
+    if lanes is not None and lanes.shape:
+        cores = [BatchedPrinter(program, constants, lanes).lines(block) for block in program.cores]
+    else:
+        cores = [CorePrinter(program, constants).lines(block) for block in program.cores]
     texts = [[line.text for line in lines] for lines in cores]
     bodies = [list(_with_comments(lines)) for lines in cores] if locations else texts
     body = bodies[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, SHARED_HBM
@@ -17,10 +18,10 @@ from jax_nki.ir.values import Tensor
 
 
 class BatchedPrinter(CorePrinter):
-    """Lanes unroll, since a dynamic loop around a dynamic loop does not compile reliably.
+    """Unrolls the lanes, since a dynamic loop around a dynamic loop does not compile reliably.
 
-    A lane works in place on its part of the batched inputs and outputs. Where it cannot, it is
-    staged: it has a buffer to itself, which is copied in before it and out after it.
+    A lane works in place on its part of the batched inputs and outputs. A tensor for which that
+    is unsafe is staged: the lane gets its own buffer, which is copied in before and out after.
     """
 
     def __init__(self, program: Program, constants: dict[str, str], lanes: Lanes) -> None:
@@ -34,7 +35,7 @@ class BatchedPrinter(CorePrinter):
         return f"{literal(name)} + suffix"
 
     def body(self, block: Block) -> list[str]:
-        inputs = self._batched_inputs()
+        inputs = {each.id: self._batched_input(i) for i, each in enumerate(self.program.inputs)}
         destinations = self._destinations(inputs)
         for statement in walk(block):
             if isinstance(statement, Allocate) and statement.tensor.constant is not None:
@@ -54,29 +55,15 @@ class BatchedPrinter(CorePrinter):
             for tensor, variable in destinations.values():
                 if self.variables[tensor.id] != variable:
                     self._copy_out(tensor, variable)
-        return [
-            format_result(view, destinations[view.tensor.id][1]) for view in self.program.outputs
-        ]
+        return [format_result(x, destinations[x.tensor.id][1]) for x in self.program.outputs]
 
-    def _batched_inputs(self) -> dict[int, Variable]:
-        return {
-            tensor.id: Variable(
-                self.variables[tensor.id].name,
-                self._lanes.leading_shape(i),
-                tuple(index for index, has in zip(self._position, mapped, strict=True) if has),
-            )
-            for i, (tensor, mapped) in enumerate(
-                zip(self.program.inputs, self._lanes.mapped, strict=True)
-            )
-        }
+    def _batched_input(self, i: int) -> Variable:
+        position = itertools.compress(self._position, self._lanes.mapped[i])
+        return Variable(f"in{i}", self._lanes.leading_shape(i), tuple(position))
 
     def _destinations(self, inputs: dict[int, Variable]) -> dict[int, tuple[Tensor, Variable]]:
         """Where each lane leaves what it returns or changes, allocating outputs once."""
-        found = {
-            tensor.id: (tensor, inputs[tensor.id])
-            for tensor in self.program.inputs
-            if tensor.id in self._written
-        }
+        found = {x.id: (x, inputs[x.id]) for x in self.program.inputs if x.id in self._written}
         for view in self.program.outputs:
             tensor = view.tensor
             if tensor.id not in found:

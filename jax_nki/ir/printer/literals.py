@@ -32,17 +32,12 @@ def literal(value: object) -> str:
         sign = "-" if math.copysign(1, value) < 0 else ""
         return f"{sign}math.{'nan' if math.isnan(value) else 'inf'}"
     if isinstance(value, tuple):
-        return tuple_of(map(literal, value))
+        return f"({', '.join(map(literal, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, list):
         return list_of(map(literal, value))
     if value is None or isinstance(value, int | float):
         return repr(value)
     raise TypeError(f"the printer has no spelling for {value!r}")
-
-
-def tuple_of(items: Iterable[str]) -> str:
-    texts = list(items)
-    return f"({', '.join(texts)}{',' if len(texts) == 1 else ''})"
 
 
 def list_of(items: Iterable[str]) -> str:

@@ -7,24 +7,15 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jax_nki.ir import statements as ir
 from jax_nki.ir.enums import engine
 from jax_nki.ir.errors import Location
 from jax_nki.ir.instructions.scalars import INFIX
-from jax_nki.ir.kinds import Argument, ReplicaGroups
+from jax_nki.ir.kinds import Argument, replica_groups
 from jax_nki.ir.printer.literals import constant_array, list_of, literal
 from jax_nki.ir.printer.views import Variable, format_result, format_view
 from jax_nki.ir.program import Program
-from jax_nki.ir.statements import (
-    Allocate,
-    Block,
-    ForLoop,
-    IfElse,
-    Instruction,
-    NoReorder,
-    Statement,
-    WhileLoop,
-)
-from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
+from jax_nki.ir.values import Register, Shape, Tensor, View
 
 INDENT = "    "
 _LINE_LENGTH = 100
@@ -32,11 +23,6 @@ _LINE_LENGTH = 100
 _NAMESPACES = {"isa": "nisa", "lnc": "nisa", "language": "nl", "collectives": "ncc"}
 # Sequences of numbers that AWS documents as lists; the others are tuples.
 _LISTS = ("channel_ids", "scales", "shuffle_mask", "source_target_pairs")
-_REGISTER_NAMES = {
-    RegisterKind.VIRTUAL: "register",
-    RegisterKind.SCALAR: "scalar",
-    RegisterKind.RANK: "rank",
-}
 
 
 class Line(NamedTuple):
@@ -71,7 +57,7 @@ class CorePrinter:
         self._location: Location | None = None
         self._depth = 0
 
-    def lines(self, block: Block) -> list[Line]:
+    def lines(self, block: ir.Block) -> list[Line]:
         """The body of the kernel, for the core that runs `block`."""
         results = self.body(block)
         self.line(f"return {', '.join(results)}".rstrip())
@@ -81,12 +67,10 @@ class CorePrinter:
         ]
         return groups + self._lines
 
-    def body(self, block: Block) -> list[str]:
+    def body(self, block: ir.Block) -> list[str]:
         """Prints everything before `return`, and gives the expressions to return."""
         self.block(block)
-        return [
-            format_result(view, self.variables[view.tensor.id]) for view in self.program.outputs
-        ]
+        return [format_result(x, self.variables[x.tensor.id]) for x in self.program.outputs]
 
     def label(self, name: str) -> str:
         """The expression for the `name=` of a tensor or an instruction."""
@@ -120,40 +104,38 @@ class CorePrinter:
             self.line("pass")
         self._depth -= 1
 
-    def block(self, block: Block) -> None:
+    def block(self, block: ir.Block) -> None:
         outer = self._location
         for statement in block:
             self._location = statement.location
             self._statement(statement)
         self._location = outer
 
-    def _statement(self, statement: Statement) -> None:
+    def _statement(self, statement: ir.Statement) -> None:
         match statement:
-            case Instruction():
+            case ir.Instruction():
                 self._instruction(statement)
-            case Allocate(tensor=tensor):
+            case ir.Allocate(tensor=tensor):
                 if tensor.id not in self.variables and tensor.id not in self.made_by_calls:
                     self.allocate(tensor)
-            case ForLoop(lower=lower, upper=upper, step=step):
+            case ir.ForLoop(lower=lower, upper=upper, step=step):
                 index = self._define(statement.index, "i")
                 with self._function("body", index) as body:
                     self.block(statement.body)
                 arguments = [self.expression(lower), self.expression(upper), body]
                 self.call("nl.fori_loop", arguments if step == 1 else [*arguments, f"step={step}"])
-            case WhileLoop():
+            case ir.WhileLoop():
                 with self._function("body", self._define(statement.condition, "condition")) as body:
                     self.block(statement.body)
                     self.line(f"return {self.expression(statement.next_condition)}")
                 self.call("nl.while_loop", [self.expression(statement.initial), body])
-            case IfElse():
-                arguments = [
-                    self.expression(statement.condition),
-                    self._branch("then", statement.then),
-                ]
+            case ir.IfElse():
+                arguments = [self.expression(statement.condition)]
+                arguments.append(self._branch("then", statement.then))
                 if statement.otherwise:
                     arguments.append(self._branch("otherwise", statement.otherwise))
                 self.call("nl.if_else", arguments)
-            case NoReorder():
+            case ir.NoReorder():
                 with self.indented("with nl.no_reorder():"):
                     self.block(statement.body)
             case _:
@@ -168,7 +150,7 @@ class CorePrinter:
             yield name
         self.line("")
 
-    def _branch(self, stem: str, block: Block) -> str:
+    def _branch(self, stem: str, block: ir.Block) -> str:
         with self._function(stem) as name:
             self.block(block)
         return name
@@ -187,30 +169,26 @@ class CorePrinter:
             label = self.label(tensor.name) if tensor.name else None
             self.ndarray(self._declare(tensor), tensor, tensor.shape, label)
         else:
-            array = self.constants.setdefault(
-                constant_array(tensor), f"CONSTANT_{len(self.constants)}"
-            )
+            unused_name = f"CONSTANT_{len(self.constants)}"
+            array = self.constants.setdefault(constant_array(tensor), unused_name)
             self.call("nl.shared_constant", [array], self._declare(tensor))
 
     def ndarray(self, variable: str, like: Tensor, shape: Shape, label: str | None) -> None:
-        arguments = [
-            literal(shape),
-            f"dtype={literal(like.dtype)}",
-            f"buffer={literal(like.space)}",
-        ]
+        dtype, buffer = literal(like.dtype), literal(like.space)
+        arguments = [literal(shape), f"dtype={dtype}", f"buffer={buffer}"]
         if label is not None:
             arguments.append(f"name={label}")
         if like.address is not None:
             arguments.append(f"address={literal(like.address)}")
         self.call("nl.ndarray", arguments, variable)
 
-    def _instruction(self, instruction: Instruction) -> None:
+    def _instruction(self, instruction: ir.Instruction) -> None:
         spec, given = instruction.spec, instruction.arguments
         result = None
         if spec.returns_tile:
             result = self._declare(instruction.view("dst").tensor)
         elif instruction.result is not None:
-            result = self._define(instruction.result, _REGISTER_NAMES[instruction.result.kind])
+            result = self._define(instruction.result, instruction.result.kind.value)
         if spec.name == "scalar_alu" and given["op"] in INFIX and given["name"] is None:
             left, right = self.expression(given["data1"]), self.expression(given["data2"])
             self.line(f"{result} = {left} {INFIX[str(given['op'])]} {right}")
@@ -225,16 +203,14 @@ class CorePrinter:
             if type(value) is type(default) and repr(value) == repr(default):
                 by_position = False
                 continue
-            if isinstance(kind, ReplicaGroups):
+            if kind is replica_groups:
                 text = self._groups.setdefault(value, f"group{len(self._groups)}")
             elif name == "name":
                 text = self.label(str(value))
+            elif name in _LISTS and isinstance(value, tuple):
+                text = literal(list(value))
             else:
-                text = (
-                    literal(list(value))
-                    if name in _LISTS and isinstance(value, tuple)
-                    else self.expression(value)
-                )
+                text = self.expression(value)
             by_position = by_position and name not in ("engine", "name")
             arguments.append(text if by_position else f"{name}={text}")
         self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)
@@ -244,7 +220,7 @@ class CorePrinter:
             return format_view(value, self.variables[value.tensor.id], self.expression)
         if isinstance(value, Register):
             return self._registers[value.id]
-        if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
+        if isinstance(value, tuple) and not _is_numbers(value):
             return list_of(self.expression(list(x) if _is_numbers(x) else x) for x in value)
         return literal(value)
 

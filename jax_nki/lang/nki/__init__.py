@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from jax_nki.ir.errors import KernelError
-from jax_nki.lang.missing import missing_name_handler
+from jax_nki.lang.calls import missing_name_handler
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
 
 

@@ -9,11 +9,8 @@ from jax_nki.ir.instructions import collectives as specs
 from jax_nki.ir.instructions import group_collectives
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.values import RegisterKind
-from jax_nki.lang.calls import described_by, export_instructions
-from jax_nki.lang.missing import missing_name_handler
-from jax_nki.lang.objects import ReplicaGroup as ReplicaGroup
-from jax_nki.lang.objects import rg_partition_op as rg_partition_op
-from jax_nki.lang.paired import split
+from jax_nki.lang.calls import described_by, export_instructions, missing_name_handler, split
+from jax_nki.lang.objects import ReplicaGroup, rg_partition_op
 from jax_nki.lang.scalars import NkiScalar, emit_with_result
 
 

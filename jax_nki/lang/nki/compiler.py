@@ -2,7 +2,7 @@
 
 import types
 
-from jax_nki.lang.missing import missing_name_handler
+from jax_nki.lang.calls import missing_name_handler
 
 
 class CompileConfig(types.SimpleNamespace):

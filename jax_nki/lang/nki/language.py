@@ -6,6 +6,7 @@ from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import MemoryRegion
 from jax_nki.ir.instructions import functions
 from jax_nki.lang import calls, control, operations, queries
+from jax_nki.lang.calls import missing_name_handler, profiler_region_close, profiler_region_open
 from jax_nki.lang.composites import rand, random_seed, shared_identity_matrix
 from jax_nki.lang.control import dynamic_range, fori_loop, if_else, no_reorder, while_loop
 from jax_nki.lang.grids import (
@@ -34,10 +35,8 @@ from jax_nki.lang.memory import (
     zeros,
     zeros_like,
 )
-from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.objects import NKIObject
 from jax_nki.lang.operations import broadcast_to, expand_dims
-from jax_nki.lang.paired import profiler_region_close, profiler_region_open
 from jax_nki.lang.queries import num_programs, program_id, program_ndim
 from jax_nki.lang.tensor import NkiTensor
 

@@ -1,17 +1,14 @@
 """`nki.lnc`: where NKI 0.8 keeps the instructions between the two cores of a device.
 
-They are recorded as their twins in `nki.isa`, which have no `priority`.
+They are recorded as the instructions of the same names in `nki.isa`, which have no `priority`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from jax_nki.ir import enums
-from jax_nki.ir.findings import needs_nki_08, unsupported
-from jax_nki.ir.instructions.dma import priority_rules
-from jax_nki.lang.calls import NkiInstruction
-from jax_nki.lang.missing import missing_name_handler
+from jax_nki.ir.findings import needs_nki_08
+from jax_nki.ir.instructions import cores, dma
+from jax_nki.lang.calls import NkiInstruction, missing_name_handler, recording
 from jax_nki.lang.nki import isa
 from jax_nki.lang.operations import Operation
 from jax_nki.lang.recorder import current
@@ -21,19 +18,11 @@ __all__ = ["core_barrier", "sendrecv", "sendrecv_compute"]
 
 
 def _use(priority: int | None = None) -> None:
-    for finding in (needs_nki_08("nki.lnc"), *priority_rules(priority)):
+    for finding in (needs_nki_08("nki.lnc"), *dma.priority_rules(priority)):
         current().report(finding)
 
 
-def core_barrier(
-    data: NkiTensor,
-    cores: Sequence[int],
-    engine: enums.engine = enums.engine.gpsimd,
-    name: str | None = None,
-) -> NkiInstruction:
-    """Waits until the other core has reached its own barrier, and its writes have landed."""
-    _use()
-    return isa.core_barrier(data, cores, engine, name)
+core_barrier = recording(cores.core_barrier, lambda _: _use())
 
 
 def sendrecv(
@@ -48,7 +37,7 @@ def sendrecv(
     """Swaps tiles with the other core. The cores' calls pair up in program order."""
     _use(priority)
     if priority is not None and dma_engine == enums.dma_engine.gpsimd_dma:
-        current().report(unsupported(f"priority is {priority}, but gpsimd_dma has none; omit it"))
+        current().forbid(f"priority is {priority}, but gpsimd_dma has none; omit it")
     return isa.sendrecv(src, dst, send_to_rank, recv_from_rank, 0, dma_engine, name)
 
 

@@ -3,22 +3,14 @@
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.instructions import accumulating, elementwise
 from jax_nki.lang import calls, queries, scalars
-from jax_nki.lang.missing import missing_name_handler
 from jax_nki.lang.nki.isa import constants
+from jax_nki.lang.nki.isa.constants import *  # noqa: F403
 
-dge_mode = constants.dge_mode
-dma_engine = constants.dma_engine
-engine = constants.engine
-matmul_perf_mode = constants.matmul_perf_mode
-nc_version = constants.nc_version
-oob_mode = constants.oob_mode
-reduce_cmd = constants.reduce_cmd
-
-tensor_engine = engine.tensor
-vector_engine = engine.vector
-scalar_engine = engine.scalar
-gpsimd_engine = engine.gpsimd
-unknown_engine = engine.unknown
+tensor_engine = constants.engine.tensor
+vector_engine = constants.engine.vector
+scalar_engine = constants.engine.scalar
+gpsimd_engine = constants.engine.gpsimd
+unknown_engine = constants.engine.unknown
 
 NkiInstruction = calls.NkiInstruction
 NkiValidationError = KernelError
@@ -38,4 +30,4 @@ scalar_store = scalars.scalar_store
 scalar_tensor_tensor = calls.recording(accumulating.scalar_tensor_tensor, calls.drop_dtype)
 tensor_scalar = calls.recording(elementwise.tensor_scalar, calls.bypass_missing_op)
 calls.export_instructions("isa", globals())
-__getattr__ = missing_name_handler("nki.isa")
+__getattr__ = calls.missing_name_handler("nki.isa")

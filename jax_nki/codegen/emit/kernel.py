@@ -19,8 +19,8 @@ from jax_nki.ir.findings import Topic
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 from jax_nki.lang.recorder import current
-from jax_nki.lang.tracing import as_output
 from jax_nki.lang.tensor import NkiTensor
+from jax_nki.lang.tracing import as_output
 
 
 def emit_kernel(
@@ -97,7 +97,7 @@ class _Emitter:
                 nisa.register_load(register, transfers.read_scalar(control, scratch))
             return register
 
-        def trip(_: object) -> object:
+        def trip(_: object) -> nisa.VirtualRegister | None:
             with self.memory.loop_body(loop.sbuf_bytes):
                 self.run(loop.body)
                 current().location = loop.location

@@ -8,7 +8,7 @@ from recording import recorded, warnings_of
 import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
-from jax_nki.backends.cpu import jobs
+from jax_nki.backends.cpu import tasks
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.instructions import cores, elementwise
 from jax_nki.lang.calls import recording
@@ -48,8 +48,8 @@ def test_a_new_stateful_instruction_keeps_its_order(
         return out
 
     program = recorded(kernel, (8, 128, 2048))
-    assert bool(jobs.find(program.cores[0], set()).regions) == tasks_are_parallel
-    assert jobs.has_independent_lanes(program) == lanes_are_parallel
+    assert bool(tasks.find(program.cores[0], set()).regions) == tasks_are_parallel
+    assert tasks.has_independent_lanes(program) == lanes_are_parallel
 
 
 @pytest.mark.parametrize("effects", [Effect.NONE, Effect.BARRIER])

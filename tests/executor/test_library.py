@@ -138,4 +138,4 @@ def test_recordings_nest_and_count_every_trip_and_lane():
     assert counts(outer[0]) == [("dma_copy", 1), ("scalar_load", 1), ("dma_copy", 1)]
     expected = [("dma_copy", 2), ("scalar_load", 2), ("memset", 10005), ("dma_copy", 2)]
     assert [counts(run) for run in inner] == [counts(run) for run in outer[1:]] == [expected]
-    assert len(inner[0].spans) < 10
+    assert len(inner[0].ranges) < 10

@@ -80,7 +80,7 @@ def test_cores_need_only_agree_on_counts_and_choices():
 def test_comparing_the_cores_does_not_make_a_long_loops_record_long():
     with cpu.recorded_runs() as runs:
         count_down(np.int32([[5000], [5000]])).block_until_ready()
-    assert len(runs[0].spans) < 10
+    assert len(runs[0].ranges) < 10
 
 
 def test_a_collective_that_only_one_core_reaches():

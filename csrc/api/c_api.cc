@@ -7,10 +7,8 @@
 #include <vector>
 
 #include "numerics/gemm.h"
-#include "program/program.h"
 #include "runtime/journal.h"
 #include "runtime/machine.h"
-#include "support/entry.h"
 #include "support/simd.h"
 
 namespace jax_nki {
@@ -59,6 +57,7 @@ void RunStandalone(const Program& program, int64_t budget) {
 }
 
 }  // namespace
+
 // Sends the name of the CPU level in use.
 JAX_NKI_EXPORT int64_t jax_nki_initialize(Sink sink, Sgemm sgemm) {
   return Guarded(sink, [&] {
@@ -73,8 +72,8 @@ JAX_NKI_EXPORT int64_t jax_nki_validate(Sink sink, const char* encoded, size_t s
   return Guarded(sink, [&] { return WorkspaceBytes(*LoadProgram({encoded, size})); });
 }
 
-JAX_NKI_EXPORT int64_t jax_nki_rehearse(Sink sink, const char* encoded, size_t size,
-                                        int64_t budget) {
+JAX_NKI_EXPORT int64_t jax_nki_run_standalone(Sink sink, const char* encoded, size_t size,
+                                              int64_t budget) {
   return Guarded(sink, [&] {
     RunStandalone(Program({encoded, size}), budget);
     return 0;
@@ -94,7 +93,7 @@ JAX_NKI_EXPORT int64_t jax_nki_take_faults(Sink sink) {
 // Sends the segments recorded so far, and turns recording on or off.
 JAX_NKI_EXPORT int64_t jax_nki_take_segments(Sink sink, bool keep_recording) {
   return Guarded(sink, [&] {
-    journal::SetRecording(keep_recording);
+    journal::is_recording = keep_recording;
     const std::vector<int64_t> segments = journal::TakeSegments();
     sink(segments.data(), segments.size() * sizeof(int64_t));
     return 0;

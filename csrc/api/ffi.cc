@@ -5,11 +5,8 @@
 
 #include <algorithm>
 
-#include "program/program.h"
 #include "runtime/journal.h"
 #include "runtime/machine.h"
-#include "support/entry.h"
-#include "support/errors.h"
 
 namespace jax_nki {
 namespace {

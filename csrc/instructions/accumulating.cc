@@ -1,12 +1,8 @@
 // Instructions that can also reduce their result into an engine's accumulators.
 
-#include <cmath>
 #include <limits>
-#include <utility>
 
-#include "instructions/row_chunks.h"
 #include "instructions/stages.h"
-#include "numerics/activations.h"
 #include "program/instruction.h"
 #include "support/simd.h"
 

@@ -1,7 +1,5 @@
 // The ops for loops, branches, parallel regions and allocations. None of these is an NKI call.
 
-#include <algorithm>
-
 #include "program/instruction.h"
 #include "runtime/psum_coverage.h"
 
@@ -64,8 +62,8 @@ NKI_INSTRUCTION(fork) {
 }
 
 NKI_INSTRUCTION(fill_fresh) {
-  return
-      [dst = args.view("dst")](Core& core) { Fill(core.Resolve(dst), dst.dtype->uninitialized); };
+  const View dst = args.view("dst");
+  return [=](Core& core) { Fill(core.Resolve(dst), dst.dtype->uninitialized); };
 }
 
 NKI_INSTRUCTION(fill_constant) {

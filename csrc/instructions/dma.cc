@@ -20,6 +20,7 @@ void CountSkipped(Core& core, std::initializer_list<const View*> views, int64_t 
     core.device.skipped_hbm_bytes += elements * view->dtype->itemsize;
   }
 }
+
 Handler CopyHandler(const View& dst, const View& src, OutOfBounds mode) {
   Require(dst.size() == src.size(), "dst and src differ in size");
   return [=](Core& core) {
@@ -79,11 +80,10 @@ NKI_INSTRUCTION(dma_transpose) {
 NKI_INSTRUCTION(dma_compute) {
   const View dst = args.view("dst");
   std::vector<std::pair<View, float>> terms;
-  for (const Value& src : args["srcs"].list()) {
-    const Value& scales = args["scales"];
-    const size_t count = args["srcs"].list().size();
-    terms.emplace_back(src.view(),
-                       scales.is_none() ? 1 : scales.list(count)[terms.size()].number());
+  const Value::List& srcs = args["srcs"].list();
+  const Value& scales = args["scales"];
+  for (size_t i = 0; i < srcs.size(); ++i) {
+    terms.emplace_back(srcs[i].view(), scales.is_none() ? 1 : scales.list(srcs.size())[i].number());
   }
   return [=, mode = Mode(args), n = dst.size()](Core& core) {
     float *total = core.scratch.Take<float>(n), *term = core.scratch.Take<float>(n);

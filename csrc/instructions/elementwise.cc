@@ -1,8 +1,6 @@
 // Instructions that make each element of a tile from the same element of others.
 
-#include "instructions/row_chunks.h"
 #include "instructions/stages.h"
-#include "numerics/activations.h"
 #include "program/instruction.h"
 
 namespace jax_nki {

@@ -1,7 +1,5 @@
 // The run-time checks that `backends/cpu/instrumentation.py` adds. None of these is an NKI call.
 
-#include <string>
-
 #include "program/instruction.h"
 #include "runtime/races.h"
 
@@ -21,7 +19,7 @@ Rendezvous Agreement(Compute compute, Describe describe) {
     return MemRef::Dense(own, kInt64, 1);
   };
   const auto accept = [=](Core& core, const MemRef& offered) {
-    const int64_t own = compute(core), other = *ReadAll<int64_t>(offered.Bits(), core.scratch);
+    const int64_t own = compute(core), other = *ReadCopy<int64_t>(offered.Bits(), 1, core.scratch);
     if (own != other) Throw<Fault>("the cores disagree on ", describe(core, own, other), kHang);
   };
   return {offer, accept, /*orders_memory=*/false};
@@ -71,26 +69,22 @@ NKI_INSTRUCTION(count_trip) {
 }
 
 NKI_INSTRUCTION(note_access) {
-  const auto access = std::make_shared<SharedAccess>(SharedAccess{args["core"].flag(),
-                                                                  args["is_write"].flag(),
-                                                                  args["line"].text(),
-                                                                  args["key"].integer(),
-                                                                  args["granule"].integer(),
-                                                                  args["tensor"].text(),
-                                                                  {},
-                                                                  args["itemsize"].integer()});
+  SharedAccess access = {args["core"].flag(),       args["is_write"].flag(),
+                         args["line"].text(),       args["key"].integer(),
+                         args["granule"].integer(), args["tensor"].text(),
+                         args["itemsize"].integer()};
   for (const Value& size : args["shape"].list()) {
-    Require(access->shape.emplace_back(size.integer()) > 0, "a dimension is empty");
+    Require(access.shape.emplace_back(size.integer()) > 0, "a dimension is empty");
   }
   const View view = args.view("view");
-  const int64_t granule = access->granule;
+  const int64_t granule = access.granule;
   Require((granule == 1 || granule == 2 || granule == 4) && granule <= view.dtype->itemsize &&
-              access->itemsize > 0,
+              access.itemsize > 0,
           "its sizes are out of range");
   const OutOfBounds mode = args["skips"].flag() ? OutOfBounds::kSkip : OutOfBounds::kFault;
   return [=](Core& core) {
     try {
-      core.device.races.Note(*access, core.Resolve(view, mode), core.Address(*view.tensor));
+      core.device.races.Note(access, core.Resolve(view, mode), core.Address(*view.tensor));
     } catch (const Fault&) {
       // The instruction itself reports an address that is out of bounds, by its operand's name.
     }

@@ -64,11 +64,6 @@ const T* Read(const MemRef& src, const RowChunk& chunk, T* buffer) {
   return Read(src, chunk.begin, chunk.size, buffer);
 }
 
-template <class T>
-void Write(const MemRef& dst, const RowChunk& chunk, const T* values) {
-  Write(dst, chunk.begin, chunk.size, values);
-}
-
 // `dst = op(a, b)`, element by element.
 template <class T>
 void Combine(const Operator<T>& op, const MemRef& dst, const MemRef& a, const MemRef& b,

@@ -1,8 +1,5 @@
 // Instructions that make index patterns, and that choose between values.
 
-#include <utility>
-
-#include "instructions/row_chunks.h"
 #include "instructions/stages.h"
 #include "program/instruction.h"
 #include "support/simd.h"
@@ -37,24 +34,18 @@ class IndexPattern {
     return row;
   }
 
-  void Generate(const uint32_t* first_row, const RowChunk& chunk, float* out) const {
-    Vectorized([=, multiplier = multiplier_] { Rows(first_row, multiplier, chunk, out); });
-  }
-
-  void Generate(const uint32_t* first_row, const RowChunk& chunk, int64_t* out) const {
-    Rows(first_row, multiplier_, chunk, out);
+  template <class T>
+  void Generate(const uint32_t* first_row, const RowChunk& chunk, T* out) const {
+    VectorizedIfFloat<T>([=, multiplier = multiplier_] {
+      for (int64_t i = 0; i < chunk.rows; ++i) {
+        const uint32_t shift = static_cast<uint32_t>(chunk.row + i) * multiplier;
+        const auto value = [=](uint32_t index) { return T(static_cast<int32_t>(index + shift)); };
+        Map(chunk.columns, value, out + i * chunk.columns, first_row);
+      }
+    });
   }
 
  private:
-  template <class T>
-  static void Rows(const uint32_t* first_row, uint32_t multiplier, RowChunk chunk, T* out) {
-    for (int64_t i = 0; i < chunk.rows; ++i) {
-      const uint32_t shift = static_cast<uint32_t>(chunk.row + i) * multiplier;
-      const auto value = [=](uint32_t index) { return T(static_cast<int32_t>(index + shift)); };
-      Map(chunk.columns, value, out + i * chunk.columns, first_row);
-    }
-  }
-
   uint32_t offset_, multiplier_;
   std::vector<Dim> dims_;
 };
@@ -117,7 +108,7 @@ NKI_INSTRUCTION(tensor_copy_predicated) {
       if (!src) std::fill_n(chosen, chunk.size, constant);
       VectorMap(chunk.size, select, kept, Read(mask, chunk, flags),
                 src ? Read(from.Bits(), chunk, chosen) : chosen, Read(to.Bits(), chunk, kept));
-      Write(to.Bits(), chunk, kept);
+      Write(to.Bits(), chunk.begin, chunk.size, kept);
     });
   };
 }

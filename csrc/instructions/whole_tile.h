@@ -2,9 +2,7 @@
 // any element of an operand.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "runtime/core.h"
 
@@ -15,6 +13,7 @@ template <class T>
 T* Load(Core& core, const View& view) {
   return ReadCopy<T>(core.Resolve(view), view.size(), core.scratch);
 }
+
 inline int64_t* LoadBits(Core& core, const View& view) {
   return ReadCopy<int64_t>(core.Resolve(view).Bits(), view.size(), core.scratch);
 }
@@ -24,6 +23,7 @@ inline int64_t* LoadBitsAs(Core& core, const View& view, const View& like) {
   const MemRef cast = CastCopy(core.Resolve(view), *like.dtype, core.scratch);
   return ReadCopy<int64_t>(cast.Bits(), view.size(), core.scratch);
 }
+
 template <class T>
 void Store(Core& core, const View& view, const T* values) {
   Write(core.Resolve(view), 0, view.size(), values);

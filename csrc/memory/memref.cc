@@ -78,16 +78,10 @@ void Move(Run dst, Run src, int64_t n, int64_t itemsize) {
     std::memmove(dst.data, src.data, n * itemsize);
     return;
   }
-  switch (itemsize) {
-    case 1:
-      return MoveWords<uint8_t>(dst, src, n);
-    case 2:
-      return MoveWords<uint16_t>(dst, src, n);
-    case 4:
-      return MoveWords<uint32_t>(dst, src, n);
-    default:
-      return MoveWords<uint64_t>(dst, src, n);
-  }
+  if (itemsize == 1) return MoveWords<uint8_t>(dst, src, n);
+  if (itemsize == 2) return MoveWords<uint16_t>(dst, src, n);
+  if (itemsize == 4) return MoveWords<uint32_t>(dst, src, n);
+  MoveWords<uint64_t>(dst, src, n);
 }
 
 constexpr int64_t kCastChunk = 1024;

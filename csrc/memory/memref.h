@@ -15,6 +15,11 @@
 
 namespace jax_nki {
 
+struct Bytes {
+  std::byte* data;
+  int64_t size;
+};
+
 struct MemRef {
   static constexpr int64_t kSkipped = std::numeric_limits<int64_t>::min();
 
@@ -88,11 +93,6 @@ T* ReadCopy(const MemRef& src, int64_t n, Scratch& scratch) {
   const T* read = Read(src, 0, n, values);
   if (read != values) std::copy_n(read, n, values);
   return values;
-}
-
-template <class T>
-const T* ReadAll(const MemRef& src, Scratch& scratch) {
-  return Read(src, 0, src.size(), scratch.Take<T>(src.size()));
 }
 
 }  // namespace jax_nki

@@ -1,6 +1,7 @@
 // What instructions operate on, as `jax_nki/ir/values.py` describes it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "memory/pattern.h"
 #include "numerics/dtype.h"
+#include "support/errors.h"
 
 namespace jax_nki {
 
@@ -59,7 +61,14 @@ struct View {
   bool has_index_per_column() const;
 
   // The same elements, with the first dimension visited last.
-  View Transposed() const;
+  View Transposed() const {
+    Require(!has_index_per_row() && !has_index_per_column(), name, " has many indices");
+    std::vector<Dim> dims = layout->dims;
+    std::rotate(dims.begin(), dims.begin() + 1, dims.end());
+    View result = *this;
+    result.layout = std::make_shared<Layout>(std::move(dims));
+    return result;
+  }
 };
 
 using IndexSource = std::variant<Register, View>;
@@ -84,8 +93,19 @@ struct Addressing {
   std::vector<Guard> guards;
 };
 
+inline bool View::has_index_per_row() const {
+  return addressing && addressing->index && addressing->index->per_row;
+}
+
+inline bool View::has_index_per_column() const {
+  return addressing && addressing->index && addressing->index->columns > 0;
+}
+
 // Engines pair elements by partition and position, whatever the shapes.
-void RequireTile(const View& view, int64_t rows, int64_t columns);
+inline void RequireTile(const View& view, int64_t rows, int64_t columns) {
+  Require(view.rows() == rows && view.columns() == columns, view.name, " has ", view.rows(),
+          " rows of ", view.columns(), ", not ", rows, " of ", columns);
+}
 
 inline void RequireSameTile(const View& view, const View& like) {
   RequireTile(view, like.rows(), like.columns());

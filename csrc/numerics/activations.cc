@@ -1,8 +1,9 @@
-#include "numerics/activations.h"
+// The unary functions of the scalar engine, as loops.
 
 #include <cmath>
 #include <utility>
 
+#include "numerics/operators.h"
 #include "support/errors.h"
 #include "support/simd.h"
 

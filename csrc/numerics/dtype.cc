@@ -42,20 +42,16 @@ struct Bool {
 template <class Format>
 constexpr DType Numeric(std::string_view name, Family family, uint64_t uninitialized) {
   using Bits = typename Format::Bits;
-  return {name,
-          family,
-          sizeof(Bits),
-          uninitialized,
-          [](const std::byte* in, float* out, int64_t n) {
-            const auto decode = [](Bits bits) { return Format::Decode(bits); };
-            VectorMap(n, decode, out, reinterpret_cast<const Bits*>(in));
-          },
-          [](const float* in, std::byte* out, int64_t n) {
-            const auto encode = [](float value) { return Format::Encode(value); };
-            VectorMap(n, encode, reinterpret_cast<Bits*>(out), in);
-          },
-          nullptr,
-          nullptr};
+  DType dtype = {name, family, sizeof(Bits), uninitialized};
+  dtype.to_float = [](const std::byte* in, float* out, int64_t n) {
+    const auto decode = [](Bits bits) { return Format::Decode(bits); };
+    VectorMap(n, decode, out, reinterpret_cast<const Bits*>(in));
+  };
+  dtype.from_float = [](const float* in, std::byte* out, int64_t n) {
+    const auto encode = [](float value) { return Format::Encode(value); };
+    VectorMap(n, encode, reinterpret_cast<Bits*>(out), in);
+  };
+  return dtype;
 }
 
 template <class Format>
@@ -70,10 +66,6 @@ constexpr DType Integral(std::string_view name, uint64_t uninitialized = 4) {
     Map(n, [](int64_t value) { return Format::Wrap(value); }, reinterpret_cast<Bits*>(out), in);
   };
   return dtype;
-}
-
-constexpr DType Packed(std::string_view name, int64_t itemsize) {
-  return {name, Family::kPacked, itemsize, ~uint64_t{0}, nullptr, nullptr, nullptr, nullptr};
 }
 
 constexpr DType kTypes[] = {
@@ -93,9 +85,9 @@ constexpr DType kTypes[] = {
     Numeric<Float8E4m3fn>("float8_e4m3fn", Family::kFloat, 0x7f),
     Numeric<Float8E5m2>("float8_e5m2", Family::kFloat, 0x7e),
     Numeric<Float8E8m0>("float8_e8m0fnu", Family::kFloat, 0xff),
-    Packed("float8_e4m3fn_x4", 4),
-    Packed("float8_e5m2_x4", 4),
-    Packed("float4_e2m1fn_x4", 2),
+    {"float8_e4m3fn_x4", Family::kPacked, 4, ~uint64_t{0}},
+    {"float8_e5m2_x4", Family::kPacked, 4, ~uint64_t{0}},
+    {"float4_e2m1fn_x4", Family::kPacked, 2, ~uint64_t{0}},
 };
 
 }  // namespace

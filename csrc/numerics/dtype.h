@@ -19,10 +19,10 @@ struct DType {
 
   // Each converts `n` adjacent elements. Floats round to nearest even, and saturate into integers,
   // with NaN giving 0; integers wrap. Null where a type has no such conversion.
-  void (*to_float)(const std::byte* in, float* out, int64_t n);
-  void (*from_float)(const float* in, std::byte* out, int64_t n);
-  void (*to_integer)(const std::byte* in, int64_t* out, int64_t n);
-  void (*from_integer)(const int64_t* in, std::byte* out, int64_t n);
+  void (*to_float)(const std::byte* in, float* out, int64_t n) = nullptr;
+  void (*from_float)(const float* in, std::byte* out, int64_t n) = nullptr;
+  void (*to_integer)(const std::byte* in, int64_t* out, int64_t n) = nullptr;
+  void (*from_integer)(const int64_t* in, std::byte* out, int64_t n) = nullptr;
 
   bool is_integer() const { return family == Family::kSigned || family == Family::kUnsigned; }
 };

@@ -68,24 +68,14 @@ OPERATOR(RightShift, Wrapping<T>(b) < 64 ? Wrapping<T>(a) >> b : 0);
 
 #undef OPERATOR
 
-// Integer tiles are rarely large, so only floats are compiled for each CPU level.
-template <class T, class Loop>
-void Dispatch(Loop loop) {
-  if constexpr (std::is_integral_v<T>) {
-    loop();
-  } else {
-    Vectorized(loop);
-  }
-}
-
 template <class T, class F>
 void Pairwise(const T* a, const T* b, T* out, int64_t n) {
-  Dispatch<T>([=] { Map(n, F(), out, a, b); });
+  VectorizedIfFloat<T>([=] { Map(n, F(), out, a, b); });
 }
 
 template <class T, class F, bool kReversed>
 void ByRow(const T* in, const T* per_row, T* out, int64_t rows, int64_t columns) {
-  Dispatch<T>([=] {
+  VectorizedIfFloat<T>([=] {
     for (int64_t row = 0; row < rows; ++row) {
       const auto f = [b = per_row[row]](T a) { return kReversed ? F()(b, a) : F()(a, b); };
       Map(columns, f, out + row * columns, in + row * columns);
@@ -124,7 +114,7 @@ template <class T, class F>
 constexpr Operator<T> Reducing(std::string_view name) {
   Operator<T> op = Binary<T, F>(name);
   op.reduce = [](const T* in, T* out, int64_t rows, int64_t columns) {
-    Dispatch<T>([=] {
+    VectorizedIfFloat<T>([=] {
       for (int64_t i = 0; i < rows; ++i) out[i] = FoldRow<T, F>(in + i * columns, columns);
     });
   };

@@ -1,4 +1,4 @@
-// The binary functions that instructions take as `op=`, as loops.
+// The binary operators and activation functions that instructions take as `op=`, as loops.
 #pragma once
 
 #include <cstdint>
@@ -22,5 +22,9 @@ const Operator<float>& FloatOperator(std::string_view name);
 // Exact, and wrapping at 64 bits. Null if there is no such operator.
 const Operator<int64_t>* IntegerOperator(std::string_view name);
 const Operator<int64_t>* BitwiseOperator(std::string_view name);
+
+// A unary function of the scalar engine. `out` may be `in`.
+using Activation = void (*)(const float* in, float* out, int64_t n);
+Activation ActivationNamed(std::string_view name);
 
 }  // namespace jax_nki

@@ -12,8 +12,7 @@
 #pragma once
 
 #include <functional>
-#include <memory>
-#include <optional>
+#include <map>
 #include <string_view>
 #include <variant>
 #include <vector>
@@ -23,8 +22,6 @@
 #include "support/errors.h"
 
 namespace jax_nki {
-
-class Collective;
 
 using Handler = std::function<void(Core&)>;
 
@@ -36,20 +33,31 @@ struct Rendezvous {
   bool orders_memory = true;  // False if it is only a check, which the chip does not run.
 };
 
+// A device's side of a collective: packing its outbox, and then unpacking its inbox. XLA moves the
+// bytes, so who sends to whom is known only to `jax_nki/backends/cpu/exchanges.py`.
+struct Collective {
+  int64_t exchange;    // Which movement of bytes it waits for.
+  int64_t sharing;     // If not 0, cores that meet with the same value do it once between them.
+  int64_t sent_bytes;  // For the profile.
+  std::function<void(Core&, Bytes)> send, receive;
+};
+
 // Marks the instructions that follow as independent tasks: none touches what another writes.
 struct ParallelRegion {
   std::vector<int64_t> bounds;  // Where each starts, and then where the last ends.
 };
 
-using Action = std::variant<Handler, ParallelRegion, Rendezvous, std::shared_ptr<const Collective>>;
+using Action = std::variant<Handler, ParallelRegion, Rendezvous, Collective>;
 using Prepare = Action (*)(const Arguments&);
 
-bool RegisterInstruction(std::string_view name, Prepare prepare);
-Prepare InstructionNamed(std::string_view name);
+inline std::map<std::string_view, Prepare>& Registry() {
+  static auto& registry = *new std::map<std::string_view, Prepare>;
+  return registry;
+}
 
-#define NKI_INSTRUCTION(name)                                                          \
-  Action Prepare_##name(const Arguments& args);                                        \
-  [[maybe_unused]] const bool has_##name = RegisterInstruction(#name, Prepare_##name); \
+#define NKI_INSTRUCTION(name)                                                                \
+  Action Prepare_##name(const Arguments& args);                                              \
+  [[maybe_unused]] const bool has_##name = Registry().emplace(#name, Prepare_##name).second; \
   Action Prepare_##name([[maybe_unused]] const Arguments& args)
 
 }  // namespace jax_nki

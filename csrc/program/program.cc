@@ -4,7 +4,6 @@
 #include <list>
 #include <mutex>
 
-#include "support/errors.h"
 #include "support/simd.h"
 
 namespace jax_nki {
@@ -152,7 +151,9 @@ class Decoder {
 
   Opcode NextOpcode() {
     const std::string_view name = Text();
-    return {name, InstructionNamed(name), Table([&] { return Text(); })};
+    Require(Registry().count(name), "there is no instruction '", name,
+            "'; if jax_nki's source has changed, rebuild it");
+    return {name, Registry().at(name), Table([&] { return Text(); })};
   }
 
   std::vector<Op> NextCore() {
@@ -169,8 +170,7 @@ class Decoder {
         for (std::string_view name : opcode.parameters) args.values.push_back(NextValue(name, 0));
         ops.push_back({opcode.prepare(args), opcode.name, &location});
       } catch (const std::runtime_error& error) {
-        Throw<Malformed>(opcode.name, " at ", location.file, ":", location.line, ": ",
-                         error.what());
+        Throw<Malformed>(opcode.name, " at ", location, ": ", error.what());
       }
     }
     return ops;

@@ -17,6 +17,10 @@ inline constexpr int kMaxCores = 2;
 struct Location {
   std::string_view file;
   int64_t line;
+
+  friend void Append(std::string& text, const Location& at) {
+    text += Concat(at.file, ":", at.line);
+  }
 };
 
 struct Op {

@@ -47,11 +47,6 @@ int64_t Start(const View& view, const Pattern& pattern, int64_t row, int64_t ind
 
 }  // namespace
 
-int64_t Core::Get(const Scalar& scalar) const {
-  const Register* reg = std::get_if<Register>(&scalar);
-  return reg ? Get(*reg) : std::get<int64_t>(scalar);
-}
-
 void Core::Set(Register reg, int64_t value) {
   alignas(int64_t) std::byte narrow[sizeof(int64_t)];
   reg.dtype->from_integer(&value, narrow, 1);

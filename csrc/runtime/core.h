@@ -79,7 +79,10 @@ class Core {
   }
 
   int64_t Get(Register reg) const { return device.registers[reg.id]; }
-  int64_t Get(const Scalar& scalar) const;
+  int64_t Get(const Scalar& scalar) const {
+    const Register* reg = std::get_if<Register>(&scalar);
+    return reg ? Get(*reg) : std::get<int64_t>(scalar);
+  }
 
   // Wraps `value` to the register's dtype.
   void Set(Register reg, int64_t value);

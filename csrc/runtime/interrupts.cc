@@ -38,11 +38,9 @@ void Handle(int signal, siginfo_t* info, void* context) {
 
 }  // namespace
 
-Interruption Interruption::FromNow() {
-  Interruption interruption;
-  interruption.signals_seen_ = signals;
-  interruption.noticed_at_ = kNever;
-  return interruption;
+void Interruption::Reset() {
+  signals_seen_ = signals;
+  noticed_at_ = kNever;
 }
 
 // Once is not enough: `signal.signal` replaces the handler, and Jupyter calls that for every cell.

@@ -9,8 +9,8 @@ namespace jax_nki {
 // One kernel call's view of SIGINT. It lives in the workspace.
 class Interruption {
  public:
-  // Signals that came earlier do not concern this call.
-  static Interruption FromNow();
+  // Begins a call. Signals that came earlier do not concern it.
+  void Reset();
 
   // Puts a handler in front of the process's own, unless the signal is ignored or fatal.
   static void Listen();

@@ -1,7 +1,6 @@
 #include "runtime/journal.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstdio>
 #include <mutex>
 #include <utility>
@@ -36,8 +35,6 @@ struct Journal {
   std::mutex mutex;
   std::vector<RecordedFault> faults;
   std::vector<int64_t> segments;
-  std::atomic<bool> recording = false;
-  std::atomic<int64_t> calls = 0;
 };
 
 // Never destroyed, since XLA's threads may outlive static destructors.
@@ -67,10 +64,6 @@ std::vector<RecordedFault> TakeFaults() {
   const std::lock_guard lock(shared.mutex);
   return std::exchange(shared.faults, {});
 }
-
-int64_t NewCall() { return shared.calls++; }
-void SetRecording(bool on) { shared.recording = on; }
-bool IsRecording() { return shared.recording; }
 
 void RecordSegment(const Segment& segment) {
   const std::lock_guard lock(shared.mutex);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -39,9 +40,9 @@ struct RecordedFault {
 void RecordFault(int64_t owner, int64_t device, const std::string& message);
 std::vector<RecordedFault> TakeFaults();
 
-int64_t NewCall();
-void SetRecording(bool on);
-bool IsRecording();
+inline std::atomic<int64_t> call_count = 0;
+inline std::atomic<bool> is_recording = false;
+
 void RecordSegment(const Segment& segment);
 
 // For each segment: its five integers, how many ranges it has, and those ranges.

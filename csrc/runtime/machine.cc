@@ -1,14 +1,12 @@
 #include "runtime/machine.h"
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 #include <string>
 
 #include "runtime/interrupts.h"
 #include "runtime/journal.h"
 #include "runtime/tasks.h"
-#include "support/errors.h"
 
 namespace jax_nki {
 namespace {
@@ -68,10 +66,10 @@ State& CheckedState(const Program& program, const Call& call, int64_t lanes) {
   if (call.request.command == Command::kStart) {
     state = {};
     state.digest = program.digest;
-    state.call = journal::NewCall();
+    state.call = journal::call_count++;
     state.pending = kFinished;
     state.trial = call.request.trial;
-    state.interruption = Interruption::FromNow();
+    state.interruption.Reset();
   }
   const int64_t cores = program.cores.size();
   bool is_valid = state.digest == program.digest && 0 <= state.lane && state.lane < lanes &&
@@ -95,7 +93,7 @@ class Machine {
     device_.rank_answers = call.rank_answers;
     for (size_t i = 0; i < program.cores.size(); ++i) cores_.emplace_back(device_, state_.cores[i]);
     device_.trial = state_.trial;
-    if (journal::IsRecording() && !is_trial()) {
+    if (journal::is_recording && !is_trial()) {
       segment_ = Segment{state_.call, program.digest, call.device, 0, 0, {}};
     }
   }
@@ -175,7 +173,7 @@ class Machine {
   [[noreturn]] void Abandon(int64_t rank, const Status& status) const {
     std::string doing = "has finished";
     if (static_cast<size_t>(status.location) < program_.locations.size()) {
-      doing = Concat("waits at ", Describe(program_.locations[status.location]));
+      doing = Concat("waits at ", program_.locations[status.location]);
       if (status.lane != state_.lane) doing += Concat(" in lane ", status.lane);
     }
     Throw<Fault>(
@@ -280,8 +278,7 @@ class Machine {
     current_ = first ? first : last;
     if (first == last || (first && last && first->name == last->name)) return first;
     const std::string other =
-        first && last ? Concat("waits in ", last->name, " at ", Describe(*last->location))
-                      : "has finished";
+        first && last ? Concat("waits in ", last->name, " at ", *last->location) : "has finished";
     Throw<Fault>("core ", first ? 0 : 1, " waits here, but the other ", other,
                  ", which would hang a chip; give both cores the same barriers and collectives, "
                  "in the same order and in the same loops");
@@ -302,22 +299,21 @@ class Machine {
   }
 
   const Collective& CollectiveAt(int64_t core) {
-    using Pointer = std::shared_ptr<const Collective>;
     current_ = Next(core);
-    Require(current_ && std::holds_alternative<Pointer>(current_->action),
+    Require(current_ && std::holds_alternative<Collective>(current_->action),
             "no collective is pending");
-    return *std::get<Pointer>(current_->action);
+    return std::get<Collective>(current_->action);
   }
 
   void Send(int64_t core) {
     const Collective& collective = CollectiveAt(core);
-    collective.Send(cores_[core], call_.outbox);
+    collective.send(cores_[core], call_.outbox);
     state_.sender = core;
     state_.pending = collective.exchange;
   }
 
   void Receive(const Collective& collective) {
-    collective.Receive(cores_[state_.sender], call_.inbox);
+    collective.receive(cores_[state_.sender], call_.inbox);
     if (segment_) segment_->sent_bytes += collective.sent_bytes;
     StepOver(state_.sender);
     for (size_t core = state_.sender + 1; core < cores_.size(); ++core) {
@@ -334,7 +330,7 @@ class Machine {
     // After Ctrl-C, other faults are only its consequences, such as poison from a stopped rank.
     const bool is_interrupted = state_.interruption.IsDue(call_.run);
     std::string message = Concat("kernel '", program_.name, "'");
-    if (current_) message += Concat(" at ", Describe(*current_->location));
+    if (current_) message += Concat(" at ", *current_->location);
     message += Concat(": ", is_interrupted ? "it was interrupted" : problem);
     if (lanes_ > 1) message += Concat(" (in lane ", state_.lane, " of vmap)");
     if (call_.faults_raise) throw Fault(message);
@@ -353,10 +349,6 @@ class Machine {
         Fill(MemRef::Dense(call_.buffers[i].data, dtype, n), dtype.uninitialized);
       }
     }
-  }
-
-  static std::string Describe(const Location& location) {
-    return Concat(location.file, ":", location.line);
   }
 
   const Program& program_;

@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "program/program.h"
-#include "runtime/collective.h"
 #include "support/threads.h"
+
+// Marks an entry point of the library, which is all that `api/` defines.
+#define JAX_NKI_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace jax_nki {
 

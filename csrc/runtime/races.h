@@ -21,8 +21,8 @@ struct SharedAccess {
   int64_t key;      // Tells its tensor from the others.
   int64_t granule;  // Every access to the tensor is to whole pieces of this many bytes: 1, 2 or 4.
   std::string_view tensor;  // This and the next two are for the message.
-  std::vector<int64_t> shape;
   int64_t itemsize;
+  std::vector<int64_t> shape = {};
 };
 
 class Races {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace jax_nki {
 
@@ -34,6 +35,16 @@ void Vectorized(Loop loop) {
   if (level == CpuLevel::kAvx2) return WithAvx2(loop);
 #endif
   loop();
+}
+
+// Integer tiles are rarely large, so only floats are compiled for each CPU level.
+template <class T, class Loop>
+void VectorizedIfFloat(Loop loop) {
+  if constexpr (std::is_integral_v<T>) {
+    loop();
+  } else {
+    Vectorized(loop);
+  }
 }
 
 // `out[i] = f(in[i]...)`. `out` may be one of the inputs, but may not otherwise overlap them.

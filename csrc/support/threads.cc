@@ -6,8 +6,6 @@
 #include <mutex>
 #include <thread>
 
-#include "support/entry.h"
-
 namespace jax_nki {
 namespace {
 
@@ -24,11 +22,6 @@ class Job {
  public:
   Job(int64_t count, int workers, const std::function<void(const WorkItem&)>& work)
       : count_(count), workers_(workers), work_(work), first_failed_(count) {}
-
-  void Help(int worker) {
-    const DefaultFloatEnvironment environment;
-    Work(worker);
-  }
 
   void Work(int worker) {
     std::unique_lock lock(mutex_);
@@ -86,7 +79,12 @@ std::optional<Failure> ParallelFor(const ThreadPool& pool, int64_t count,
   const int workers = CountWorkers(pool, count);
   const auto job = std::make_shared<Job>(count, workers, work);
   try {
-    for (int worker = 1; worker < workers; ++worker) pool.schedule([=] { job->Help(worker); });
+    for (int worker = 1; worker < workers; ++worker) {
+      pool.schedule([=] {
+        const DefaultFloatEnvironment environment;
+        job->Work(worker);
+      });
+    }
   } catch (const std::bad_alloc&) {
     // Helpers that have started still use `work`, so this thread must see it through.
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cfenv>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -15,6 +16,20 @@ inline constexpr int kMaxWorkers = 16;
 struct ThreadPool {
   int64_t size = 1;
   std::function<void(std::function<void()>)> schedule;
+};
+
+// Restores IEEE arithmetic while it lives, because XLA's threads flush denormals to zero.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
 };
 
 // Marks a thread as running a kernel, so that devices do not ask for cores that others are using.

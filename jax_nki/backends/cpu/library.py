@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from ctypes import c_bool, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
 import jax
@@ -14,14 +15,7 @@ REPORT_TARGET = "jax_nki_report"
 # `make sanitize` builds a library of its own, and names it in this variable.
 PATH = Path(os.environ.get("JAX_NKI_EXECUTOR") or Path(__file__).with_name("libexecutor.so"))
 
-_Sink = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_PARAMETERS: dict[str, list[type]] = {
-    "jax_nki_initialize": [ctypes.c_void_p],
-    "jax_nki_validate": [ctypes.c_char_p, ctypes.c_size_t],
-    "jax_nki_rehearse": [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_int64],
-    "jax_nki_take_faults": [],
-    "jax_nki_take_segments": [ctypes.c_bool],
-}
+_Sink = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
 
 
 def cpu_level() -> str:
@@ -35,7 +29,7 @@ def validate(encoded: bytes) -> int:
     Raises:
       ValueError: The program is malformed.
     """
-    return _call(_load()[0], "jax_nki_validate", encoded, len(encoded))[0]
+    return _call(_load()[0], "jax_nki_validate", encoded, c_size_t(len(encoded)))[0]
 
 
 def run_standalone(encoded: bytes, budget: int) -> None:
@@ -44,7 +38,7 @@ def run_standalone(encoded: bytes, budget: int) -> None:
     Raises:
       ValueError: The program is malformed, faults, or has a buffer or operand over `budget`.
     """
-    _call(_load()[0], "jax_nki_rehearse", encoded, len(encoded), budget)
+    _call(_load()[0], "jax_nki_run_standalone", encoded, c_size_t(len(encoded)), c_int64(budget))
 
 
 def take_faults() -> list[bytes]:
@@ -55,13 +49,15 @@ def take_faults() -> list[bytes]:
 
 def take_segments(keep_recording: bool) -> bytes:
     """What has run since the last call, as `csrc/runtime/journal.h` lays it out."""
-    return _call(_load()[0], "jax_nki_take_segments", keep_recording)[1][0]
+    return _call(_load()[0], "jax_nki_take_segments", c_bool(keep_recording))[1][0]
 
 
 def _call(functions: ctypes.CDLL, name: str, *arguments: object) -> tuple[int, list[bytes]]:
     given: list[bytes] = []
     sink = _Sink(lambda data, size: given.append(ctypes.string_at(data, size) if size else b""))
-    result = getattr(functions, name)(sink, *arguments)
+    function = getattr(functions, name)
+    function.restype = c_int64
+    result = function(sink, *arguments)
     if result < 0:
         raise ValueError(given[-1].decode(errors="replace"))
     return result, given
@@ -76,10 +72,7 @@ def _load() -> tuple[ctypes.CDLL, str]:
             "run `pip install -e .` in the source tree"
         )
     functions = ctypes.CDLL(str(PATH))
-    for name, parameters in _PARAMETERS.items():
-        function = getattr(functions, name)
-        function.argtypes, function.restype = [_Sink, *parameters], ctypes.c_int64
-    _, (level,) = _call(functions, "jax_nki_initialize", _sgemm())
+    _, (level,) = _call(functions, "jax_nki_initialize", c_void_p(_sgemm()))
     for name in (FFI_TARGET, REPORT_TARGET):
         handler = jax.ffi.pycapsule(getattr(functions, name))
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
@@ -92,6 +85,6 @@ def _sgemm() -> int:
 
     capsule = cython_blas.__pyx_capi__["sgemm"]
     get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    get_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
     name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
     return int(get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name))

@@ -101,7 +101,7 @@ class Specialization:
         return [(view.shape, view.dtype) for view in self.program.outputs]
 
     def check_results(self, source: str, found: Sequence[tuple[Sequence[int], Any]]) -> None:
-        """Holds what `source` returned to `output_types`."""
+        """Raises unless the types that `source` returned are `output_types`."""
         expected = [(shape, dtype.storage) for shape, dtype in self.output_types]
         if [(tuple(shape), dtype) for shape, dtype in found] != expected:
             origin = "out_shape says" if self.has_out_shape else "the kernel returns"

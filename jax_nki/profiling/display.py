@@ -21,13 +21,8 @@ _Rows = list[tuple[str, ...]]
 _LINES_SHOWN = 8
 _SOURCE_WIDTH = 44
 _REPEATS_DRAWN = 20_000
-_COLOURS = dict(
-    zip(
-        cost.ENGINES,
-        ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e00", "#56b4e9", "#888888", "#888888"),
-        strict=True,
-    )
-)
+_PALETTE = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e00", "#56b4e9", "#888888", "#888888")
+_COLOURS = dict(zip(cost.ENGINES, _PALETTE, strict=True))
 _LEFT, _PLOT, _RIGHT, _ROW, _BAR = 104, 600, 48, 22, 16
 
 

@@ -1,7 +1,8 @@
-"""What `profile` returns."""
+"""What `profile` returns, and the counting behind it."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import json
@@ -10,12 +11,15 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jax_nki.backends.cpu import Run
 from jax_nki.ir.enums import SBUF
 from jax_nki.ir.printer import print_program
 from jax_nki.ir.program import Program
+from jax_nki.ir.spec import Work
 from jax_nki.profiling import display, trace
-from jax_nki.profiling.counters import Counters, count
+from jax_nki.profiling.model import cost
 from jax_nki.profiling.timeline import Line, Timeline
 
 
@@ -40,7 +44,7 @@ class KernelReport:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Report:
-    """What `profile` saw on the busiest device, over after_both its cores.
+    """What `profile` saw on the busiest device, over both its cores.
 
     The counters are exact. Times are estimates from AWS's published rates, worked out when first
     asked for. A report prints as a table, and draws its timeline in a notebook.
@@ -110,10 +114,47 @@ class Report:
         return display.html(self._timeline, self._counter_lines())
 
 
+@dataclasses.dataclass(order=True)
+class _Counters:
+    """The counters of one device. The busiest device has the greatest `engine_seconds`."""
+
+    engine_seconds: float = 0.0
+    executed: int = 0
+    hbm_bytes: int = 0
+    ring_bytes: int = 0
+    macs: int = 0
+
+
+def _count(runs: Sequence[Run]) -> dict[int, _Counters]:
+    """Returns the counters of each device that ran anything."""
+    devices = {run.device: _Counters() for run in runs}
+    alike: dict[tuple[int, int], list[Run]] = collections.defaultdict(list)
+    for run in runs:
+        devices[run.device].hbm_bytes -= run.skipped_hbm_bytes
+        devices[run.device].ring_bytes += run.sent_bytes
+        alike[id(run.program), run.device].append(run)
+    costs: dict[int, tuple[Work, float]] = {}
+    for group in alike.values():  # The calls of one program are counted together, for speed.
+        run = dataclasses.replace(group[0], ranges=np.concatenate([x.ranges for x in group]))
+        counters = devices[run.device]
+        for _, each, times in run.executed():
+            if id(each) not in costs:
+                work, seconds = each.work(), 0.0
+                if len(devices) > 1:  # Otherwise there is no busiest to find.
+                    seconds = cost.timings(each, work, run.program.target)[0].seconds
+                costs[id(each)] = work, seconds
+            work, seconds = costs[id(each)]
+            counters.engine_seconds += times * seconds
+            counters.executed += times
+            counters.hbm_bytes += times * work.hbm_bytes
+            counters.macs += times * work.macs
+    return devices
+
+
 def report_of(result: Any, runs: Sequence[Run]) -> Report:
-    devices = count(runs)
+    devices = _count(runs)
     busiest = max(sorted(devices), key=devices.__getitem__, default=0)
-    counters, own = devices.get(busiest, Counters()), [x for x in runs if x.device == busiest]
+    counters, own = devices.get(busiest, _Counters()), [x for x in runs if x.device == busiest]
     programs = {id(run.program): run.program for run in own}.values()
     return Report(
         result,

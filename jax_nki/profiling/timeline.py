@@ -1,4 +1,4 @@
-"""One device's estimated timeline: each block's schedule, as often as the executor ran it."""
+"""One device's estimated timeline: each basic block's schedule, as often as it ran."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from jax_nki.backends.cpu import Run
 from jax_nki.ir.errors import Location
-from jax_nki.profiling.counters import merge_runs
 from jax_nki.profiling.model import cost
-from jax_nki.profiling.model.basic_blocks import BasicBlock, basic_blocks
+from jax_nki.profiling.model.basic_blocks import basic_blocks
 from jax_nki.profiling.model.events import Track
 from jax_nki.profiling.model.scheduler import EngineSchedule, schedule
 
@@ -22,7 +21,7 @@ _SUMMARIES = 1000
 
 
 class Line(NamedTuple):
-    """The estimated time for which one source line kept one engine busy, over after_both cores."""
+    """The estimated time for which one source line kept one engine busy, over both cores."""
 
     file: str
     line: int
@@ -43,7 +42,7 @@ class Slice(NamedTuple):
 
 
 class _ProgramModel:
-    """A program's basic_blocks, paired across its cores, and their schedules."""
+    """A program's basic blocks, paired across its cores, and their schedules."""
 
     def __init__(self, run: Run) -> None:
         self._target = run.program.target
@@ -59,12 +58,12 @@ class _ProgramModel:
 
     def _schedule(self, number: int, cores: tuple[int, ...]) -> EngineSchedule:
         if (number, cores) not in self._schedules:
-            by_core: dict[int, BasicBlock] = {core: self._blocks[core][number] for core in cores}
+            by_core = {core: self._blocks[core][number] for core in cores}
             self._schedules[number, cores] = schedule(by_core, self._target)
         return self._schedules[number, cores]
 
     def _visits(self, run: Run, core: int) -> Iterator[tuple[list[int], int]]:
-        """The basic_blocks that a core went through in a row, and how many times over."""
+        """The basic blocks that a core went through in a row, and how many times over."""
         starts, numbers = self._starts[core], self._numbers[core]
         for _, begin, end, repeat in run.ranges[run.ranges[:, 0] == core].tolist():
             first, last = bisect.bisect_left(starts, begin), bisect.bisect_left(starts, end)
@@ -74,8 +73,8 @@ class _ProgramModel:
     def passes(self, run: Run) -> Iterator[tuple[list[EngineSchedule], int]]:
         """Schedules that ran in a row, and how many times over.
 
-        Cores go through a block together as often as after_both ran it. What only the second core ran
-        comes last.
+        The cores go through a block together as often as both ran it. What only the second core
+        ran comes last.
         """
         second: collections.Counter[int] = collections.Counter()
         if len(self._blocks) > 1:
@@ -103,15 +102,18 @@ class Timeline:
 
     @functools.cached_property
     def _models(self) -> dict[int, _ProgramModel]:
-        return {id(run.program): _ProgramModel(run) for run in merge_runs(self.runs)}
+        examples = {id(run.program): run for run in self.runs}
+        return {key: _ProgramModel(run) for key, run in examples.items()}
+
+    def _passes(self, run: Run) -> Iterator[tuple[list[EngineSchedule], int]]:
+        return self._models[id(run.program)].passes(run)
 
     @functools.cached_property
     def _times(self) -> dict[EngineSchedule, int]:
         times: dict[EngineSchedule, int] = collections.defaultdict(int)
-        for run in self.runs:
-            for schedules, repeat in self._models[id(run.program)].passes(run):
-                for each in schedules:
-                    times[each] += repeat
+        for schedules, repeat in itertools.chain.from_iterable(map(self._passes, self.runs)):
+            for each in schedules:
+                times[each] += repeat
         return times
 
     @functools.cached_property
@@ -154,8 +156,7 @@ class Timeline:
         """The name, start and length of each kernel call."""
         now = 0.0
         for run in self.runs:
-            passes = self._models[id(run.program)].passes(run)
-            seconds = sum(repeat * each.seconds for row, repeat in passes for each in row)
+            seconds = sum(n * each.seconds for row, n in self._passes(run) for each in row)
             yield run.program.name, now, seconds
             now += seconds
 
@@ -166,9 +167,7 @@ class Timeline:
         """
         seen: set[EngineSchedule] = set()
         summary = _Summary(0.0)
-        models = self._models
-        passes = (models[id(run.program)].passes(run) for run in self.runs)
-        for row, repeat in itertools.chain.from_iterable(passes):
+        for row, repeat in itertools.chain.from_iterable(map(self._passes, self.runs)):
             while repeat and (limit > 0 or not seen.issuperset(row)):
                 yield from summary.close()
                 now = summary.end

@@ -48,14 +48,14 @@ def _request(
     trial: Sequence[ArrayLike] = (0, 0),
     absent: Sequence[ArrayLike] = (0, 0, 0, 0),
 ) -> ArrayLike:
-    """An `Request` of `csrc/runtime/machine.h`."""
+    """Packs a `Request` of `csrc/runtime/machine.h`."""
     fields = [command, *trial, *absent]
     is_static = all(isinstance(field, int) for field in fields)
     return np.array(fields, np.int32) if is_static else jnp.array(fields, np.int32)
 
 
 class _Stop(NamedTuple):
-    """The results of one call."""
+    """What one call of the executor returns."""
 
     status: jax.Array  # The exchange that this rank waits for, in which lane, and at which line.
     outbox: jax.Array
@@ -107,15 +107,9 @@ def run(
         others, stopped = execute(for_trials, _request(_Command.START, trial=(fill, sources)))
         return others, ~any_rank(stopped)
 
+    is_sound, sources, zero = ~any_rank(stopped), for_trials.sources, 0 * own_rank(world)
     return uninitialized.checked(
-        program,
-        outputs,
-        ~any_rank(stopped),
-        trial,
-        for_trials.sources,
-        faults_raise=faults_raise,
-        any_rank=any_rank,
-        zero=0 * own_rank(world),
+        program, outputs, is_sound, trial, sources, any_rank, zero, faults_raise=faults_raise
     )
 
 
@@ -148,26 +142,24 @@ class _Runner:
 
     def run(self, start: ArrayLike) -> _Stop:
         stop = self._call(start, np.zeros(0, np.uint8), list(self.operands))
-        exchange_order = self.encoding.exchange_order
-        if exchange_order is None:
+        order = self.encoding.exchange_order
+        if order is None:
             is_alone = all(each.receive for each in self.encoding.exchanges)
             return self._serve_host(stop) if is_alone else self._serve_dynamic(stop)
-        return self._serve_static(stop, exchange_order) if exchange_order else stop
+        return self._serve_static(stop, order) if order else stop
 
-    def _serve_static(self, stop: _Stop, exchange_order: list[int]) -> _Stop:
+    def _serve_static(self, stop: _Stop, order: list[int]) -> _Stop:
         """Every rank goes through the same exchanges, even one that has faulted."""
 
         def serve(turn: jax.Array, stop: _Stop) -> _Stop:
-            exchange: ArrayLike = exchange_order[0]
+            exchange: ArrayLike = order[0]
             if len(self.encoding.exchanges) > 1:
-                exchange = jnp.asarray(np.array(exchange_order, np.int32))[
-                    turn % len(exchange_order)
-                ]
+                exchange = jnp.asarray(np.array(order, np.int32))[turn % len(order)]
             return self._resume(stop, _request(_Command.RECEIVE), exchange)
 
         # A `fori_loop` would become a scan, which `jax.disable_jit` unrolls.
         return lax.while_loop(
-            lambda state: state[0] < len(exchange_order) * self.lanes.total,
+            lambda state: state[0] < len(order) * self.lanes.total,
             lambda state: (state[0] + 1, serve(*state)),
             (jnp.int32(0), stop),
         )[1]
@@ -183,9 +175,7 @@ class _Runner:
     def _serve_dynamic(self, stop: _Stop) -> _Stop:
         """Each round, the ranks tell one another what they wait for, and all choose alike."""
         world = self.world
-        participants = np.array(
-            [each.participants(world) for each in self.encoding.exchanges], np.int32
-        )
+        participants = np.array([x.participants(world) for x in self.encoding.exchanges], np.int32)
 
         def poll(stop: _Stop) -> tuple[jax.Array, _Stop]:
             if count_ranks(world) == 1:
@@ -211,16 +201,11 @@ class _Runner:
             if each.receive is not None:
                 request = _after_calling_host(each.receive, number, stop, jnp.asarray(request))
         size = max(each.inbox_offsets[-1] for each in exchanges)
-        moves = [
-            functools.partial(
-                each.move, inbox_bytes=size, world=self.world, ring_seed=self.ring_seed
-            )
-            for each in exchanges
-        ]
+        options = size, self.world, self.ring_seed
+        moves = [functools.partial(each.move, *options) for each in exchanges]
         move = moves[0] if len(moves) == 1 else functools.partial(lax.switch, exchange, moves)
-        arrays = dict(enumerate(self.operands)) | dict(
-            zip(self._written, stop.written, strict=True)
-        )
+        arrays = dict(enumerate(self.operands))
+        arrays.update(zip(self._written, stop.written, strict=True))
         return self._call(request, move(stop.outbox), list(arrays.values()), stop.workspace)
 
     def _call(
@@ -246,7 +231,7 @@ class _Runner:
             program=self.encoding.data,
             lanes=np.array([len(lanes.shape), *lanes.shape, *strides], np.int64),
             faults_raise=self.faults_raise,
-            **owners.owner_attribute(),
+            owner=owners.current_owner().encoded,
         )
         return _Stop(status, outbox, workspace, written)
 
@@ -272,8 +257,8 @@ def _choose_exchange(
 ) -> tuple[jax.Array, ArrayLike]:
     """The exchange to carry out next, and this rank's request.
 
-    A rank is ready when each of its party waits for the same exchange in the same lane, or has
-    faulted and will send poison. If ranks are waiting and none is ready, none ever will be.
+    A rank is ready when every rank that it needs waits for the same exchange in the same lane, or
+    has faulted and will send poison. If ranks are waiting and none is ready, none ever will be.
     """
     pending = statuses[:, 0]
     labels = jnp.asarray(participants)[jnp.maximum(pending, 0)]

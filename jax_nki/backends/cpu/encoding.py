@@ -18,7 +18,7 @@ from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Instruction
 from jax_nki.ir.transfers import RankQuery
 
-_NOWHERE = Location("<start of the kernel>", 0)
+_KERNEL_START = Location("<start of the kernel>", 0)
 _NO_CHECKS = Checks()
 
 
@@ -84,16 +84,11 @@ def live_programs() -> Iterator[Program]:
 
 @collector_paused()
 def _encode(program: Program, instrumentation: Instrumentation) -> Encoding:
-    auto_accumulated = auto_accumulate_tiles(program)
+    tiles = auto_accumulate_tiles(program)
     is_serial = instrumentation.checks.races  # The detector follows one order of events.
-    found = [
-        tasks.ParallelPlan() if is_serial else tasks.find(b, auto_accumulated)
-        for b in program.cores
-    ]
+    found = [tasks.ParallelPlan() if is_serial else tasks.find(b, tiles) for b in program.cores]
     lifetimes = list(map(tasks.ParallelPlan.extend_shared_lifetimes, found, program.lifetimes))
-    memory = plan(
-        program, lifetimes, auto_accumulated, {key for each in found for key in each.private}
-    )
+    memory = plan(program, lifetimes, tiles, {key for each in found for key in each.private})
 
     skip_fill = footprints.fully_overwritten(program)
     persistent = [tensor for tensor in memory.persistent if tensor.id not in skip_fill]
@@ -104,15 +99,12 @@ def _encode(program: Program, instrumentation: Instrumentation) -> Encoding:
         for i, (lives, each) in enumerate(zip(lifetimes, found, strict=True))
     ]
     for tensor in persistent:  # The first core runs first.
-        cores[0].initialize(tensor, _NOWHERE)
+        cores[0].initialize(tensor, _KERNEL_START)
     for core, block in zip(cores, program.cores, strict=True):
         core.block(block)
-    data, digest = wire.serialize(
-        program.name,
-        memory,
-        [core.ops for core in cores],
-        independent_lanes=not is_serial and tasks.has_independent_lanes(program),
-    )
+    independent = not is_serial and tasks.has_independent_lanes(program)
+    code = [core.ops for core in cores]
+    data, digest = wire.serialize(program.name, memory, code, independent_lanes=independent)
     return Encoding(
         weakref.ref(program),
         data,

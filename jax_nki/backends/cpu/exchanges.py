@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -49,7 +49,7 @@ class Exchange(NamedTuple):
         return _offsets(payload.received for payload in self.payloads)
 
     def move(
-        self, outbox: jax.Array, inbox_bytes: int, world: World, ring_seed: int | None
+        self, inbox_bytes: int, world: World, ring_seed: int | None, outbox: jax.Array
     ) -> jax.Array:
         """This rank's inbox. Every rank of the world must call it."""
         ends = [*self.inbox_offsets[1:-1], inbox_bytes]
@@ -111,10 +111,8 @@ def _deliver(payload: jax.Array, route: Route, world: World, ring_seed: int | No
         return lax.all_to_all(payload, axes, 0, 0, axis_index_groups=groups, tiled=True)
     if route.pattern is CollectivePattern.PAIRS:
         return lax.ppermute(payload, axes, groups)
-    hops = [hop for group in groups for hop in _ring(group, route.channel, ring_seed)]
+    hops: list[tuple[int, int]] = []
+    for group in groups:
+        ranks = [group[member] for member in ring_order(len(group), route.channel, ring_seed)]
+        hops += itertools.pairwise([*ranks, ranks[0]])
     return lax.ppermute(payload, axes, hops)
-
-
-def _ring(group: Sequence[int], channel: int, seed: int | None) -> Iterable[tuple[int, int]]:
-    ranks = [group[member] for member in ring_order(len(group), channel, seed)]
-    return itertools.pairwise([*ranks, ranks[0]])

@@ -1,11 +1,11 @@
-"""Turns one core's block into the executor's ops: flat code with jumps, fills and regions."""
+"""Turns one core's block into the executor's ops: flat code with jumps, fills and forks."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -28,7 +28,7 @@ from jax_nki.ir.values import Register, RegisterKind, Tensor, View
 
 @dataclasses.dataclass
 class Numbering:
-    """What the cores number alike."""
+    """The tables that both cores use, so that they give the same thing the same number."""
 
     exchanges: Table[Exchange] = dataclasses.field(default_factory=Table)
     rank_queries: Table[RankQuery] = dataclasses.field(default_factory=Table)
@@ -56,7 +56,7 @@ class CoreFlattener:
         self._position = -1
         self._bounds: dict[str, Any] = {}  # The arguments of the latest parallel region.
         # What to emit ahead of each position. Shared tensors are set up before the threads start.
-        self._ahead: dict[int, list[Callable[[Location], None]]] = collections.defaultdict(list)
+        self._ahead: dict[int, list[Callable[[Location], object]]] = defaultdict(list)
         self._region_ends = {region.last for region in regions}
         private = {key for key in lifetimes if memory.placements[key].buffer == PRIVATE}
 
@@ -64,7 +64,7 @@ class CoreFlattener:
             if key not in skip_fill and not life.overwritten:
                 self._ahead[life.first].append(functools.partial(self.initialize, life.tensor))
             if memory.placements[key].coverage >= 0:
-                start = functools.partial(self._start_accumulation, life.tensor)
+                start = functools.partial(self._emit, "start_accumulation", dst=_flat(life.tensor))
                 self._ahead[life.allocated if life.is_in_body else life.first].append(start)
 
         for key, life in lifetimes.items():
@@ -83,14 +83,10 @@ class CoreFlattener:
             dst = View(tensor, dtypes.uint8, 0, (tensor.nbytes,), (1,))
             self._emit("fill_constant", at, dst=dst, bytes=tensor.constant)
         elif tensor.nbytes and self._instrumentation.checks.uninitialized:
-            self._emit(
-                "fill_for_trial", at, dst=_flat(tensor), source=self._instrumentation.source(tensor)
-            )
+            source = self._instrumentation.source(tensor)
+            self._emit("fill_for_trial", at, dst=_flat(tensor), source=source)
         elif tensor.nbytes:
             self._emit("fill_fresh", at, dst=_flat(tensor))
-
-    def _start_accumulation(self, tensor: Tensor, at: Location) -> None:
-        self._emit("start_accumulation", at, dst=_flat(tensor))
 
     def _begin_region(self, at: Location) -> None:
         self._bounds = self._emit("fork", at, bounds=())
@@ -161,10 +157,9 @@ class CoreFlattener:
         at, index = loop.location, loop.index
         limit = Register(-1 - index.id, dtypes.int64, RegisterKind.SCALAR)
         trips = self._trip_counter(at, index, is_needed=False)
-        self._compare_cores("loop_entry", at, lower=loop.lower, upper=loop.upper, step=loop.step)
-        head = self._emit(
-            "for_begin", at, index=index, limit=limit, lower=loop.lower, upper=loop.upper
-        )
+        bounds = {"lower": loop.lower, "upper": loop.upper}
+        self._compare_cores("loop_entry", at, **bounds, step=loop.step)
+        head = self._emit("for_begin", at, index=index, limit=limit, **bounds)
         body = len(self.ops)
         self._trip(loop, trips)
         self._emit("for_next", at, index=index, limit=limit, step=loop.step, body=body)
@@ -197,9 +192,7 @@ class CoreFlattener:
         if call.has(Effect.COLLECTIVE):
             self.collectives.append(self._collective(call.transfers()))
             return Op("collective", call.location, self.collectives[-1])
-        if call.has(Effect.PRINT) and isinstance(
-            callback := arguments["print_prefix"], HostCallback
-        ):
+        if isinstance(callback := arguments.get("print_prefix"), HostCallback):
             # The executor stops for the host as it does for another rank.
             payload = call.view("tensor")
             echo = Transfer(Route(CollectivePattern.PAIRS, ((0, 0),)), (payload,), payload)
@@ -221,18 +214,18 @@ class CoreFlattener:
             operands = tuple((v.tensor.id, v.dtype, v.offset, v.shape, v.strides) for v in views)
             operators = tuple((each.combine, each.fold) for each in transfers)
             sharing = 1 + self._numbering.shared_transfers[exchange, operands, operators]
-        slots = zip(transfers, exchange.outbox_offsets, exchange.inbox_offsets, strict=False)
+        offsets = exchange.outbox_offsets, exchange.inbox_offsets
         return {
             "exchange": self._numbering.exchanges[exchange],
             "sharing": sharing,
             "sent_bytes": sum(each.sent_bytes for each in transfers),
-            "transfers": tuple(_transfer(*slot) for slot in slots),
+            "transfers": tuple(map(_transfer, transfers, *offsets)),
             "counts": _counts(transfers[0]),
         }
 
 
 def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> Encodable:
-    """As `csrc/runtime/collective.cc` reads it."""
+    """Returns the fields of a `Transfer` in `csrc/instructions/collectives.cc`."""
     first, second = (*transfer.sources, None)[:2]
     parts = len(transfer.route.groups[0]) if transfer.fold else 1
     operators = transfer.combine, transfer.fold
@@ -240,7 +233,7 @@ def _transfer(transfer: Transfer, outbox_offset: int, inbox_offset: int) -> Enco
 
 
 def _counts(transfer: Transfer) -> Encodable:
-    """As `csrc/runtime/collective.cc` reads it."""
+    """Returns the fields of a `VariableSlices` in `csrc/instructions/collectives.cc`."""
     if transfer.counts is None:
         return None
     slots = transfer.payload_bytes // transfer.slot_bytes

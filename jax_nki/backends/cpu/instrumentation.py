@@ -5,9 +5,8 @@ The ops are defined in `csrc/instructions/instrumentation.cc`.
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_nki.backends.cpu.wire import Encodable, Op, Table
@@ -30,16 +29,16 @@ class Checks(NamedTuple):
 class Instrumentation:
     """What one encoding of a program checks.
 
-    With `checks.uninitialized` it is for the trials of `trials.py`, and not for a real run.
+    With `checks.uninitialized` it is for the trials of `uninitialized.py`, and not for a real run.
 
     Attributes:
       sources: Numbers the descriptions of the tensors that start out uninitialised.
     """
 
     def __init__(self, program: Program, checks: Checks) -> None:
-        self._program = program
         self.checks = checks
         self.sources: Table[str] = Table()
+        self._allocations = allocations(program) if checks.uninitialized else {}
         # Cores whose loops and branches do not pair up are a matter for the recorder's checks.
         structures = [_control_flow(block) for block in program.cores]
         self.compares_cores = len(structures) == 2 and structures[0] == structures[1]
@@ -47,10 +46,6 @@ class Instrumentation:
 
     def source(self, tensor: Tensor) -> int:
         return self.sources[self._allocations.get(tensor.id, str(tensor))]
-
-    @functools.cached_property
-    def _allocations(self) -> dict[int, str]:
-        return allocations(self._program)
 
     def race_ops(self, core: int, call: Instruction, *, of_writes: bool) -> Iterator[Op]:
         """The ops that tell the race detector what `call` reads, or what it writes."""
@@ -83,21 +78,19 @@ def allocations(program: Program) -> dict[int, str]:
     }
 
 
-def _control_flow(block: Block) -> list[Hashable]:
+def _control_flow(block: Block) -> list[object]:
     """The nesting of a block's loops and branches."""
-    structure: list[Hashable] = []
+    structure: list[object] = []
     for statement in block:
         if isinstance(statement, NoReorder):
             structure += _control_flow(statement.body)
         elif statement.blocks:
-            structure.append(
-                (type(statement), *(tuple(_control_flow(each)) for each in statement.blocks))
-            )
+            structure.append((type(statement), *map(_control_flow, statement.blocks)))
     return structure
 
 
 def _shared_operands(call: Instruction) -> Iterator[tuple[View, Access]]:
-    """Those in shared HBM, unless the cores meet at `call`."""
+    """Yields the operands in shared HBM, or none if the cores wait for each other at `call`."""
     if not call.has(Effect.COLLECTIVE | Effect.BARRIER):
         for _, kind, view in call.operands():
             if view.space is SHARED_HBM:

@@ -39,7 +39,7 @@ class Run:
         return encoding.encode(self.program).instructions[core]
 
     def executed(self) -> Iterator[tuple[int, Instruction, int]]:
-        """Each instruction that ran, after its core and before the number of times."""
+        """Yields `(core, instruction, times)` for each instruction that ran."""
         for core in range(len(self.program.cores)):
             code = self.code(core)
             _, begin, end, repeat = self.ranges[self.ranges[:, 0] == core].T
@@ -81,9 +81,7 @@ def _distribute(keep_recording: bool) -> None:
 
 def _assemble(words: np.ndarray, programs: list[Program]) -> Iterator[Run]:
     """Joins the segments into which collectives cut each call."""
-    by_digest = {
-        x.digest: (program, x) for program in programs for x in encoding.encodings(program)
-    }
+    by_digest = {x.digest: (each, x) for each in programs for x in encoding.encodings(each)}
     calls: dict[tuple[int, int, int], list[tuple[np.ndarray, int, int]]] = {}
     while len(words):
         call, digest, device, skipped, sent, count = words[:6].tolist()

@@ -31,15 +31,12 @@ class XlaBuffer(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """`buffer` is an arena, or else counts on from them.
-
-    `coverage` is where in its arena to record which elements a matmul has coverage, or -1.
-    """
+    """Where one tensor is stored."""
 
     tensor: Tensor
-    buffer: int
+    buffer: int  # An arena, or `_FIRST_BUFFER` plus a position in `MemoryPlan.buffers`.
     offset: int = 0
-    coverage: int = -1
+    coverage: int = -1  # The offset of its record of the elements that a matmul has written.
 
 
 @dataclasses.dataclass
@@ -66,7 +63,7 @@ def aligned(nbytes: int) -> int:
 
 
 def auto_accumulate_tiles(program: Program) -> set[int]:
-    """The ids of the tiles that need a record of which elements a matmul has coverage."""
+    """The ids of the tiles that need a record of which elements a matmul has written."""
     calls = (each for each in program.instructions() if each.has(Effect.AUTO_ACCUMULATE))
     return {each.view("dst").tensor.id for each in calls}
 
@@ -101,18 +98,10 @@ def plan(
                 memory.persistent.append(life.tensor)
 
     for lives in lifetimes:
-        _pack(
-            memory,
-            PRIVATE,
-            [life for key, life in lives.items() if key in private],
-            auto_accumulated,
-        )
-        _pack(
-            memory,
-            SHARED,
-            [x for key, x in lives.items() if key not in placements],
-            auto_accumulated,
-        )
+        own = [life for key, life in lives.items() if key in private]
+        _pack(memory, PRIVATE, own, auto_accumulated)
+        others = [life for key, life in lives.items() if key not in placements]
+        _pack(memory, SHARED, others, auto_accumulated)
     return memory
 
 
@@ -129,9 +118,8 @@ def _pack(
         for life in starting[position]:
             tensor = life.tensor
             data = aligned(tensor.nbytes)
-            record = (
-                _COVERAGE_HEADER_BYTES + aligned(data // 2) if tensor.id in auto_accumulated else 0
-            )
+            has_record = tensor.id in auto_accumulated
+            record = _COVERAGE_HEADER_BYTES + aligned(data // 2) if has_record else 0
             offset = heap.take(data + record)
             coverage = offset + data if record else -1
             memory.placements[tensor.id] = Placement(tensor, arena, offset, coverage)

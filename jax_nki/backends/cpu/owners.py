@@ -15,7 +15,7 @@ from jax_nki.backends.cpu import library
 
 
 class Owner(NamedTuple):
-    """Whose a compiled call's faults are. XLA does not tell the executor who is calling.
+    """Identifies the thread to which a call's faults belong. XLA does not say who is calling.
 
     Attributes:
       thread: The `thread_number` of the thread that lowered the call.
@@ -24,6 +24,11 @@ class Owner(NamedTuple):
 
     thread: int
     is_exclusive: bool
+
+    @property
+    def encoded(self) -> np.int64:
+        """The `owner` attribute of an FFI call, which the executor hands back with each fault."""
+        return np.int64(2 * self.thread + self.is_exclusive)
 
 
 _exclusive_to = jax.make_user_context(None)  # A user context is part of jit's cache key.
@@ -68,9 +73,3 @@ def exclusive_calls() -> contextlib.AbstractContextManager[None]:
 
 def current_owner() -> Owner:
     return Owner(thread_number(), _exclusive_to.value is not None)
-
-
-def owner_attribute() -> dict[str, np.int64]:
-    """The owner of a call of the executor that is lowered now, as `csrc/api/ffi.cc` reads it."""
-    thread, is_exclusive = current_owner()
-    return {"owner": np.int64(2 * thread + is_exclusive)}

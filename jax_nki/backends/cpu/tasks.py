@@ -2,7 +2,7 @@
 
 An unrolled kernel is mostly a series of tasks, such as "load, compute, store", that pass no
 tile to one another. Each thread has its own copy of the tiles that stay within tasks. Successive
-tasks form a fork for as long as none touches what another writes.
+tasks form a parallel region as long as none touches what another writes.
 """
 
 from __future__ import annotations
@@ -25,15 +25,11 @@ from jax_nki.ir.values import View
 
 # Waking a thread takes about as long as moving this many bytes.
 WORTHWHILE_BYTES = 1 << 20
-_MAX_TASKS = 128  # In a fork. Each is compared with all the others.
+_MAX_TASKS = 128  # In a region. Each is compared with all the others.
 _ENOUGH_TASKS = 16  # As many as there can be threads.
+_ACCUMULATORS = Effect.READS_ACCUMULATORS | Effect.RESETS_ACCUMULATORS
 # The only effects that may run on another thread. Any other, even a new one, keeps its order.
-_THREAD_SAFE = (
-    KEEPS_DESTINATION
-    | Effect.AUTO_ACCUMULATE
-    | Effect.READS_ACCUMULATORS
-    | Effect.RESETS_ACCUMULATORS
-)
+_THREAD_SAFE = KEEPS_DESTINATION | Effect.AUTO_ACCUMULATE | _ACCUMULATORS
 # Both cores of a `vmap` lane run on one thread, so they may also wait for each other.
 _LANE_SAFE = _THREAD_SAFE | Effect.BARRIER | Effect.CORE_EXCHANGE
 
@@ -53,7 +49,7 @@ class ParallelPlan:
     private: frozenset[int] = frozenset()
 
     def extend_shared_lifetimes(self, lifetimes: dict[int, Lifetime]) -> dict[int, Lifetime]:
-        """The lifetimes, with each shared tensor that a fork touches live throughout it."""
+        """The lifetimes, with each shared tensor that a region touches live throughout it."""
         starts = [region.starts[0] for region in self.regions]
 
         def around(position: int) -> Positions:
@@ -74,7 +70,7 @@ def has_independent_lanes(program: Program) -> bool:
 
 
 def find(block: Block, auto_accumulated: set[int]) -> ParallelPlan:
-    """`auto_accumulated` are the tiles that remember which of their elements a matmul has coverage."""
+    """Plans one core. `auto_accumulated` is the result of `memory_plan.auto_accumulate_tiles`."""
     code = _StraightLineCode(block, auto_accumulated)
     if code.total_bytes < WORTHWHILE_BYTES or code.leaks_accumulators:
         return ParallelPlan()
@@ -92,7 +88,7 @@ def _may_run_in_parallel(call: Instruction) -> bool:
 
 class _Call(NamedTuple):
     position: int
-    is_adjacent: bool  # Nothing but allocations parts it from the plain instruction before.
+    is_adjacent: bool  # Only allocations separate it from the previous `_Call`.
     accesses: list[tuple[View, Access]]
     nbytes: int
 
@@ -107,7 +103,7 @@ class _Task:
 
 
 class _StraightLineCode:
-    """The plain instructions outside loops and branches, and the values that pass among them."""
+    """The thread-safe instructions outside loops and branches, and the data flow among them."""
 
     def __init__(self, block: Block, auto_accumulated: set[int]) -> None:
         self.total_bytes = 0
@@ -116,9 +112,7 @@ class _StraightLineCode:
         self._auto_accumulated = auto_accumulated
         self._written: set[int] = set()
         self._pinned: set[int] = set()  # Touched by other instructions too.
-        self._dependences: list[
-            Positions
-        ] = []  # From a write to the next read. No task starts within.
+        self._dependences: list[Positions] = []  # From a write to a read; no task starts between.
         self._unread: dict[int, int] = {}
         # For each tile, from each write of all of it to the last use before the next.
         self._values: dict[int, list[list[int]]] = collections.defaultdict(list)
@@ -155,10 +149,8 @@ class _StraightLineCode:
             if how is not Access.READ:
                 self._written.add(key)
                 if view.tensor.on_chip:
-                    is_new = (
-                        how is Access.WRITE and view.is_whole and key not in self._auto_accumulated
-                    )
-                    self._use(key, position, is_new)
+                    overwrites = how is Access.WRITE and view.is_whole
+                    self._use(key, position, overwrites and key not in self._auto_accumulated)
                     self._unread.setdefault(key, position)
         self._steps.append(_Call(position, is_adjacent, accesses, nbytes))
         self.total_bytes += nbytes

@@ -1,7 +1,7 @@
 """Finds uninitialised data that reaches an output, by running the kernel again on other garbage.
 
 Nothing here knows any instruction: an output depends on unwritten memory if it changes with what
-that memory holds. Trials print nothing, are not profiled, and keep their own faults to themselves.
+that memory holds. The extra runs, called trials, print nothing, are not profiled and hide faults.
 """
 
 from __future__ import annotations
@@ -33,12 +33,12 @@ def checked(
     is_sound: jax.Array,
     trial: Trial,
     sources: Sequence[str],
-    *,
-    faults_raise: bool,
     any_rank: Callable[[jax.Array], jax.Array],
     zero: jax.Array,
+    *,
+    faults_raise: bool,
 ) -> list[jax.Array]:
-    """`outputs`, once it is known that no trial changes them; if one does, that is a fault.
+    """Returns `outputs`, after reporting a fault if any trial changes them.
 
     Args:
       is_sound: Whether the real run ended without a fault.
@@ -67,16 +67,17 @@ def checked(
         suffices = changes(fill, middle)[position]
         return jnp.where(suffices, bounds[0], middle), jnp.where(suffices, middle, bounds[1])
 
-    message = _Message()
+    # `FormatMessage` in `csrc/api/ffi.cc` joins the pieces: numbers, and ~i for text number i.
+    texts: Table[str] = Table()
     origin: list[Piece] = []
     if not program.communicates:  # Otherwise it may have come from another rank.
         bounds = zero, zero + len(sources)
         source, _ = lax.while_loop(lambda ends: found & (ends[1] - ends[0] > 1), halve, bounds)
-        origin = ["; it comes from ", message.one_of(sources, source)]
+        origin = ["; it comes from ", jnp.array([~texts[x] for x in sources], np.int32)[source]]
 
     described = allocations(program)
     starts = [0, *itertools.accumulate(output.size for output in outputs)]
-    rows = [
+    rows: list[list[Piece]] = [
         [
             f"kernel '{program.name}': uninitialised data reaches element [",
             *_subscript(position - starts[i], output.shape),
@@ -86,38 +87,19 @@ def checked(
         ]
         for i, (view, output) in enumerate(zip(program.outputs, outputs, strict=True))
     ]
-    pieces = message.table(rows)[(position >= np.array(starts[1:-1], np.int32)).sum()]
+    width = max(map(len, rows))
+    padded = [[*row, *[""] * (width - len(row))] for row in rows]
+    numbers = [[~texts[x] if isinstance(x, str) else x for x in row] for row in padded]
+    pieces = jnp.array(numbers, np.int32)[(position >= np.array(starts[1:-1], np.int32)).sum()]
     report = jax.ffi.ffi_call(
         library.REPORT_TARGET,
         [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
         input_output_aliases={2 + i: i for i in range(len(outputs))},
     )
-    attributes = {
-        "texts": message.texts(),
-        "faults_raise": faults_raise,
-        **owners.owner_attribute(),
-    }
+    lines = "\n".join(text.replace("\n", " ") for text in texts).encode(errors="backslashreplace")
+    owner = owners.current_owner().encoded
+    attributes = {"texts": lines, "faults_raise": faults_raise, "owner": owner}
     return list(report(found, pieces, *outputs, **attributes))
-
-
-class _Message:
-    """Text with run-time numbers in it, as `Spell` in `csrc/api/ffi.cc` reads it."""
-
-    def __init__(self) -> None:
-        self._texts: Table[str] = Table()
-
-    def one_of(self, texts: Sequence[str], choice: jax.Array) -> jax.Array:
-        return jnp.array([~self._texts[text] for text in texts], np.int32)[choice]
-
-    def table(self, rows: Sequence[Sequence[Piece]]) -> jax.Array:
-        width = max(map(len, rows))
-        padded = [[*row, *[""] * (width - len(row))] for row in rows]
-        numbers = [[~self._texts[x] if isinstance(x, str) else x for x in row] for row in padded]
-        return jnp.array(numbers, np.int32)
-
-    def texts(self) -> bytes:
-        lines = (text.replace("\n", " ") for text in self._texts)
-        return "\n".join(lines).encode(errors="backslashreplace")
 
 
 def _subscript(position: jax.Array, shape: Sequence[int]) -> list[Piece]:

@@ -9,7 +9,7 @@ many `x`; a name, dtype, tensor, layout or the like is a position in its table.
     VERSION, digest, [string's length], the strings' bytes
     kernel's name, whether its lanes are independent, sizes of the shared and private arenas
     [buffer: bytes a lane, dtype, is a result], number of inputs
-    [tensor: buffer, offset, size, offset of its matmul record, space]
+    [tensor: buffer, offset, size, offset of its coverage record, space]
     [location: file, line]  [register: dtype]  [layout: [count, stride]]  [opcode: name, [name]]
     [core: [instruction: opcode, location, result, a value for each of the opcode's names]]
 
@@ -39,7 +39,6 @@ VERSION = 3
 
 Encodable: TypeAlias = "Argument | bytes | tuple[Encodable, ...]"
 _Key = TypeVar("_Key", bound=Hashable)
-
 
 # A value's tag. A float is the bits of a float64. Text also covers bytes, operators and enums.
 _NONE, _INTEGER, _FLOAT, _TEXT, _REGISTER, _VIEW, _LIST = range(7)
@@ -77,8 +76,16 @@ def varints(values: Sequence[int]) -> bytes:
 def serialize(
     name: str, memory: MemoryPlan, cores: Sequence[Sequence[Op]], *, independent_lanes: bool = False
 ) -> tuple[bytes, int]:
-    """The encoded program, and the digest that identifies it."""
-    return _Writer().program(name, memory, cores, independent_lanes)
+    """Returns the encoded program, and the digest that identifies it."""
+    writer = _Writer(cores)
+    body = varints([writer.text(name), independent_lanes, *writer.tables(memory), *writer.code])
+    strings = [
+        each if isinstance(each, bytes) else each.encode(errors="backslashreplace")
+        for each in writer.strings
+    ]
+    content = b"".join([varints([len(strings), *map(len, strings)]), *strings, body])
+    digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+    return MAGIC + varints([VERSION, digest]) + content, digest
 
 
 def _counted(rows: Iterable[Iterable[int]]) -> list[int]:
@@ -87,35 +94,23 @@ def _counted(rows: Iterable[Iterable[int]]) -> list[int]:
 
 
 class _Writer:
-    def __init__(self) -> None:
-        self._code: list[int] = []
+    def __init__(self, cores: Sequence[Sequence[Op]]) -> None:
+        self.code = [len(cores)]
         # By plain `str`, since a `DType` is slow to compare.
-        self._strings: Table[str | bytes] = Table()
+        self.strings: Table[str | bytes] = Table()
         self._tensors: Table[int] = Table()
         self._locations: Table[Location] = Table()
         self._registers: Table[Register] = Table()
         self._layouts: Table[tuple[Shape, Shape]] = Table()
         self._opcodes: Table[tuple[str, ...]] = Table()
-
-    def program(
-        self, name: str, memory: MemoryPlan, cores: Sequence[Sequence[Op]], independent_lanes: bool
-    ) -> tuple[bytes, int]:
         for ops in cores:
-            self._code.append(len(ops))
+            self.code.append(len(ops))
             for op in ops:
-                self._op(op)
-        head = self._text(name), independent_lanes
-        body = varints([*head, *self._tables(memory), len(cores), *self._code])
-        strings = [
-            each if isinstance(each, bytes) else each.encode(errors="backslashreplace")
-            for each in self._strings
-        ]
-        content = b"".join([varints([len(strings), *map(len, strings)]), *strings, body])
-        digest = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
-        return MAGIC + varints([VERSION, digest]) + content, digest
+                self.code += self._opcodes[op.name, *op.arguments], self._locations[op.location]
+                self._values((op.result, *op.arguments.values()))
 
-    def _tables(self, memory: MemoryPlan) -> list[int]:
-        text = self._text
+    def tables(self, memory: MemoryPlan) -> list[int]:
+        text = self.text
         placements = (memory.placements[tensor] for tensor in self._tensors)
         return [
             *memory.arena_bytes,
@@ -128,52 +123,46 @@ class _Writer:
             *_counted((text(file), line) for file, line in self._locations),
             *_counted((text(register.dtype),) for register in self._registers),
             *_counted(_counted(zip(*layout, strict=True)) for layout in self._layouts),
-            *_counted(
-                (text(name), len(names), *map(text, names)) for name, *names in self._opcodes
-            ),
+            *_counted((text(op), len(names), *map(text, names)) for op, *names in self._opcodes),
         ]
 
-    def _text(self, text: str) -> int:
-        return self._strings[str(text)]
-
-    def _op(self, op: Op) -> None:
-        self._code += self._opcodes[op.name, *op.arguments], self._locations[op.location]
-        self._values((op.result, *op.arguments.values()))
+    def text(self, text: str) -> int:
+        return self.strings[str(text)]
 
     def _values(self, values: Iterable[Encodable]) -> None:
-        code = self._code
+        code = self.code
         for value in values:
             if value is None:
                 code.append(_NONE)
             elif type(value) is View:
                 self._view(value)
             elif isinstance(value, enum.Enum):
-                code += _TEXT, self._strings[value._name_]
+                code += _TEXT, self.strings[value._name_]
             elif isinstance(value, int) and -(2**63) <= value < 2**63:
                 code += _INTEGER, value
             elif isinstance(value, tuple):
                 code += _LIST, len(value)
                 self._values(value)
             elif isinstance(value, str):
-                code += _TEXT, self._text(value)
+                code += _TEXT, self.text(value)
             elif isinstance(value, int | float):
                 code += _FLOAT, *struct.unpack("q", struct.pack("d", value))
             elif isinstance(value, Register):
                 code += _REGISTER, self._registers[value]
             elif isinstance(value, bytes):
-                code += _TEXT, self._strings[value]
+                code += _TEXT, self.strings[value]
             else:
                 raise TypeError(f"an instruction's argument cannot be encoded: {value!r}")
 
     def _view(self, view: View) -> None:
-        code, index = self._code, view.index
+        code, index = self.code, view.index
         is_dynamic = index is not None or bool(view.guards)
         layout = self._layouts[view.shape or (1,), view.strides or (1,)]
         tensor = self._tensors[view.tensor.id]
-        code += _VIEW, tensor, self._text(view.dtype), view.offset, layout, is_dynamic
+        code += _VIEW, tensor, self.text(view.dtype), view.offset, layout, is_dynamic
         if not is_dynamic:
             return
-        code += self._text(str(view.tensor)), index is not None
+        code += self.text(str(view.tensor)), index is not None
         if index is not None:
             self._values((index.source,))
             code += index.stride, -index.columns or index.per_row

@@ -21,7 +21,8 @@ def run(
 ) -> list[jax.Array]:
     """The kernel's results, as JAX code for `mlir.lower_fun`.
 
-    AWS gets the user's own function wherever that is safe, and otherwise its print.
+    AWS gets the user's own function wherever that is safe, and otherwise source printed from
+    its recording.
 
     Raises:
       ImportError: The SDK is missing or unsupported.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ class Call(NamedTuple):
     """The user's arguments, in AWS's types.
 
     Attributes:
-      shows_tensors: Whether there are tensors, each an argument of its own, where AWS looks.
+      shows_tensors: Whether it has tensors and none is in a container, where AWS would miss it.
       keyed_by_value: Whether AWS's compile cache can tell these statics from any others.
     """
 
@@ -105,7 +106,7 @@ def run_recorded(specialization: Specialization, call: Call) -> list[jax.Array]:
     results = sdk.launch(function, specialization.target, call.args, call.kwargs)
     outputs = specialization.program.outputs
     if len(results) == len(outputs):
-        # The bridge may give a reshaped output the shape that it was allocated with.
+        # AWS's SDK may give a reshaped output the shape that it was allocated with.
         results = [
             result.reshape(view.shape) if result.shape == view.tensor.shape else result
             for result, view in zip(results, outputs, strict=True)
@@ -121,13 +122,9 @@ def run_unrecorded(
     function = specialization.function
     by_lane: list[list[jax.Array]] = []
     for position in np.ndindex(lanes.shape):
-        lane_operands = [
-            operand[tuple(i for i, has in zip(position, mapped, strict=True) if has)]
-            if any(mapped)
-            else operand
-            for operand, mapped in zip(operands, lanes.mapped, strict=True)
-        ]
-        call = Call.of(specialization, lane_operands)
+        indices = (tuple(itertools.compress(position, mapped)) for mapped in lanes.mapped)
+        lane = [x[index] if index else x for x, index in zip(operands, indices, strict=True)]
+        call = Call.of(specialization, lane)
         if not call.shows_tensors:
             raise KernelError(
                 "with out_shape it goes to AWS's nki.jit as written, which needs one or more "
@@ -148,34 +145,26 @@ def run_unrecorded(
 
 
 def _never_stale(specialization: Specialization, call: Call) -> Callable[..., Any]:
-    """The function, or a copy if the cache that AWS keeps on it, blind to globals, may be stale."""
+    """The function, or a copy if AWS's cache for it, which ignores globals, may be stale."""
     function = specialization.function
     if not isinstance(function, types.FunctionType):
         return function
     if call.keyed_by_value and not specialization.is_generated:
         given = inspect.signature(function).bind(*call.args, **call.kwargs)
         given.apply_defaults()
-        key = specialization.target, *map(_cache_key, given.arguments.values())
+        values = given.arguments.values()
+        parts = ((x.shape, x.dtype) if isinstance(x, jax.Array) else repr(x) for x in values)
+        key = specialization.target, *parts
         # Without a recording to compare, only the same specialization is sure to be the same.
-        same = (
-            weakref.ref(specialization) if specialization.has_out_shape else specialization.program
-        )
+        is_recorded = not specialization.has_out_shape
+        same = specialization.program if is_recorded else weakref.ref(specialization)
         if _compiled.setdefault(function, {}).setdefault(key, same) == same:
             return function
     return _without_cache(function)
 
 
-def _cache_key(value: Any) -> object:
-    return (value.shape, value.dtype) if isinstance(value, jax.Array) else repr(value)
-
-
 def _without_cache(function: types.FunctionType) -> Callable[..., Any]:
-    copy = types.FunctionType(
-        function.__code__,
-        function.__globals__,
-        function.__name__,
-        function.__defaults__,
-        function.__closure__,
-    )
+    copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    copy.__name__, copy.__defaults__ = function.__name__, function.__defaults__
     copy.__kwdefaults__, copy.__annotations__ = function.__kwdefaults__, function.__annotations__
     return copy

@@ -1,15 +1,21 @@
-"""Hands the print of a recorded kernel to AWS's `nki.jit`."""
+"""Prints a recorded kernel as NKI source, and hands that to AWS's `nki.jit`."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+import types
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from jax_nki.backends import sdk
-from jax_nki.backends.neuron.files import load_module
 from jax_nki.backends.results import as_result, broadcast_to_lanes, check_results
 from jax_nki.ir import dtypes
 from jax_nki.ir.enums import SHARED_HBM
@@ -22,7 +28,7 @@ from jax_nki.ir.values import Tensor
 def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> list[jax.Array]:
     """Runs `program` once for each lane, in one call.
 
-    The bridge is asked only for what AWS documents: each tensor that the kernel makes or changes
+    AWS's SDK is asked only for what it documents: each tensor that the kernel makes or changes
     comes back once, as allocated. JAX does any repeating, reshaping or passing through.
     """
     written = program.written_inputs
@@ -47,9 +53,46 @@ def _launch(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> li
         operands = [jnp.zeros(unused.shape, unused.dtype.storage)]
         lanes = Lanes(lanes.shape, ((False,) * len(lanes.shape),))
     with sdk.using_aws(program.target):
-        module = load_module(print_program(program, lanes))
+        module = _load_module(print_program(program, lanes))
     function, _ = sdk.unwrap(getattr(module, function_name(program.name)))
     results = sdk.launch(function, program.target, operands, {})
     expected = [(lanes.shape + view.shape, view.dtype) for view in program.outputs]
     check_results(program.name, results, expected)
     return results
+
+
+def _load_module(source: str) -> types.ModuleType:
+    """Returns a module backed by a real file, because AWS's tools read a kernel's source."""
+    content = source.encode()
+    name = f"jax_nki_kernel_{hashlib.sha256(content).hexdigest()[:32]}"
+    path = _directory() / f"{name}.py"
+    if not path.is_file() or path.read_bytes() != content:
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial", delete=False) as file:
+            file.write(content)
+        os.replace(file.name, path)  # So that no other process sees half a file.
+    module = sys.modules.get(name)
+    if module is None or module.__file__ != str(path):
+        module = types.ModuleType(name)
+        module.__file__ = str(path)
+        # What runs is the text in hand, whatever happens to the file.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+        sys.modules[name] = module
+    return module
+
+
+def _directory() -> Path:
+    """The user's cache directory, or a temporary one if that is not private and writable."""
+    try:
+        directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_nki")
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = directory.stat()
+    except (OSError, RuntimeError):  # RuntimeError: there is no home directory.
+        return _temporary_directory()
+    is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
+    is_usable = is_private and os.access(directory, os.W_OK)
+    return directory.absolute() if is_usable else _temporary_directory()
+
+
+@functools.cache
+def _temporary_directory() -> Path:
+    return Path(tempfile.mkdtemp(prefix="jax_nki_"))

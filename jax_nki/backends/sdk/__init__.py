@@ -1,8 +1,7 @@
 """All contact with AWS's Neuron SDK. Importing this package starts no JAX back end."""
 
 # ruff: noqa: F401
-from jax_nki.backends.sdk.calls import launch, to_aws, unwrap
-from jax_nki.backends.sdk.environment import device_target, using_aws
+from jax_nki.backends.sdk.calls import device_target, launch, to_aws, unwrap, using_aws
 from jax_nki.backends.sdk.modules import (
     install_neuronxcc_typing,
     install_nki,

@@ -15,7 +15,7 @@ from typing import Any
 from jax_nki.backends.sdk.redirection import Redirection, is_under_nki
 from jax_nki.lang import nki as our_nki
 
-# Held while `nki` means our facade, and while AWS's tracer runs, which needs it to mean theirs.
+# Held while `nki` means our `nki`, and while AWS's tracer runs, which needs it to mean theirs.
 nki_lock = threading.RLock()
 _redirection: Redirection | None = None
 import_failure: Exception | None = None  # Why an installed `nki` could not be imported.
@@ -33,7 +33,7 @@ def import_aws() -> ModuleType | None:
 
 
 def install_nki(ours: Mapping[str, ModuleType]) -> None:
-    """Makes `import nki` resolve to our facade, unless AWS's package has been imported."""
+    """Makes `import nki` resolve to our `nki`, unless AWS's package has been imported."""
     if aws_nki() is None:
         replace_nki(ours)
 
@@ -53,7 +53,7 @@ def aws_nki() -> ModuleType | None:
 
 @contextlib.contextmanager
 def recording_with_our_nki(function: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
-    """While this lasts, `function` and its helpers call our facade, though they imported AWS's.
+    """While this lasts, `function` and its helpers call our `nki`, though they imported AWS's.
 
     Yields:
       A function that does the same for a value, such as the kernel's static arguments.
@@ -64,17 +64,17 @@ def recording_with_our_nki(function: Callable[..., Any]) -> Iterator[Callable[[A
         yield lambda value: value
         return
     with nki_lock:
-        if _redirection is not None:
-            _redirection.reach(function)
-            yield _redirection.reach
-            return
-        _redirection = Redirection(aws)
+        outer = _redirection  # It is set if one recording has started another.
+        _redirection = current = outer or Redirection(aws)
         try:
-            with _redirection.applied():
-                _redirection.reach(function)
-                yield _redirection.reach
+            if outer is None:
+                current.apply()
+            current.reach(function)
+            yield current.reach
         finally:
-            _redirection = None
+            _redirection = outer
+            if outer is None:
+                current.restore()
 
 
 def install_neuronxcc_typing() -> None:

@@ -1,4 +1,4 @@
-"""Points code that imported AWS's `nki` at our facade, for the length of one recording.
+"""Points code that imported AWS's `nki` at ours, for the length of one recording.
 
 Only the user's references change, and `sys.modules`; AWS's own modules are never written to.
 """
@@ -6,7 +6,6 @@ Only the user's references change, and `sys.modules`; AWS's own modules are neve
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import importlib.abc
 import operator
@@ -14,6 +13,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -73,7 +73,7 @@ class Redirection:
         # An unsupported release may wrap kernels in plain functions, which are looked inside.
         self._kernel_types = (type(jitted),) if hasattr(jitted, "func") else ()
         self._group_type: type | None = None
-        self._twins: dict[int, tuple[Any, Any]] = {}  # By the id of AWS's: it, and ours.
+        self._twins: dict[int, tuple[Any, Any]] = {}  # (AWS's object, ours), by the first's id.
         self._roots: list[Any] = []
         self._reached: dict[int, tuple[Any, Any]] = {}
         self._undo: list[Callable[[], object]] = []
@@ -91,28 +91,12 @@ class Redirection:
                 if isinstance(our_value, Operation):
                     Operation.twins.setdefault(our_value.__name__, value)
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        try:
-            self._apply()
-            yield
-        finally:
-            self._restore()
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        self._restore()
-        try:
-            yield
-        finally:
-            self._apply()
-
     def reach(self, value: Any) -> Any:
         """Redirects all that `value` refers to, and returns what should stand in its place."""
         self._roots.append(value)
         return self._ours(value)
 
-    def _apply(self) -> None:
+    def apply(self) -> None:
         for name, module in list(sys.modules.items()):
             if _is_users(name) and issubclass(type(module), types.ModuleType):
                 # Plain attribute access would wake a lazily loaded module.
@@ -126,9 +110,9 @@ class Redirection:
             self._set_item(sys.modules, name, module)
         finder = _FirstImports(self)
         sys.meta_path.insert(0, finder)
-        self._undo.append(functools.partial(sys.meta_path.remove, finder))
+        self._undo.append(partial(sys.meta_path.remove, finder))
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
         while self._undo:
             self._undo.pop()()
         self._reached.clear()
@@ -154,7 +138,7 @@ class Redirection:
     def _redirect(self, before: Any, assign: Callable[[Any], object]) -> None:
         if (ours := self._ours(before)) is not before:
             assign(ours)
-            self._undo.append(functools.partial(assign, before))
+            self._undo.append(partial(assign, before))
 
     def _ours(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -176,10 +160,10 @@ class Redirection:
             items = [self._ours(item) for item in value]
             changed = any(map(operator.is_not, items, value))
             return getattr(kind, "_make", kind)(items) if changed else value
-        if kind is functools.partial:
+        if kind is partial:
             parts = value.func, value.args, value.keywords
             func, args, keywords = ours = self._ours(parts)
-            return value if ours is parts else functools.partial(func, *args, **keywords)
+            return value if ours is parts else partial(func, *args, **keywords)
         if kind is staticmethod or kind is classmethod:
             func = self._ours(value.__func__)
             return value if func is value.__func__ else kind(func)
@@ -199,13 +183,13 @@ class Redirection:
                 self._redirect_item(value, key)
         elif issubclass(kind, list):
             for i, item in enumerate(value):
-                self._redirect(item, functools.partial(value.__setitem__, i))
+                self._redirect(item, partial(value.__setitem__, i))
         elif issubclass(kind, type):
             if _is_users(value.__module__):
                 self._ours(value.__bases__)
                 for name, member in list(vars(value).items()):
                     if not name.startswith("__") or isinstance(member, types.FunctionType):
-                        self._redirect(member, functools.partial(setattr, value, name))
+                        self._redirect(member, partial(setattr, value, name))
         elif issubclass(kind, our_nki.Kernel):
             self._ours(value.func)
         elif kind is types.SimpleNamespace or _is_users(kind.__module__):
@@ -214,12 +198,10 @@ class Redirection:
     def _look_inside_function(self, function: types.FunctionType) -> None:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The cell is empty.
-                self._redirect(
-                    cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-                )
+                self._redirect(cell.cell_contents, partial(setattr, cell, "cell_contents"))
         if not _is_users(function.__globals__.get("__name__")):
             return
-        self._redirect(function.__defaults__, functools.partial(setattr, function, "__defaults__"))
+        self._redirect(function.__defaults__, partial(setattr, function, "__defaults__"))
         self._ours(function.__kwdefaults__)
         names = dict.fromkeys(names_in(function.__code__))
         namespaces = [function.__globals__]
@@ -236,7 +218,7 @@ class Redirection:
 
 
 class _FirstImports(importlib.abc.MetaPathFinder):
-    """Has a module that a kernel is first to import run against AWS's package, as it expects."""
+    """Makes a module that is first imported during a recording see AWS's package as it loads."""
 
     def __init__(self, redirection: Redirection) -> None:
         self._redirection = redirection
@@ -266,5 +248,8 @@ class _SuspendingLoader(importlib.abc.Loader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        with self._redirection.suspended():
+        self._redirection.restore()
+        try:
             self._loader.exec_module(module)
+        finally:
+            self._redirection.apply()

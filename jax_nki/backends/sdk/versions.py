@@ -91,7 +91,7 @@ def _dotted(version: Version) -> str:
 
 @contextlib.contextmanager
 def importing_our_kernels() -> Iterator[None]:
-    """Makes `nki` our facade, unless a supported release of AWS's package is installed."""
+    """Makes `nki` name our package, unless a supported release of AWS's package is installed."""
     aws = modules.import_aws()
     if aws is not None and _numbers(_version_text(aws))[:2] in SUPPORTED_JAX:
         yield

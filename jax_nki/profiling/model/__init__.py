@@ -1,5 +1,5 @@
 """An estimate of when each instruction would run on the chip.
 
-Dynamic loops and branches cut a program into basic_blocks of straight code. Engines overlap within a
-block but not across its ends, so each is scheduled once, however often it runs.
+Dynamic loops and branches cut a program into basic blocks. Engines overlap within a block but not
+across its ends, so each block is scheduled once, however often it runs.
 """

@@ -1,11 +1,10 @@
-"""Cuts a core's block into straight code, and says which tiles come and go in each piece."""
+"""Cuts a core's code into basic blocks, and says which tiles are allocated and freed in each."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax_nki.ir import liveness
@@ -48,41 +47,37 @@ def occupied_bytes(tile: Tensor) -> int:
 
 def basic_blocks(block: Block, lifetimes: dict[int, liveness.Lifetime]) -> list[BasicBlock]:
     """In source order, empty ones included, so that two cores' lists line up."""
-    return _Splitter(block, lifetimes).cut
+    first_uses: dict[int, list[Tensor]] = collections.defaultdict(list)
+    last_uses: dict[int, list[Tensor]] = collections.defaultdict(list)
+    for life in lifetimes.values():
+        if life.tensor.on_chip and life.tensor.address is None:
+            first_uses[life.first_use].append(life.tensor)
+            last_uses[life.last_use if life.is_in_body else life.last].append(life.tensor)
+    positions, held = itertools.count(), dict.fromkeys(ON_CHIP, 0)
+    result: list[BasicBlock] = []
 
+    def begin() -> BasicBlock:
+        result.append(BasicBlock(held=dict(held)))
+        return result[-1]
 
-class _Splitter:
-    def __init__(self, block: Block, lifetimes: dict[int, liveness.Lifetime]) -> None:
-        self._allocated: dict[int, list[Tensor]] = collections.defaultdict(list)
-        self._freed: dict[int, list[Tensor]] = collections.defaultdict(list)
-        for life in lifetimes.values():
-            if life.tensor.on_chip and life.tensor.address is None:
-                self._allocated[life.first_use].append(life.tensor)
-                self._freed[life.last_use if life.is_in_body else life.last].append(life.tensor)
-        self._positions: Iterator[int] = itertools.count()
-        self._until_last_write = dict.fromkeys(ON_CHIP, 0)
-        self.cut: list[BasicBlock] = []
-        self._visit(block, [self._begin()])
-
-    def _begin(self) -> BasicBlock:
-        self.cut.append(BasicBlock(held=dict(self._until_last_write)))
-        return self.cut[-1]
-
-    def _visit(self, block: Block, own: list[BasicBlock]) -> None:
+    def visit(block: Block, own: list[BasicBlock]) -> None:
         """Continues the last of `own`, and adds those of `block` that no inner region holds."""
         for statement in block:
-            position = next(self._positions)
-            allocated, freed = self._allocated.get(position, []), self._freed.get(position, [])
+            position = next(positions)
+            allocated, freed = first_uses.get(position, []), last_uses.get(position, [])
             for tiles, sign in ((allocated, 1), (freed, -1)):
                 for tile in tiles:
-                    self._until_last_write[tile.space] += sign * occupied_bytes(tile)
+                    held[tile.space] += sign * occupied_bytes(tile)
             if isinstance(statement, Instruction):
                 own[-1].steps.append(LiveInstruction(statement, allocated, freed))
             elif isinstance(statement, NoReorder):
-                self._visit(statement.body, own)
+                visit(statement.body, own)
             elif statement.blocks:
                 for body in statement.blocks:
-                    self._visit(body, inner := [self._begin()])
+                    visit(body, inner := [begin()])
                     if isinstance(statement, ForLoop | WhileLoop):
                         next((each for each in inner if each.steps), inner[0]).loop = statement
-                own.append(self._begin())
+                own.append(begin())
+
+    visit(block, [begin()])
+    return result

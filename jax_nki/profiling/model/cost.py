@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_nki.ir import dtypes
@@ -18,16 +18,8 @@ from jax_nki.ir.statements import Instruction
 from jax_nki.ir.transfers import CollectivePattern, Transfer
 from jax_nki.ir.values import View
 
-TENSOR, VECTOR, SCALAR, GPSIMD, DMA, RING, SYNC, LOOP = ENGINES = (
-    "Tensor",
-    "Vector",
-    "Scalar",
-    "GpSimd",
-    "DMA",
-    "ring",
-    "Sync",
-    "loop",
-)
+ENGINES = ("Tensor", "Vector", "Scalar", "GpSimd", "DMA", "ring", "Sync", "loop")
+TENSOR, VECTOR, SCALAR, GPSIMD, DMA, RING, SYNC, LOOP = ENGINES
 TRIP_SECONDS = 7e-6
 HOP_SECONDS = 1.5e-6
 DMA_LATENCY_SECONDS = 1.3e-6
@@ -36,12 +28,7 @@ DMA_ENGINES = 16
 LEAST_CYCLES = 64
 LATENCY_CYCLES = 100
 
-_NAMES = {
-    engine.tensor: TENSOR,
-    engine.vector: VECTOR,
-    engine.scalar: SCALAR,
-    engine.gpsimd: GPSIMD,
-}
+_NAMES = {engine[name.lower()]: name for name in (TENSOR, VECTOR, SCALAR, GPSIMD)}
 _ONE_INPUT = ("tensor_copy", "tensor_scalar")
 
 
@@ -137,16 +124,11 @@ def _ring(transfers: Sequence[Transfer], target: Target) -> Timing:
     channels = len({each.route.channel for each in transfers})
     rate = min(channels * chip.link_bytes_per_second, target.lnc * chip.dma_bytes_per_second)
     sent = sum(each.sent_bytes for each in transfers)
-    return Timing(RING, _hops(transfers) * HOP_SECONDS + sent / rate, 0.0)
+    return Timing(RING, max(map(_hops, transfers)) * HOP_SECONDS + sent / rate, 0.0)
 
 
-def _hops(transfers: Iterable[Transfer]) -> int:
-    most = 0
-    for each in transfers:
-        others = len(each.route.groups[0]) - 1
-        if each.route.pattern in (CollectivePattern.RING, CollectivePattern.PAIRS):
-            others = min(others, 1)
-        elif each.route.pattern is CollectivePattern.GATHER and each.fold:
-            others *= 2
-        most = max(most, others)
-    return most
+def _hops(transfer: Transfer) -> int:
+    pattern, others = transfer.route.pattern, len(transfer.route.groups[0]) - 1
+    if pattern in (CollectivePattern.RING, CollectivePattern.PAIRS):
+        return min(others, 1)
+    return 2 * others if pattern is CollectivePattern.GATHER and transfer.fold else others

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import math
@@ -13,8 +14,6 @@ from jax_nki.profiling.model.events import Job
 
 # Older histories of a tensor are merged, which only ever adds dependences, to keep the work linear.
 _MAX_HISTORIES = 256
-
-
 _EVERYTHING = ByteRange(-math.inf, math.inf)
 _PLACED_PITCH = 1 << 24  # Wider than any partition.
 
@@ -29,9 +28,7 @@ def _byte_range(view: View) -> ByteRange:
             column, width = 0, pitch
         rows = top + low // pitch, top + (high - 1) // pitch + 1
         return ByteRange(*rows, ((_PLACED_PITCH, left + column, width),))
-    bands = tuple(
-        (period, low, length) for period, length in _bands(view.shape, view.strides, size)
-    )
+    bands = tuple((period, low, span) for period, span in _bands(view.shape, view.strides, size))
     if view.index is None:
         return ByteRange(low, high, bands)
     step = view.index.stride * size
@@ -50,7 +47,7 @@ def _bands(shape: Shape, strides: Shape, itemsize: int) -> tuple[tuple[int, int]
 
 @dataclasses.dataclass(eq=False, slots=True)
 class AccessHistory:
-    """A byte_range, the last job to write it, those that have read it since, and what it overlaps."""
+    """The last job to write a byte range, those that have read it since, and its overlaps."""
 
     written: Job | None = None
     read: Job | None = None
@@ -79,10 +76,7 @@ class _Histories:
         return history
 
     def _merge_older_half(self) -> None:
-        old = {
-            self._by_range.pop(byte_range)
-            for byte_range in list(self._by_range)[: _MAX_HISTORIES // 2]
-        }
+        old = set(map(self._by_range.pop, list(self._by_range)[: _MAX_HISTORIES // 2]))
         old |= {self._merged} if self._merged else set()
         self._merged = AccessHistory(_all([x.written for x in old]), _all([x.read for x in old]))
         for history in self._by_range.values():
@@ -95,22 +89,17 @@ def _all(jobs: list[Job | None]) -> Job | None:
 
 
 class Dependences:
-    """One core's memory and registers, during one block."""
+    """One core's memory and registers, during one basic block."""
 
     def __init__(self) -> None:
-        self._histories: dict[Hashable, _Histories] = {}
+        self._histories: dict[Hashable, _Histories] = collections.defaultdict(_Histories)
 
     def history(self, value: View | Register) -> AccessHistory:
         if isinstance(value, Register):
-            return self._histories_of(value.id).history(_EVERYTHING)
+            return self._histories[value.id].history(_EVERYTHING)
         tensor = value.tensor
         key = tensor.id if tensor.address is None else tensor.space
-        return self._histories_of(key).history(_byte_range(value))
+        return self._histories[key].history(_byte_range(value))
 
     def forget(self, key: int) -> None:
         self._histories.pop(key, None)
-
-    def _histories_of(self, key: Hashable) -> _Histories:
-        if key not in self._histories:
-            self._histories[key] = _Histories()
-        return self._histories[key]

@@ -1,4 +1,4 @@
-"""Turns the instructions of one block into jobs, and so into times on the engines."""
+"""Turns the instructions of one basic block into jobs, and so into times on the engines."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import Register, View
 from jax_nki.profiling.model import cost
 from jax_nki.profiling.model.basic_blocks import BasicBlock, LiveInstruction, occupied_bytes
+from jax_nki.profiling.model.cost import Timing
 from jax_nki.profiling.model.dependences import Dependences
 from jax_nki.profiling.model.events import Job, MemoryPool, Track, after_both, simulate
+
+_Jobs = set[Job | None]
+_Use = tuple[View | Register, Access]
 
 
 class Slot(NamedTuple):
@@ -65,11 +69,11 @@ def schedule(by_core: Mapping[int, BasicBlock], target: Target) -> EngineSchedul
 
 @dataclasses.dataclass
 class _JobGraph:
-    """The jobs of after_both cores.
+    """The jobs of both cores.
 
     Attributes:
       rendezvous: For each call that the first core makes with the second, a job that ends when
-        after_both are ready, and the call's own.
+        both are ready, and the call's own.
     """
 
     root: Job
@@ -103,16 +107,12 @@ class _CoreBuilder:
             self._add(step, timing, each, changing)
 
     def _add(
-        self,
-        step: LiveInstruction,
-        timing: cost.Timing,
-        accesses: Sequence[tuple[View | Register, Access]],
-        changing: set[int],
+        self, step: LiveInstruction, timing: Timing, accesses: list[_Use], changing: set[int]
     ) -> None:
         for tile in step.allocated:
             self._room[tile.id] = self._pools[tile.space].take(occupied_bytes(tile))
-        needs: set[Job | None] = {self._graph.root}
-        overwrites: set[Job | None] = set()
+        needs: _Jobs = {self._graph.root}
+        overwrites: _Jobs = set()
         histories, tiles = [], set()
         for value, access in accesses:
             if isinstance(value, View):
@@ -142,13 +142,7 @@ class _CoreBuilder:
             self._pools[tile.space].free_after(last_use, occupied_bytes(tile))
             self._dependences.forget(tile.id)
 
-    def _job(
-        self,
-        call: Instruction,
-        timing: cost.Timing,
-        needs: set[Job | None],
-        overwrites: set[Job | None],
-    ) -> Job:
+    def _job(self, call: Instruction, timing: Timing, needs: _Jobs, overwrites: _Jobs) -> Job:
         track = (0 if timing.engine == cost.RING else self._number, timing.engine)
         job = Job(track, timing.seconds)
         if call.has(SYNCHRONIZES_CORES):
@@ -163,7 +157,7 @@ class _CoreBuilder:
         return job.follow(needs, timing.latency).follow(overwrites)
 
 
-def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[cost.Timing]:
+def _balanced(calls: Sequence[Instruction], target: Target) -> Iterator[Timing]:
     """Gives each call that has a choice of engine to the one that it leaves less loaded."""
     choices = [cost.timings(call, call.work(), target) for call in calls]
     load = dict.fromkeys(cost.ENGINES, 0.0)
@@ -181,7 +175,7 @@ def _is_shared_collective(call: Instruction) -> bool:
     return call.has(Effect.COLLECTIVE) and all(x.space is SHARED_HBM for *_, x in call.operands())
 
 
-def _accesses(call: Instruction) -> Iterator[tuple[View | Register, Access]]:
+def _accesses(call: Instruction) -> Iterator[_Use]:
     if call.has(Effect.BARRIER):  # It brings in all that the other core wrote.
         yield from ((view.tensor.whole(), Access.UPDATE) for _, _, view in call.operands())
     else:

@@ -17,23 +17,12 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from .lib.dtypes import DType, Shape, Tensor, itemsize, matmul_dtype
-from .lib.hbm import Pointer, as_matrix, fill_columns, indexed_rows, load_row
+from .lib import sbuf as chip
+from .lib.dtypes import DType, Tensor, itemsize, matmul_dtype
+from .lib.hbm import Pointer, full, indexed_rows, load_row
 from .lib.matmul import Blocks, matmul, matmul_tiles
 from .lib.panels import panel_tiles
 from .lib.ranges import BANK_COLUMNS, PARTITIONS, ceil_div, split
-from .lib.sbuf import (
-    TRANSPOSE_BANK,
-    column_tiles,
-    copy_on_scalar_engine,
-    load,
-    mask_rows,
-    partition_iota,
-    psum,
-    rotating,
-    sbuf,
-    transpose,
-)
 
 _DEPTH_CHUNK = 2048
 _RESIDENT_BYTES = 80 << 10
@@ -49,15 +38,6 @@ class _StreamTable:
     def __init__(self, storage: Tensor) -> None:
         self.storage = storage
         self._copy = nisa.tensor_copy if storage.buffer == nl.sbuf else nisa.dma_copy
-
-    @classmethod
-    def full(cls, shape: Shape, value: float, is_resident: bool) -> _StreamTable:
-        storage = nl.ndarray(shape, nl.float32, buffer=nl.sbuf if is_resident else nl.private_hbm)
-        if is_resident:
-            nisa.memset(dst=storage, value=value)
-        else:
-            fill_columns(as_matrix(storage), range(shape[2]), value)
-        return cls(storage)
 
     def _entry(self, stream: Tensor, start: int, size: int) -> Tensor:
         rows, streams, columns = self.storage.shape
@@ -82,8 +62,8 @@ class _TileAddresses:
 
     def __init__(self, entry: Tensor, run: int, k: Tensor, v: Tensor) -> None:
         runs, slots = entry.shape[0], entry.shape[1] // 4
-        k_first, v_first, *bounds = column_tiles(entry, slots)
-        shape, integers = (runs, slots, run), sbuf(nl.int32)
+        k_first, v_first, *bounds = chip.column_tiles(entry, slots)
+        shape, integers = (runs, slots, run), chip.sbuf(nl.int32)
         positions, begun, ended, self.masks = (integers(shape) for _ in range(4))
         nisa.iota(dst=positions, pattern=[[0, slots], [1, run]], channel_multiplier=run)
         for passed, bound in zip((begun, ended), bounds, strict=True):
@@ -95,10 +75,8 @@ class _TileAddresses:
         nisa.tensor_reduce(dst=is_needed, op=nl.minimum, data=self.masks, axis=2)
         rows = []
         for first, cache in (k_first, k), (v_first, v):
-            inside, chosen = (
-                integers(first.shape),
-                partition_iota(first.shape, cache.shape[0], step=0),
-            )
+            inside = integers(first.shape)
+            chosen = chip.partition_iota(first.shape, cache.shape[0], step=0)
             nisa.tensor_tensor(dst=inside, data1=first, data2=positions[:, :, 0], op=nl.add)
             nisa.tensor_copy_predicated(dst=chosen, src=inside, predicate=is_needed.view(nl.uint32))
             rows.append(chosen)
@@ -116,22 +94,22 @@ class _OnlineSoftmax:
         width = min(depth, _DEPTH_CHUNK)
         tiles, rows = ceil_div(width, PARTITIONS), min(width, PARTITIONS)
         copies = 4 if run * width * itemsize(dtype) <= 4096 else 2
-        operands, floats, banks = sbuf(dtype), sbuf(nl.float32), psum(nl.float32)
+        operands, floats, banks = chip.sbuf(dtype), chip.sbuf(nl.float32), chip.psum(nl.float32)
 
         self._ones = floats((runs, 1))
         nisa.memset(dst=self._ones, value=1.0)
-        self._cache_tiles = rotating(3 * copies, (runs, run * width), operands)
-        self._key_tiles = rotating(2, (rows, tiles * run, runs), operands)
-        self._query_tiles = rotating(copies, (rows, tiles * queries), operands)
-        self._score_tiles = rotating(4, self._shape, floats)
-        self._weight_tiles = rotating(4, self._shape, operands)
-        self._by_run_tiles = rotating(8, (runs, queries), floats)
-        self._by_query_tiles = rotating(4, (queries, runs), floats)
-        self._total_tiles = rotating(2, (queries, min(depth + 1, BANK_COLUMNS)), floats)
-        self._transpose_banks = rotating(2, TRANSPOSE_BANK, psum(dtype))
-        self._score_banks = rotating(2, self._shape, banks)
+        self._cache_tiles = chip.rotating(3 * copies, (runs, run * width), operands)
+        self._key_tiles = chip.rotating(2, (rows, tiles * run, runs), operands)
+        self._query_tiles = chip.rotating(copies, (rows, tiles * queries), operands)
+        self._score_tiles = chip.rotating(4, self._shape, floats)
+        self._weight_tiles = chip.rotating(4, self._shape, operands)
+        self._by_run_tiles = chip.rotating(8, (runs, queries), floats)
+        self._by_query_tiles = chip.rotating(4, (queries, runs), floats)
+        self._total_tiles = chip.rotating(2, (queries, min(depth + 1, BANK_COLUMNS)), floats)
+        self._transpose_banks = chip.rotating(2, chip.TRANSPOSE_BANK, chip.psum(dtype))
+        self._score_banks = chip.rotating(2, self._shape, banks)
         self._by_query_bank, self._by_run_bank = banks((queries, runs)), banks((runs, queries))
-        self._product_banks = rotating(2, (queries, BANK_COLUMNS), banks)
+        self._product_banks = chip.rotating(2, (queries, BANK_COLUMNS), banks)
 
     def _load(self, cache: Tensor, rows: Tensor, depth: range, mask: Tensor | None) -> list[Tensor]:
         """Loads a tile `[run, depth]` for each position in a run, with zeros where `mask` is 0."""
@@ -139,10 +117,10 @@ class _OnlineSoftmax:
         src = indexed_rows(cache, rows, range(depth.start, depth.start + run * len(depth)))
         tile = self._cache_tiles((runs, run * len(depth)))
         nisa.dma_copy(dst=tile, src=src, oob_mode=nisa.oob_mode.skip)
-        positions = column_tiles(tile, len(depth))
+        positions = chip.column_tiles(tile, len(depth))
         if mask is not None:
             for i, position in enumerate(positions):
-                mask_rows(position, mask[:, i : i + 1])
+                chip.mask_rows(position, mask[:, i : i + 1])
         return positions
 
     def scores(
@@ -155,13 +133,12 @@ class _OnlineSoftmax:
         key_mask = mask if nisa.get_nc_version() == nisa.nc_version.gen2 else None
 
         def keys(depth: range, _: range) -> list[Tensor]:
-            loaded = zip(*map(column_tiles, self._load(k, rows, depth, key_mask)), strict=True)
+            loaded = zip(*map(chip.column_tiles, self._load(k, rows, depth, key_mask)), strict=True)
             tiles = [tile for at_one_depth in loaded for tile in at_one_depth]
             panel = self._key_tiles((partitions, len(tiles), runs))
-            transpose(panel, tiles, self._transpose_banks, copy_on_scalar_engine)
-            return panel_tiles(
-                panel.reshape((partitions, len(tiles) // run, run * runs)), len(depth)
-            )
+            chip.transpose(panel, tiles, self._transpose_banks, chip.copy_on_scalar_engine)
+            by_depth = panel.reshape((partitions, len(tiles) // run, run * runs))
+            return panel_tiles(by_depth, len(depth))
 
         def queries(depth: range, _: range) -> list[Tensor]:
             tiles = ceil_div(len(depth), PARTITIONS)
@@ -178,9 +155,7 @@ class _OnlineSoftmax:
         scores = self._score_tiles(self._shape)
         nisa.activation(dst=scores, op=nl.copy, data=products, scale=scale)
         live = mask.view(nl.uint32).reshape((runs, run, 1)).broadcast(2, count)
-        nisa.tensor_copy_predicated(
-            dst=scores, src=_MASKED_SCORE, predicate=live, reverse_pred=True
-        )
+        nisa.tensor_copy_predicated(scores, _MASKED_SCORE, predicate=live, reverse_pred=True)
         return scores
 
     def _reduce_runs(self, op: Callable[..., Tensor], tile: Tensor) -> Tensor:
@@ -196,9 +171,7 @@ class _OnlineSoftmax:
     ) -> tuple[Tensor, Tensor]:
         """Updates the running maxima. Returns the weights, and the earlier sums' decay."""
         runs, run, count = self._shape
-        old, tile_max, decay = (
-            nl.ndarray((count, 1), nl.float32, buffer=nl.sbuf) for _ in range(3)
-        )
+        old, tile_max, decay = (chip.sbuf(nl.float32)((count, 1)) for _ in range(3))
         by_query, by_run = self._by_query_bank, self._by_run_bank
         nisa.nc_transpose(dst=by_query, data=self._reduce_runs(nl.maximum, scores))
         nisa.tensor_reduce(dst=tile_max, op=nl.maximum, data=by_query, axis=1)
@@ -233,9 +206,8 @@ class _OnlineSoftmax:
             added = self._product_banks((count, len(columns)))
             if width := min(len(columns), self._depth - columns.start):
                 if not (first := columns.start % _DEPTH_CHUNK):
-                    loaded = self._load(
-                        v, rows, range(columns.start, self._depth)[:_DEPTH_CHUNK], mask
-                    )
+                    chunk = range(columns.start, self._depth)[:_DEPTH_CHUNK]
+                    loaded = self._load(v, rows, chunk, mask)
                 values = [tile[:, first : first + width] for tile in loaded]
                 matmul_tiles(added[:, :width], by_position, values)
             if width < len(columns):
@@ -282,8 +254,8 @@ def flash_decode(
     queries = q_columns // ceil_div(depth, PARTITIONS)
     is_resident = streams * (4 * (depth + 2) + itemsize(dtype) * q_columns) <= _RESIDENT_BYTES
     q_table = _StreamTable(nl.load(q) if is_resident else q)
-    maxima = _StreamTable.full((queries, streams, 1), _INITIAL_MAX, is_resident)
-    totals = _StreamTable.full((queries, streams, depth + 1), 0.0, is_resident)
+    maxima = _StreamTable(full((queries, streams, 1), _INITIAL_MAX, 1, is_resident))
+    totals = _StreamTable(full((queries, streams, depth + 1), 0.0, depth + 1, is_resident))
 
     def attend(index: nisa.NkiScalar) -> None:
         softmax = _OnlineSoftmax(runs, run, queries, depth, dtype)
@@ -296,7 +268,7 @@ def flash_decode(
             weights, decay = softmax.weights(maxima, stream, scores)
             softmax.accumulate(totals, stream, weights, decay, v, v_rows, mask)
 
-    nl.fori_loop(0, nisa.scalar_load(load(count)), attend)
+    nl.fori_loop(0, nisa.scalar_load(chip.load(count)), attend)
 
     results = []
     for table in (maxima, totals):

@@ -24,35 +24,13 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from .lib import sbuf as chip
 from .lib.blocking import STAGING_BYTES
 from .lib.dtypes import Shape, Tensor, itemsize, matmul_dtype
-from .lib.hbm import Pointer, as_matrix, fill_columns, indexed_rows, load_entry, load_row
+from .lib.hbm import Pointer, as_matrix, fill_columns, full, indexed_rows, load_entry, load_row
 from .lib.matmul import Blocks, Operand, Output, matmul, reused, to_hbm
 from .lib.panels import panel_shape, panel_tiles
-from .lib.ranges import (
-    BANK_COLUMNS,
-    PARTITIONS,
-    PSUM_BANKS,
-    as_slice,
-    ceil_div,
-    core_share,
-    shifted,
-    split,
-)
-from .lib.sbuf import (
-    TRANSPOSE_BANK,
-    Allocator,
-    alternating,
-    column_tiles,
-    copy_on_scalar_engine,
-    load,
-    mask_rows,
-    partition_iota,
-    psum,
-    rotating,
-    sbuf,
-    transpose,
-)
+from .lib.ranges import BANK_COLUMNS, PARTITIONS, PSUM_BANKS, as_slice, ceil_div, core_share, split
 
 _FIRST, _SECOND, _MASK = range(3)  # A strip's three columns in the work list.
 _SUM_BANKS = PSUM_BANKS // 2  # This leaves the rest of PSUM for transposes.
@@ -71,7 +49,8 @@ class _RowTile:
         self._table = load_entry(rows, index)
         self.height, self.strips = rows.shape[1], rows.shape[2] // 3
         self.rows = range(self.strips * self.height)
-        self.group, self.continues_group = column_tiles(load_row(groups, index, 0, PARTITIONS), 1)
+        group = load_row(groups, index, 0, PARTITIONS)
+        self.group, self.continues_group = chip.column_tiles(group, 1)
 
     def field(self, strip: range, field: int) -> Tensor:
         return self._table[:, nl.ds(3 * (strip.start // self.height) + field, 1)]
@@ -124,41 +103,39 @@ class _TileOperands:
             and tile.height % _GATHERED_ROWS == 0
             and not (transposed and columns % _GATHERED_ROWS)
         )
-        self._staging = rotating(3, (PARTITIONS, depth), sbuf(dtype))
-        self._transpose_banks = rotating(2, TRANSPOSE_BANK, psum(dtype))
-        self._copy = alternating(copy_on_scalar_engine, nisa.tensor_copy)
+        self._staging = chip.rotating(3, (PARTITIONS, depth), chip.sbuf(dtype))
+        self._transpose_banks = chip.rotating(2, chip.TRANSPOSE_BANK, chip.psum(dtype))
+        self._copy = chip.alternating(chip.copy_on_scalar_engine, nisa.tensor_copy)
         self.banks = PSUM_BANKS if self._transposes_in_dma else _SUM_BANKS
         # Weights that are stored transposed are read along their depth, so a panel can be narrow.
         across = 1 if transposed else min(max(self.banks // tile.strips, 1), _SUM_BANKS)
-        rows, width = (
-            min(tile.strips, self.banks) * tile.height,
-            min(columns, across * BANK_COLUMNS),
-        )
+        rows = min(tile.strips, self.banks) * tile.height
+        width = min(columns, across * BANK_COLUMNS)
         self.blocks = Blocks(rows, depth, width, in_psum=True)
 
         panels = ceil_div(lhs.shape[1], depth)
         keeps_rows = panels * ceil_div(depth, PARTITIONS) * rows * size <= _RESIDENT_ROWS_BYTES
         kept = panels if keeps_rows else 1
-        self._row_panels = rotating(max(kept, 2), panel_shape(depth, rows), sbuf(dtype))
+        self._row_panels = chip.rotating(max(kept, 2), panel_shape(depth, rows), chip.sbuf(dtype))
         self.rows = reused(self._load_rows, kept)
-        self._weight_panels = rotating(3, panel_shape(depth, width), sbuf(dtype))
+        self._weight_panels = chip.rotating(3, panel_shape(depth, width), chip.sbuf(dtype))
         copies = min(_WEIGHTS_AHEAD_BYTES // (width * size), 16)
-        self._weight_tiles = rotating(copies, (PARTITIONS, width), sbuf(dtype))
+        self._weight_tiles = chip.rotating(copies, (PARTITIONS, width), chip.sbuf(dtype))
 
     def _gather_transposed(
         self, panel: Tensor, matrix: Tensor, indices: Tensor, first: int, depth: range
     ) -> None:
         """Fills `panel` with `matrix[first + indices, depth].T`."""
         stride = matrix.shape[1]
-        columns = shifted(depth, first * stride)
+        columns = range(first * stride + depth.start, first * stride + depth.stop)
         if self._transposes_in_dma:
             tiles = [PARTITIONS, len(depth) // PARTITIONS]
             pattern = [[stride, indices.shape[0]], [1, 1], tiles, [1, PARTITIONS]]
             src = matrix.ap(pattern, offset=columns.start, vector_offset=indices.view(nl.uint32))
             nisa.dma_transpose(dst=panel.expand_dim(1), src=src, axes=(3, 1, 2, 0))
         else:
-            rows = load(indexed_rows(matrix, indices, columns), self._staging)
-            transpose(panel, column_tiles(rows), self._transpose_banks, self._copy)
+            rows = chip.load(indexed_rows(matrix, indices, columns), self._staging)
+            chip.transpose(panel, chip.column_tiles(rows), self._transpose_banks, self._copy)
 
     def _load_rows(self, depth: range, rows: range) -> list[Tensor]:
         panel = self._row_panels(panel_shape(len(depth), len(rows)))
@@ -171,12 +148,12 @@ class _TileOperands:
         if not self._transposed:
             for part in split(depth, PARTITIONS):
                 window = self._tile.group_matrix(self._rhs).window(part, columns)
-                yield load(window, self._weight_tiles)
+                yield chip.load(window, self._weight_tiles)
             return
         # These are the numbers of the group's first 128 rows, among the rows of all the groups.
-        rows = partition_iota((PARTITIONS, 1), self._rhs.shape[1], step=0)
+        rows = chip.partition_iota((PARTITIONS, 1), self._rhs.shape[1], step=0)
         nisa.tensor_tensor(dst=rows, data1=rows, data2=self._tile.group, op=nl.multiply)
-        nisa.tensor_tensor(dst=rows, data1=rows, data2=partition_iota((PARTITIONS, 1)), op=nl.add)
+        nisa.tensor_tensor(rows, rows, chip.partition_iota((PARTITIONS, 1)), op=nl.add)
         panel = self._weight_panels(panel_shape(len(depth), len(columns)))
         for span in split(columns, PARTITIONS):
             dst, indices = panel[:, :, as_slice(span, columns.start)], rows[: len(span), :]
@@ -214,15 +191,16 @@ def grouped_matmul(
         if not own:
             return
         operands = _TileOperands(tile, lhs, rhs, transposed, len(own))
-        banks = rotating(operands.banks, (tile.height, BANK_COLUMNS), psum(nl.float32))
-        width = operands.blocks.columns
-        results = rotating(max(2, min(tile.strips, 4)), (tile.height, width), sbuf(out.dtype))
+        banks = chip.rotating(operands.banks, (tile.height, BANK_COLUMNS), chip.psum(nl.float32))
+        width, copies = operands.blocks.columns, max(2, min(tile.strips, 4))
+        results = chip.rotating(copies, (tile.height, width), chip.sbuf(out.dtype))
         output = to_hbm(functools.partial(tile.window, out, _SECOND), results, width)
-        output = output._replace(epilogue=alternating(nisa.tensor_copy, copy_on_scalar_engine))
+        cast = chip.alternating(nisa.tensor_copy, chip.copy_on_scalar_engine)
+        output = output._replace(epilogue=cast)
         extent = tile.rows, range(lhs.shape[1]), own
         matmul(operands.rows, operands.weights, output, extent, operands.blocks, banks)
 
-    nl.fori_loop(0, nisa.scalar_load(load(count)), multiply_tile)
+    nl.fori_loop(0, nisa.scalar_load(chip.load(count)), multiply_tile)
     return _as_output(out)
 
 
@@ -230,22 +208,17 @@ def _running_sum(rows: int, columns: int) -> Tensor:
     """Float32 zeros for a matrix, with its tiles of 128 rows side by side, in SBUF if they fit."""
     shape = (min(rows, PARTITIONS), ceil_div(rows, PARTITIONS) * columns)
     is_trn1 = nisa.get_nc_version() == nisa.nc_version.gen2
-    if 4 * shape[1] <= (_RESIDENT_SUM_BYTES_ON_TRN1 if is_trn1 else _RESIDENT_SUM_BYTES):
-        total = nl.ndarray(shape, nl.float32, buffer=nl.sbuf)
-        nisa.memset(dst=total, value=0.0)
-    else:
-        total = nl.ndarray(shape, nl.float32, buffer=nl.private_hbm)
-        fill_columns(total.reshape((total.size // columns, columns)), range(columns), 0.0)
-    return total
+    room = _RESIDENT_SUM_BYTES_ON_TRN1 if is_trn1 else _RESIDENT_SUM_BYTES
+    return full(shape, 0.0, columns, in_sbuf=4 * shape[1] <= room)
 
 
-def _masked_strips(tile: _RowTile, matrix: Tensor, field: int, tiles: Allocator) -> Operand:
+def _masked_strips(tile: _RowTile, matrix: Tensor, field: int, tiles: chip.Allocator) -> Operand:
     """An operand whose depth is the tile's rows, with zeros in place of the repeated rows."""
 
     def strips(rows: range, columns: range) -> Iterator[Tensor]:
         for strip in split(rows, PARTITIONS):
-            loaded = load(tile.window(matrix, field, strip, columns), tiles)
-            mask_rows(loaded, tile.field(strip, _MASK))
+            loaded = chip.load(tile.window(matrix, field, strip, columns), tiles)
+            chip.mask_rows(loaded, tile.field(strip, _MASK))
             yield loaded
 
     return reused(strips)
@@ -254,19 +227,19 @@ def _masked_strips(tile: _RowTile, matrix: Tensor, field: int, tiles: Allocator)
 def _adding_to_group(tile: _RowTile, running: Tensor, out: Tensor, width: int) -> Output:
     """An output that adds to the group's running sum, and stores the sum so far in `out`."""
     own, in_hbm = core_share(out.shape[2]), running.buffer != nl.sbuf
-    fetched = rotating(4, (PARTITIONS, width), sbuf(nl.float32))
-    results = rotating(2, (PARTITIONS, width), sbuf(out.dtype))
+    fetched = chip.rotating(4, (PARTITIONS, width), chip.sbuf(nl.float32))
+    results = chip.rotating(2, (PARTITIONS, width), chip.sbuf(out.dtype))
 
     @contextlib.contextmanager
     def total_of(rows: range, columns: range) -> Iterator[Tensor]:
         origin = own.start - rows.start // PARTITIONS * len(own)
         stored = running[: len(rows), as_slice(columns, origin)]
-        total = load(stored, fetched) if in_hbm else stored
-        mask_rows(total, tile.continues_group)  # A new group starts from zero.
+        total = chip.load(stored, fetched) if in_hbm else stored
+        chip.mask_rows(total, tile.continues_group)  # A new group starts from zero.
         yield total
         if in_hbm:
             nisa.dma_copy(dst=stored, src=total)
-        copy_on_scalar_engine(result := results(total.shape), total)
+        chip.copy_on_scalar_engine(result := results(total.shape), total)
         nisa.dma_copy(dst=tile.group_matrix(out).window(rows, columns), src=result)
 
     return Output(total_of, width, lambda total, new: nisa.tensor_tensor(total, total, new, nl.add))
@@ -305,14 +278,14 @@ def grouped_outer_product(
             return
         longest, copies = STAGING_BYTES // itemsize(dtype), tile.strips + min(tile.strips, 4)
         blocks = Blocks(min(k, longest // 2), len(tile.rows), min(len(own), longest))
-        left_tiles = rotating(copies, (tile.height, blocks.rows), sbuf(dtype))
-        right_tiles = rotating(copies, (tile.height, blocks.columns), sbuf(dtype))
-        banks = rotating(_SUM_BANKS, (PARTITIONS, BANK_COLUMNS), psum(nl.float32))
+        left_tiles = chip.rotating(copies, (tile.height, blocks.rows), chip.sbuf(dtype))
+        right_tiles = chip.rotating(copies, (tile.height, blocks.columns), chip.sbuf(dtype))
+        banks = chip.rotating(_SUM_BANKS, (PARTITIONS, BANK_COLUMNS), chip.psum(nl.float32))
         output = _adding_to_group(tile, running, out, blocks.columns)
         for columns in split(own, blocks.columns):  # The wider operand is loaded only once.
             left = _masked_strips(tile, lhs, _FIRST, left_tiles)
             right = _masked_strips(tile, rhs, _SECOND, right_tiles)
             matmul(left, right, output, (range(k), tile.rows, columns), blocks, banks)
 
-    nl.fori_loop(0, nisa.scalar_load(load(count)), add_tile)
+    nl.fori_loop(0, nisa.scalar_load(chip.load(count)), add_tile)
     return _as_output(out)

@@ -21,28 +21,23 @@ class _PackedBuffers:
     """
 
     def __init__(
-        self,
-        ring: Ring,
-        tensors: Sequence[Tensor],
-        channels: Sequence[int],
-        dtype: DType | None = None,
+        self, ring: Ring, xs: Sequence[Tensor], channels: Sequence[int], dtype: DType | None = None
     ) -> None:
-        dtypes = [tensor.dtype if dtype is None else dtype for tensor in tensors]
-        widest_first = sorted(range(len(tensors)), key=lambda i: -itemsize(dtypes[i]))
+        dtypes = [x.dtype if dtype is None else dtype for x in xs]
+        widest_first = sorted(range(len(xs)), key=lambda i: -itemsize(dtypes[i]))
         self.buffers = []
         self.pointers: dict[int, Pointer] = {}
         for channel in range(max(channels) + 1):
             members = [i for i in widest_first if channels[i] == channel]
             is_mixed = any(dtypes[i] != dtypes[members[0]] for i in members)
             packed = nl.uint8 if is_mixed else dtypes[members[0]]
-            lengths = [tensors[i].shape[0] * itemsize(dtypes[i]) for i in members]
+            lengths = [xs[i].shape[0] * itemsize(dtypes[i]) for i in members]
             buffer = ring.buffer((1, sum(lengths) // itemsize(packed)), packed)
             self.buffers.append(buffer)
             for position, i in enumerate(members):
                 offset = sum(lengths[:position]) // itemsize(dtypes[i])
-                self.pointers[i] = Pointer(
-                    buffer, offset, view_dtype=dtypes[i] if is_mixed else None
-                )
+                view_dtype = dtypes[i] if is_mixed else None
+                self.pointers[i] = Pointer(buffer, offset, view_dtype=view_dtype)
 
     def pack(self, tensors: Sequence[Tensor]) -> None:
         for i, tensor in enumerate(tensors):

@@ -15,6 +15,7 @@ import nki
 import nki.isa as nisa
 import nki.language as nl
 
+from . import ring_matmul_plans as plans
 from .lib.blocking import STAGING_BYTES, Problem
 from .lib.dtypes import Tensor, itemsize
 from .lib.hbm import Pointer, combine, copy
@@ -23,14 +24,6 @@ from .lib.panels import load_stacked, load_transposed, panel_shape, panel_tiles
 from .lib.ranges import PARTITIONS, as_slice, ceil_div, core_share, split
 from .lib.sbuf import load, sbuf
 from .ring import Groups, Ring, channel_spans
-from .ring_matmul_plans import (
-    DevicePlan,
-    by_channel,
-    core_extent,
-    fastest_plan,
-    plan_gathering,
-    plan_without_overlap,
-)
 
 _TRANSPOSED_BLOCK = 1024  # The side of the blocks in which a chunk is transposed into HBM.
 _GRADIENT_SLICE = 1024  # How many columns of `x` go round the ring together in `all_gather_outer`.
@@ -53,29 +46,28 @@ def _transposed(matrix: Pointer) -> Operand:
 class _Multiplier:
     """Multiplies one left operand after another by `rhs(batch)`, following a plan."""
 
-    def __init__(self, rhs: Callable[[int], Operand], plan: DevicePlan) -> None:
+    def __init__(self, rhs: Callable[[int], Operand], plan: plans.DevicePlan) -> None:
         self._plan = plan
         kept_batches = None if plan.keeps_rhs else 0
         self._rhs = functools.lru_cache(kept_batches)(lambda batch: reused(rhs(batch)))
 
     @classmethod
-    def by_weights(cls, w: Tensor, plan: DevicePlan) -> _Multiplier:
+    def by_weights(cls, w: Tensor, plan: plans.DevicePlan) -> _Multiplier:
         def weights(batch: int) -> Operand:
-            return functools.partial(
-                load_stacked, lambda _: _matrix(w, batch), [w.shape[1]], w.dtype
-            )
+            matrix = _matrix(w, batch)
+            return functools.partial(load_stacked, lambda _: matrix, [w.shape[1]], w.dtype)
 
         return cls(weights, plan)
 
     def multiply(self, out: Pointer, lhs: Operand, batch: int, rows: int) -> None:
         """Stores this core's part of the product at `out`."""
         plan, dtype = self._plan, out.tensor.dtype
-        extent = core_extent(plan.problem._replace(rows=rows), plan.splits_rows)
+        extent = plans.core_extent(plan.problem._replace(rows=rows), plan.splits_rows)
         output = to_hbm(out.window, sbuf(dtype), STAGING_BYTES // itemsize(dtype))
         matmul(lhs, self._rhs(batch), output, extent, plan.blocks)
 
 
-def _multiply_all_chunks(out: Tensor, x: Tensor, w: Tensor, plan: DevicePlan) -> None:
+def _multiply_all_chunks(out: Tensor, x: Tensor, w: Tensor, plan: plans.DevicePlan) -> None:
     for batch in range(x.shape[0]):
         lhs, weights = _transposed(_matrix(x, batch)), _Multiplier.by_weights(w, plan)
         weights.multiply(_matrix(out, batch), lhs, batch, plan.problem.rows)
@@ -128,9 +120,8 @@ class _TransposedChunk:
 
     def _fill(self, src: Pointer, batch: int, depth: range) -> None:
         if self._in_sbuf:
-            load_transposed(
-                self._view(self.buffer, batch, depth, self._rows), src, depth, self._rows
-            )
+            dst = self._view(self.buffer, batch, depth, self._rows)
+            load_transposed(dst, src, depth, self._rows)
             return
         for rows in split(core_share(len(self._rows), PARTITIONS), _TRANSPOSED_BLOCK):
             for part in split(depth, _TRANSPOSED_BLOCK):
@@ -160,8 +151,8 @@ def all_gather_matmul(x: Tensor, w: Tensor, channels: int, groups: Groups) -> Te
     ring, spans = Ring(groups), channel_spans(rows, channels)
     out = nl.ndarray((batches, ring.size, rows, columns), dtype=x.dtype, buffer=nl.shared_hbm)
     whole = Problem(batches, rows, depth, columns, itemsize(x.dtype), ring.size)
-    plan = plan_gathering(whole, spans)
-    if at_once := plan_without_overlap(whole, plan):
+    plan = plans.plan_gathering(whole, spans)
+    if at_once := plans.plan_without_overlap(whole, plan):
         _multiply_all_chunks(out, _gather(ring, x, spans), w, at_once)
         return out
 
@@ -186,10 +177,10 @@ def matmul_reduce_scatter(x: Tensor, w: Tensor, channels: int, groups: Groups) -
     ring, spans = Ring(groups), channel_spans(rows, channels)
     out = nl.ndarray((batches, rows, columns), dtype=x.dtype, buffer=nl.shared_hbm)
     whole = Problem(batches, rows, depth, columns, itemsize(x.dtype), ring.size, True)
-    plan = fastest_plan(by_channel(whole, spans))
+    plan = plans.fastest_plan(plans.by_channel(whole, spans))
     weights, sizes = _Multiplier.by_weights(w, plan), [len(span) * columns for span in spans]
     products = None
-    if at_once := plan_without_overlap(whole, plan):
+    if at_once := plans.plan_without_overlap(whole, plan):
         products = ring.buffer((batches, ring.size, rows, columns), nl.float32)
         _multiply_all_chunks(products, x, w, at_once)
         ring.barrier(products)
@@ -227,7 +218,8 @@ def all_gather_outer(x: Tensor, y: Tensor, channels: int, groups: Groups) -> Ten
     first = _GRADIENT_SLICE // 2  # Little work overlaps the first slice's journey, so it is narrow.
     slices = [range(width)[:first], *split(range(first, width), _GRADIENT_SLICE)]
     widest, size = max(map(len, slices)), itemsize(x.dtype)
-    plan = fastest_plan(Problem(batches, widest, ring.size * rows, columns, size, len(slices)))
+    problem = Problem(batches, widest, ring.size * rows, columns, size, len(slices))
+    plan = plans.fastest_plan(problem)
     heights = [len(span) for span in spans] * ring.size
 
     def send_round(part: range) -> list[Tensor]:

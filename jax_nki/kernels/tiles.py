@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import nki
 import nki.isa as nisa
@@ -17,9 +18,12 @@ import nki.language as nl
 from .lib.dtypes import Shape, Tensor
 from .lib.ranges import PARTITIONS
 from .tiles_blocks import Block, block_view, read_in_bounds, write_in_bounds
-from .tiles_indices import Index, IndexLike, add, as_index, clip, subtract
+from .tiles_indices import Index, IndexLike, Indices, add, as_index, clip, subtract
 
 __all__ = ["load_clamped", "store_clamped"]
+
+Bounds: TypeAlias = "Sequence[IndexLike | None] | None"
+_Blocks = list[tuple[Shape, Block]]  # Each block, with its origin in the tile.
 
 _COLUMNS = 2048  # A block and its temporaries then take under a third of a partition.
 _FREE_DIMS = 2  # AWS's own gathers have patterns of three dimensions at most.
@@ -29,7 +33,7 @@ def load_clamped(
     x: Tensor,
     start: Sequence[IndexLike],
     shape: Sequence[int],
-    bounds: Sequence[IndexLike | None] | None = None,
+    bounds: Bounds = None,
     fill: float = 0,
 ) -> Tensor:
     """In a kernel: a new SBUF tile of `x[start + i]` where that is in bounds, else `fill`.
@@ -53,10 +57,7 @@ def load_clamped(
 
 
 def store_clamped(
-    x: Tensor,
-    tile: Tensor,
-    start: Sequence[IndexLike],
-    bounds: Sequence[IndexLike | None] | None = None,
+    x: Tensor, tile: Tensor, start: Sequence[IndexLike], bounds: Bounds = None
 ) -> None:
     """In a kernel: sets `x[start + i] = tile[i]` where that is in bounds, and nothing else.
 
@@ -149,10 +150,9 @@ def _store_blocks(
     x: Tensor,
     tiles: Tensor,
     lane: int,
-    start: Sequence[Index],
-    limits: Sequence[Index],
-    blocks: Sequence[tuple[Shape, Block]],
-    *,
+    start: Indices,
+    limits: Indices,
+    blocks: _Blocks,
     accumulate: bool,
 ) -> None:
     """Updates `blocks` of the window inside `x` that is nearest to the tile `tiles[lane]`."""
@@ -164,9 +164,7 @@ def _store_blocks(
         tile_limits.append(size if is_whole else clip(subtract(limit, at), 0, size))
     for origin, block in blocks:
         at, source = (list(map(add, each, origin)) for each in (corner, in_tile))
-        write_in_bounds(
-            x, at, block, tiles, [lane, *source], [lane + 1, *tile_limits], accumulate=accumulate
-        )
+        write_in_bounds(x, at, block, tiles, [lane, *source], [lane + 1, *tile_limits], accumulate)
 
 
 def _clipped_shape(shape: Sequence[int], x: Tensor) -> Shape:
@@ -184,11 +182,7 @@ def _tile_block(x: Tensor, shape: Sequence[int]) -> Block:
 
 
 def _clamp_indices(
-    x: Tensor,
-    start: Sequence[IndexLike],
-    bounds: Sequence[IndexLike | None] | None,
-    shape: Shape,
-    partitions: int,
+    x: Tensor, start: Sequence[IndexLike], bounds: Bounds, shape: Shape, partitions: int
 ) -> tuple[list[Index], list[Index]]:
     """Clamps a tile's start and bounds so that no sum overflows. They select the same data."""
     bounds = [None] * len(x.shape) if bounds is None else bounds
@@ -215,7 +209,7 @@ def _lane_indices(
     bound_dims: tuple[int, ...],
     indices: Sequence[Tensor],
     lane: int,
-    blocks: Sequence[tuple[Shape, Block]],
+    blocks: _Blocks,
 ) -> tuple[list[Index], list[Index]]:
     own = (index[:, lane : lane + 1] for index in indices)
     start = [next(own) if dim in start_dims else 0 for dim in range(len(shape))]
@@ -223,9 +217,7 @@ def _lane_indices(
     return _clamp_indices(x, start, bounds, shape, max(block.partitions for _, block in blocks))
 
 
-def _own_blocks(
-    lanes: int, shape: Shape, cores: int
-) -> Iterator[tuple[int, list[tuple[Shape, Block]]]]:
+def _own_blocks(lanes: int, shape: Shape, cores: int) -> Iterator[tuple[int, _Blocks]]:
     """Yields this core's blocks for each lane. The cores take the blocks in turn."""
     blocks = _split_into_blocks(shape)
     core = nl.program_id(0)
@@ -235,8 +227,8 @@ def _own_blocks(
             yield lane, own
 
 
-def _split_into_blocks(shape: Shape) -> list[tuple[Shape, Block]]:
-    """Blocks that fit SBUF and cover `shape` once, each with its origin."""
+def _split_into_blocks(shape: Shape) -> _Blocks:
+    """Cuts `shape` into blocks that fit SBUF."""
     last = len(shape) - 1
     axis = max(range(last), key=lambda dim: min(shape[dim], PARTITIONS))
     steps = [1] * len(shape)

@@ -8,7 +8,6 @@ and a write is a read-modify-write of that same inside window.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import nki.isa as nisa
@@ -16,7 +15,7 @@ import nki.language as nl
 
 from .lib.dtypes import DType, Shape, Tensor
 from .lib.sbuf import partition_iota
-from .tiles_indices import Index, add, clip, scale, subtract
+from .tiles_indices import Index, Indices, add, as_column, clip, scale, subtract
 
 _INT32_MAX = 2**31 - 1
 
@@ -47,16 +46,14 @@ class Block(NamedTuple):
         return nl.ndarray((self.partitions, self.columns), dtype=dtype, buffer=nl.sbuf)
 
 
-def block_view(x: Tensor, corner: Sequence[Index], block: Block, *, gather: bool = False) -> Tensor:
+def block_view(x: Tensor, corner: Indices, block: Block, *, gather: bool = False) -> Tensor:
     """The block of `x` at `corner`, which must be wholly inside it.
 
     With `gather`, `corner[block.axis]` names each partition's own position.
     """
     strides = [math.prod(x.shape[dim + 1 :]) for dim in range(len(x.shape))]
     free = [[strides[dim], block.shape[dim]] for dim in block.free_dims] or [[1, 1]]
-    offset = sum(
-        at * stride for at, stride in zip(corner, strides, strict=True) if isinstance(at, int)
-    )
+    offset = sum(at * strides[dim] for dim, at in enumerate(corner) if isinstance(at, int))
     dynamic = [dim for dim, at in enumerate(corner) if not isinstance(at, int)]
     if not dynamic:
         return x.ap([[strides[block.axis], block.partitions], *free], offset=offset)
@@ -80,9 +77,7 @@ def block_view(x: Tensor, corner: Sequence[Index], block: Block, *, gather: bool
     return units.ap(pattern, offset=offset, scalar_offset=index[0:1, :], indirect_dim=0)
 
 
-def read_in_bounds(
-    dst: Tensor, x: Tensor, start: Sequence[Index], limits: Sequence[Index], block: Block
-) -> None:
+def read_in_bounds(dst: Tensor, x: Tensor, start: Indices, limits: Indices, block: Block) -> None:
     """Sets `dst[i] = x[start + i]` where `0 <= start + i < limits`, and leaves the rest of `dst`.
 
     `limits` must not exceed `x.shape`, and `limits - start` must fit in an int32.
@@ -94,21 +89,18 @@ def read_in_bounds(
         nisa.tensor_copy_predicated(dst=dst, src=_read_inside(x, start, block), predicate=keep)
 
 
-def _read_inside(x: Tensor, start: Sequence[Index], block: Block) -> Tensor:
+def _read_inside(x: Tensor, start: Indices, block: Block) -> Tensor:
     """A tile that holds `x[start + i]` where that is inside `x`, and anything elsewhere."""
     partitions, columns, axis = block.partitions, block.columns, block.axis
     sizes = [min(pair) for pair in zip(block.shape, x.shape, strict=True)]
     first = start[axis]
-    gather = partitions > 1 and not (
-        isinstance(first, int) and 0 <= first <= x.shape[axis] - partitions
-    )
+    is_inside = isinstance(first, int) and 0 <= first <= x.shape[axis] - partitions
+    gather = partitions > 1 and not is_inside
     corner = []
     for dim, at in enumerate(start):
         if gather and dim == axis:  # Partitions cannot be shifted, so each clamps its own row.
             rows = clip(add(at, partition_iota((partitions, 1))), 0, x.shape[dim] - 1)
-            corner.append(
-                partition_iota((partitions, 1), rows, step=0) if isinstance(rows, int) else rows
-            )
+            corner.append(as_column(rows, partitions))
         else:
             corner.append(clip(at, 0, x.shape[dim] - sizes[dim]))
     sizes[axis] = partitions
@@ -137,7 +129,7 @@ def _read_inside(x: Tensor, start: Sequence[Index], block: Block) -> Tensor:
     return shifted
 
 
-def _in_bounds(start: Sequence[Index], limits: Sequence[Index], block: Block) -> Tensor | None:
+def _in_bounds(start: Indices, limits: Indices, block: Block) -> Tensor | None:
     """A predicate tile of `0 <= start + i < limits` in every dimension; None if that is certain."""
     free = [block.shape[dim] for dim in block.free_dims] or [1]
     keep = None
@@ -170,14 +162,8 @@ def _between(low: Index, high: Index, block: Block, dim: int) -> Tensor:
     mask = nl.ndarray(shape, dtype=nl.uint8, buffer=nl.sbuf)
     nisa.tensor_scalar(dst=mask, data=position, op0=nl.less, operand0=_as_float(high, block))
     if not (isinstance(low, int) and low <= 0):
-        nisa.scalar_tensor_tensor(
-            dst=mask,
-            data=position,
-            op0=nl.greater_equal,
-            operand0=_as_float(low, block),
-            op1=nl.multiply,
-            operand1=mask,
-        )
+        least = _as_float(low, block)  # The next line is `mask *= position >= least`.
+        nisa.scalar_tensor_tensor(mask, position, nl.greater_equal, least, nl.multiply, mask)
     return mask
 
 
@@ -191,13 +177,12 @@ def _as_float(value: Index, block: Block) -> float | Tensor:
 
 def write_in_bounds(
     x: Tensor,
-    corner: Sequence[Index],
+    corner: Indices,
     block: Block,
     tiles: Tensor,
-    start: Sequence[Index],
-    limits: Sequence[Index],
-    *,
-    accumulate: bool = False,
+    start: Indices,
+    limits: Indices,
+    accumulate: bool,
 ) -> None:
     """Sets `x[corner + i] = tiles[start + i]`, or adds it, where `0 <= start + i < limits`.
 

@@ -7,7 +7,7 @@ instructions that AWS documents as exact at 32 bits: the others round through fl
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import nki.isa as nisa
@@ -17,6 +17,7 @@ from .lib.dtypes import Tensor
 from .lib.sbuf import load, partition_iota
 
 Index: TypeAlias = "int | Tensor"
+Indices = Sequence[Index]  # One for each dimension.
 IndexLike: TypeAlias = "int | Tensor | nisa.NkiScalar"
 
 
@@ -46,14 +47,15 @@ def _in_sbuf(scalar: object) -> Tensor:
     return cell
 
 
+def as_column(index: Index, partitions: int) -> Tensor:
+    if isinstance(index, int):
+        return partition_iota((partitions, 1), index, step=0)
+    return index[0:partitions, :]
+
+
 def _compute(op: Callable[..., Tensor], a: Index, b: Index) -> Index:
     partitions = min(each.shape[0] for each in (a, b) if not isinstance(each, int))
-    a, b = (
-        partition_iota((partitions, 1), each, step=0)
-        if isinstance(each, int)
-        else each[0:partitions, :]
-        for each in (a, b)
-    )
+    a, b = as_column(a, partitions), as_column(b, partitions)
     result = nl.ndarray((partitions, 1), dtype=nl.int32, buffer=nl.sbuf)
     nisa.tensor_tensor(dst=result, data1=a, data2=b, op=op)
     return result

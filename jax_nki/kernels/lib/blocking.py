@@ -57,13 +57,8 @@ def plan_blocks(problem: Problem, room: int) -> Plan | None:
     """The plan with the least traffic, of those that fit in `room` bytes of each partition."""
 
     def preference(plan: Plan) -> tuple[int, ...]:
-        return (
-            plan.traffic,
-            plan.cycles,
-            -plan.blocks.depth,
-            -plan.blocks.columns,
-            -plan.blocks.rows,
-        )
+        blocks = plan.blocks
+        return plan.traffic, plan.cycles, -blocks.depth, -blocks.columns, -blocks.rows
 
     return min(possible_plans(problem, room), key=preference, default=None)
 
@@ -112,9 +107,8 @@ def _estimate(problem: Problem, blocks: Blocks, keeps_rhs: bool) -> Plan:
         rhs_reads *= ceil_div(rows, blocks.rows)
     lhs_run = (blocks.depth, depth) if problem.transposes_lhs else (blocks.rows, rows)
     lines = 0 if problem.lhs_in_sbuf else lhs_reads * rows * dma_penalty(*lhs_run)
-    lines += (
-        0 if problem.rhs_in_sbuf else rhs_reads * columns * dma_penalty(blocks.columns, columns)
-    )
+    if not problem.rhs_in_sbuf:
+        lines += rhs_reads * columns * dma_penalty(blocks.columns, columns)
     traffic = batch * depth * itemsize * lines
 
     tiles = batch * ceil_div(rows, PARTITIONS) * ceil_div(depth, PARTITIONS)

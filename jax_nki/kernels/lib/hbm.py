@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import nki.isa as nisa
 import nki.language as nl
 
-from .dtypes import DType, Tensor
+from .dtypes import DType, Shape, Tensor
 from .ranges import PARTITIONS, as_slice, core_share, split
 from .sbuf import load
 
@@ -92,6 +92,16 @@ def fill_columns(matrix: Tensor, columns: range, value: float) -> None:
             )
         if rest := rows % height:
             nisa.dma_copy(dst=matrix[rows - rest :, as_slice(span)], src=tile[:rest, :])
+
+
+def full(shape: Shape, value: float, width: int, in_sbuf: bool) -> Tensor:
+    """A float32 tensor of `value`, in SBUF or in private HBM, where it is filled `width` wide."""
+    tensor = nl.ndarray(shape, nl.float32, buffer=nl.sbuf if in_sbuf else nl.private_hbm)
+    if in_sbuf:
+        nisa.memset(dst=tensor, value=value)
+    else:
+        fill_columns(tensor.reshape((tensor.size // width, width)), range(width), value)
+    return tensor
 
 
 def _dense_tiles(size: int, most_columns: int) -> Iterator[tuple[Pattern, int]]:

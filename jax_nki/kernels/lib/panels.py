@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import nki.isa as nisa
 import nki.language as nl
@@ -40,11 +40,7 @@ def load_rows(panel: Tensor, matrix: Pointer, depth: range, span: range, at: int
 
 
 def load_stacked(
-    matrix: Callable[[int], Pointer],
-    heights: Sequence[int],
-    dtype: DType,
-    depth: range,
-    span: range,
+    matrix: Callable[[int], Pointer], heights: list[int], dtype: DType, depth: range, span: range
 ) -> list[Tensor]:
     """Loads `[depth, span]` of a stack of matrices, where `matrix(i)` has `heights[i]` rows."""
     panel = sbuf(dtype)(panel_shape(len(depth), len(span)))

@@ -14,18 +14,12 @@ from jax_nki.ops.control import cond, fori_loop, on_chip, while_loop
 from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.ragged_dot import ragged_dot
-from jax_nki.ops.rings import (
-    all_gather_matmul,
-    matmul_reduce_scatter,
-    ring_all_gather,
-    ring_all_reduce,
-    ring_permute,
-    ring_permute_reduce,
-    ring_reduce_scatter,
-    ring_source,
-)
+from jax_nki.ops.rings.collectives import ring_all_gather, ring_all_reduce, ring_reduce_scatter
+from jax_nki.ops.rings.hops import ring_permute, ring_permute_reduce, ring_source
+from jax_nki.ops.rings.matmuls import all_gather_matmul, matmul_reduce_scatter
 from jax_nki.ops.sharding import replica_groups
-from jax_nki.ops.tiles import TileLoader, col_major, load_tile, row_major, store_tile
+from jax_nki.ops.tiles.load_store import load_tile, store_tile
+from jax_nki.ops.tiles.loader import TileLoader, col_major, row_major
 from jax_nki.profiling import Report, profile
 
 __all__ = [

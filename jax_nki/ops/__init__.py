@@ -1,1 +1,1 @@
-"""The primitives, each with its public function and its rules for JAX's transformations."""
+"""The primitives, each with its wrapper, abstract eval, batching, derivatives and lowerings."""

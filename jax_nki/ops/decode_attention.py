@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.interpreters import ad, batching
+from jax import Array, lax
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, SATURATING_BYTES
@@ -18,7 +18,7 @@ from jax_nki.kernels.flash_decode import flash_decode
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding
 from jax_nki.ops.kernel_function import kernel
-from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
 
 decode_attention_p = new_primitive("nki_decode_attention")
@@ -36,7 +36,7 @@ def decode_attention(
     lengths: ArrayLike | Sequence[int],
     *,
     scale: float | None = None,
-) -> jax.Array:
+) -> Array:
     """Grouped-query attention of one new token for each sequence, over its cached positions.
 
     >>> import jax.numpy as jnp
@@ -48,8 +48,8 @@ def decode_attention(
 
     The work follows the lengths, and new lengths need no new compilation. The unused part of the
     cache may hold anything, even NaN. Scores, softmax and sums are float32; if all three arrays
-    share a 16-bit dtype, the kernel rounds the softmax's weights to it before they meet `v`. It
-    works under `jit`, `vmap` and `shard_map`. It is for inference, and has no derivative.
+    share a 16-bit dtype, the kernel rounds the softmax's weights to it before they multiply `v`.
+    It works under `jit`, `vmap` and `shard_map`. It is for inference, and has no derivative.
 
     Args:
       q: `[B, H, D]`, in float32, bfloat16 or float16.
@@ -70,7 +70,7 @@ def decode_attention(
     clamped = ragged.clamped_sizes(op, "lengths", lengths, k.shape[2])
     _check_shapes(q.shape, k.shape, v.shape, clamped.shape)
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else _static_scale(scale)
-    operands = ragged.varying_alike(q, k, v, clamped)
+    operands = sharding.vary_alike(q, k, v, clamped)
     return decode_attention_p.bind(*operands, scale=scale, mode=current_mode())
 
 
@@ -100,20 +100,11 @@ def _static_scale(scale: Any) -> float:
     return float(scale)
 
 
-@decode_attention_p.def_abstract_eval
 def _result_type(q: Any, k: Any, v: Any, lengths: Any, **_: Any) -> Any:
-    operands = q, k, v, lengths
-    sharding.refuse_sharded("decode_attention", operands)
     lanes = ragged.lanes_of(lengths, q, k, v)
     ragged.require_indexable("decode_attention", "cache rows", math.prod(lanes + k.shape[-4:-1]))
     shape = lanes + q.shape[-3:]
-    return sharding.result_type(shape, q.dtype, operands, sharding.varying_axes(*operands))
-
-
-def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, int | None]:
-    if all(dim is None for dim in dims):
-        return decode_attention_p.bind(*operands, **params), None
-    return decode_attention_p.bind(*ragged.with_new_lanes(operands, dims), **params), 0
+    return sharding.checked_type("decode_attention", shape, q.dtype, q, k, v, lengths)
 
 
 def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
@@ -133,23 +124,23 @@ class _Windows(NamedTuple):
     """
 
     tiles: ragged.Tiles
-    start: jax.Array
-    lower: jax.Array
-    upper: jax.Array
+    start: Array
+    lower: Array
+    upper: Array
 
 
-def _windows(lengths: jax.Array, cache_length: int, height: int, capacity: int) -> _Windows:
+def _windows(lengths: Array, cache_length: int, height: int, capacity: int) -> _Windows:
     tiles = ragged.cut_into_tiles(lengths, height, capacity)
     start = jnp.minimum(tiles.offset, cache_length - height)
     lower = tiles.offset - start
     return _Windows(tiles, start, lower, lower + tiles.size)
 
 
-def _normalized(values: jax.Array, sums: jax.Array) -> jax.Array:
+def _normalized(values: Array, sums: Array) -> Array:
     return values / jnp.where(sums == 0, np.float32(1), sums)
 
 
-def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) -> jax.Array:
+def _reference(q: Array, k: Array, v: Array, lengths: Array, *, scale: float, **_: Any) -> Array:
     sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
     kv_heads, length, depth = k.shape[-3:]
     out_shape, count = sequences + q.shape[-2:], math.prod(sequences)
@@ -159,14 +150,14 @@ def _reference(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, **_: Any) 
     queries = jnp.broadcast_to(q, out_shape).reshape(count, kv_heads, -1, depth).astype(jnp.float32)
     position = jnp.arange(height, dtype=jnp.int32)
 
-    def window(cache: jax.Array, i: jax.Array) -> jax.Array:
+    def window(cache: Array, i: Array) -> Array:
         sequence = ragged.lane_numbers(cache.shape, sequences).ravel()[work.tiles.segment[i]]
         zero, shape = jnp.int32(0), (1, kv_heads, height, depth)
-        (cache,) = ragged.read_in_trip(i, cache.reshape(-1, kv_heads, length, depth))
+        (cache,) = ragged.pin_to_iteration(i, cache.reshape(-1, kv_heads, length, depth))
         tile = lax.dynamic_slice(cache, (sequence, zero, work.start[i], zero), shape)
         return tile[0].astype(jnp.float32)
 
-    def absorb(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def absorb(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         sequence = work.tiles.segment[i]
         old_peak, old_sum, old_values = (each[sequence] for each in state)
         is_live = (work.lower[i] <= position) & (position < work.upper[i])
@@ -204,7 +195,7 @@ class _Streams(NamedTuple):
         parts = -(-group // PARTITIONS)
         return cls((*sequences, kv_heads, parts), -(-group // parts))
 
-    def pack(self, q: jax.Array) -> jax.Array:
+    def pack(self, q: Array) -> Array:
         """`[..., H, D]` as the kernel takes it: `[depth in a block, stream, block * query]`."""
         *sequences, kv_heads, _ = self.shape
         depth, rows = q.shape[-1], min(q.shape[-1], PARTITIONS)
@@ -215,18 +206,18 @@ class _Streams(NamedTuple):
         q = q.reshape(math.prod(self.shape), self.part, -1, rows).transpose(3, 0, 2, 1)
         return q.reshape(*q.shape[:2], -1)
 
-    def unpack(self, out: jax.Array, query_heads: int) -> jax.Array:
+    def unpack(self, out: Array, query_heads: int) -> Array:
         """`[query, stream, D]` as `[..., H, D]`."""
         *sequences, kv_heads, parts = self.shape
         out = out.swapaxes(0, 1).reshape(-1, parts * self.part, out.shape[-1])
         return out[:, : query_heads // kv_heads].reshape(*sequences, query_heads, -1)
 
-    def first_rows(self, cache: Shape) -> jax.Array:
+    def first_rows(self, cache: Shape) -> Array:
         """For each stream, its first row in a cache of this shape, seen as `[rows, D]`."""
         return ragged.lane_numbers((*cache[:-2], 1), self.shape) * cache[-2]
 
 
-def _run(cache: jax.Array, queries: int) -> int:
+def _run(cache: Array, queries: int) -> int:
     """How many adjacent positions a partition reads: enough for DMA's full rate, if they fit."""
     length, depth = cache.shape[-2:]
     saturating = -(-SATURATING_BYTES // (depth * cache.dtype.itemsize))
@@ -243,7 +234,9 @@ def _slots(streams: int, tiles: int, cores: int) -> int:
     return min(-(-wanted // cores), _MOST_SLOTS)
 
 
-def _kernel_form(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, mode: Mode) -> jax.Array:
+def _kernel_form(
+    q: Array, k: Array, v: Array, lengths: Array, *, scale: float, mode: Mode
+) -> Array:
     kv_heads, length, depth = k.shape[-3:]
     sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
     streams = _Streams.of(sequences, q.shape[-2], kv_heads)
@@ -272,10 +265,5 @@ def _kernel_form(q: Any, k: Any, v: Any, lengths: Any, *, scale: float, mode: Mo
     return streams.unpack(out.astype(q.dtype), q.shape[-2])
 
 
-batching.fancy_primitive_batchers[decode_attention_p] = _batch
 ad.primitive_jvps[decode_attention_p] = _refuse_derivative
-register_op(
-    decode_attention_p,
-    reference=ragged.zeros_if_empty(_result_type, _reference),
-    kernel_form=ragged.zeros_if_empty(_result_type, _kernel_form),
-)
+ragged.register(decode_attention_p, _result_type, _reference, _kernel_form)

@@ -185,11 +185,9 @@ class _Recordings:
         args = tuple(map(_in_order, given))
         kwargs = _InOrder({name: _in_order(value) for name, value in named.items()})
         whole = args, kwargs
+        containers = set(map(id, (whole, args, kwargs)))  # Flattened even if they hold no array.
         placed, tree = jax.tree.flatten_with_path(
-            whole,
-            is_leaf=lambda x: (
-                x is not whole and x is not args and x is not kwargs and _holds_no_array(x)
-            ),
+            whole, is_leaf=lambda x: id(x) not in containers and _holds_no_array(x)
         )
         arrays = [leaf for _, leaf in placed if _is_array(leaf)]
         types = tuple(self._type_of(leaf, path) for path, leaf in placed if _is_array(leaf))

@@ -7,16 +7,22 @@ Everything here is int32 arithmetic that Neuron's compiler accepts, even under `
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching
 
+from jax_nki.jaxpr.lanes import Dims
 from jax_nki.ops import sharding
+from jax_nki.ops.common import Rule, with_lanes_first
+from jax_nki.ops.lowering import register_op
 
 Shape = tuple[int, ...]
 
@@ -25,7 +31,7 @@ _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 _MOST_ROWS = 2**31 - 2**16
 
 
-def float_operand(op: str, name: str, value: Any, dimensions: str) -> jax.Array:
+def float_operand(op: str, name: str, value: Any, dimensions: str) -> Array:
     """`value` as an array that the tensor engine takes, with the rank that `dimensions` spells."""
     array = jnp.asarray(value)
     if array.dtype not in _FLOATS:
@@ -38,9 +44,9 @@ def float_operand(op: str, name: str, value: Any, dimensions: str) -> jax.Array:
     return array
 
 
-def clamped_sizes(op: str, name: str, sizes: Any, limit: int) -> jax.Array:
+def clamped_sizes(op: str, name: str, sizes: Any, limit: int) -> Array:
     """Integers of any width, clamped to `0..limit` before they are narrowed to int32."""
-    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes))
+    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(sizes))
     module: Any = np if on_host else jnp  # JAX would wrap a 64-bit value before it was clamped.
     array = module.asarray(sizes)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -59,13 +65,7 @@ def require_indexable(op: str, what: str, count: int) -> None:
         )
 
 
-def varying_alike(*operands: jax.Array) -> list[jax.Array]:
-    """The operands, each typed as varying along every mesh axis that one of them does."""
-    axes = sharding.varying_axes(*map(jax.typeof, operands))
-    return [sharding.vary(operand, axes) for operand in operands]
-
-
-def full_like_operand(shape: Shape, value: float, dtype: Any, operand: jax.Array) -> jax.Array:
+def full_like_operand(shape: Shape, value: float, dtype: Any, operand: Array) -> Array:
     """A constant that varies as `operand` does, so that a loop over that operand can carry it."""
     return sharding.vary(jnp.full(shape, value, dtype), sharding.varying_axes(jax.typeof(operand)))
 
@@ -76,42 +76,46 @@ def lanes_of(sizes: Any, *others: Any) -> Shape:
     return np.broadcast_shapes(*(operand.shape[:rank] for operand in (sizes, *others)))
 
 
-def lane_numbers(own: Shape, lanes: Shape) -> jax.Array:
+def lane_numbers(own: Shape, lanes: Shape) -> Array:
     """For each of `lanes`, which lane it reads of an operand that leads with the shape `own`."""
     own = own[: len(lanes)]
     return jnp.broadcast_to(jnp.arange(math.prod(own), dtype=jnp.int32).reshape(own), lanes)
 
 
-def with_new_lanes(operands: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
-    """A batching rule's operands, with the mapped dimension first, or a dimension of 1."""
-    return [
-        jnp.expand_dims(operand, 0) if dim is None else jnp.moveaxis(operand, dim, 0)
-        for operand, dim in zip(operands, dims, strict=True)
-    ]
+def register(
+    primitive: Primitive, result_type: Callable, reference: Rule, kernel_form: Rule
+) -> None:
+    """Registers an op's abstract eval, its batching rule, and its two lowerings."""
 
+    def batch(axis: Any, operands: list[Array], dims: Dims, **params: Any) -> tuple[Array, Any]:
+        if all(dim is None for dim in dims):
+            return primitive.bind(*operands, **params), None
+        if "out_lanes" in params:  # The weight gradient states which lanes its result has.
+            params["out_lanes"] = (axis.size, *params["out_lanes"])
+        return primitive.bind(*with_lanes_first(operands, dims, size=1), **params), 0
 
-def zeros_if_empty(result_type: Callable[..., Any], form: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends one form of an op to operands without elements, which no kernel takes."""
-
-    def extended(*operands: jax.Array, **params: Any) -> Any:
-        if all(operand.size for operand in operands):
+    def lowered(form: Rule, *operands: Array, **params: Any) -> Array:
+        if all(operand.size for operand in operands):  # No kernel takes an empty array.
             return form(*operands, **params)
         result = result_type(*map(jax.typeof, operands), **params)
         return full_like_operand(result.shape, 0, result.dtype, operands[0])
 
-    return extended
+    primitive.def_abstract_eval(result_type)
+    batching.fancy_primitive_batchers[primitive] = batch
+    reference, kernel_form = (functools.partial(lowered, form) for form in (reference, kernel_form))
+    register_op(primitive, reference=reference, kernel_form=kernel_form)
 
 
-def read_in_trip(trip: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-    """The arrays, for a reference's loop to take small parts of.
+def pin_to_iteration(iteration: Array, *arrays: Array) -> list[Array]:
+    """Returns the arrays, such that XLA cannot hoist work on them out of the enclosing loop.
 
-    XLA on CPU slices bfloat16 by way of float32, and would hoist that cast, of the whole array, out
-    of the loop. Tying the arrays to the trip keeps the cast with the slice.
+    XLA on CPU slices bfloat16 by way of float32, and would otherwise cast the whole array before
+    the loop, though each iteration reads only a small part of it.
     """
-    return list(lax.optimization_barrier((trip, arrays))[1])
+    return list(lax.optimization_barrier((iteration, arrays))[1])
 
 
-def running_totals(sizes: jax.Array, limit: int) -> jax.Array:
+def running_totals(sizes: Array, limit: int) -> Array:
     """The cumulative sums along the last axis of sizes in `0..limit`, stopping at `limit`."""
     return lax.associative_scan(
         lambda a, b: a + jnp.minimum(b, limit - a), sizes, axis=sizes.ndim - 1
@@ -128,25 +132,25 @@ class Tiles(NamedTuple):
       size: How many of the segment's elements it holds.
     """
 
-    used: jax.Array
-    segment: jax.Array
-    offset: jax.Array
-    size: jax.Array
+    used: Array
+    segment: Array
+    offset: Array
+    size: Array
 
-    def look_up(self, values: jax.Array) -> jax.Array:
+    def look_up(self, values: Array) -> Array:
         """For each entry, its segment's value."""
         return _take(values.ravel(), self.segment)
 
 
-def _take(values: jax.Array, indices: jax.Array) -> jax.Array:
+def _take(values: Array, indices: Array) -> Array:
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def ceil_divide(x: jax.Array, divisor: int) -> jax.Array:
+def ceil_divide(x: Array, divisor: int) -> Array:
     return lax.div(x + (divisor - 1), jnp.int32(divisor))
 
 
-def cut_into_tiles(sizes: jax.Array, tile: int, capacity: int) -> Tiles:
+def cut_into_tiles(sizes: Array, tile: int, capacity: int) -> Tiles:
     """Cuts segments of these sizes, in row-major order, into at most `capacity` tiles."""
     sizes = sizes.ravel()
     counts = ceil_divide(sizes, tile)

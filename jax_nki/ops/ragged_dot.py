@@ -5,7 +5,6 @@ The two primitives are bilinear, and each one's transposes are again one of the 
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -13,16 +12,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.interpreters import ad, batching
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.kernels.grouped_matmul import grouped_matmul, grouped_outer_product
 from jax_nki.modes import current_mode
 from jax_nki.ops import ragged, sharding
+from jax_nki.ops.common import define_bilinear
 from jax_nki.ops.kernel_function import kernel
-from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
 
 # [..., m, k] by [..., g, k, n] (or [..., g, n, k], if `transposed`) gives [..., m, n].
@@ -42,7 +43,7 @@ def ragged_dot(
     *,
     tile_rows: int | None = None,
     staged: bool = False,
-) -> jax.Array:
+) -> Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
     >>> import jax.numpy as jnp
@@ -87,7 +88,7 @@ def ragged_dot(
         )
     vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
     return ragged_dot_p.bind(
-        *ragged.varying_alike(lhs, rhs, sizes),
+        *sharding.vary_alike(lhs, rhs, sizes),
         transposed=False,
         dtype=jax.eval_shape(lax.dot, *vectors).dtype,
         tile_rows=tile_rows and int(tile_rows),
@@ -96,12 +97,11 @@ def ragged_dot(
     )
 
 
-def _result_type(shape: Shape, dtype: Any, *operands: Any) -> Any:
-    sharding.refuse_sharded("ragged_dot", operands)
+def _result_type(shape: Shape, dtype: Any, *operands: ShapedArray) -> ShapedArray:
     lhs, _, sizes = operands
     lanes = math.prod(ragged.lanes_of(sizes, *operands))
     ragged.require_indexable("ragged_dot", "rows", lanes * lhs.shape[-2])
-    return sharding.result_type(shape, dtype, operands, sharding.varying_axes(*operands))
+    return sharding.checked_type("ragged_dot", shape, dtype, *operands)
 
 
 def _dot_type(lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any) -> Any:
@@ -125,13 +125,13 @@ class _Work(NamedTuple):
       weights: `[tile]`: which weights, with lanes flattened.
     """
 
-    used: jax.Array
-    first: jax.Array
-    second: jax.Array
-    is_own: jax.Array
-    weights: jax.Array
+    used: Array
+    first: Array
+    second: Array
+    is_own: Array
+    weights: Array
 
-    def for_kernel(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def for_kernel(self) -> tuple[Array, Array, Array]:
         """The work list, as `kernels.grouped_matmul` describes it."""
         tiles, rows = self.first.shape
         height = min(rows, PARTITIONS)
@@ -142,25 +142,23 @@ class _Work(NamedTuple):
         return fields, groups[:, None], self.used.reshape(1, 1)
 
 
-def _tile_rows(lhs: Any, sizes: Any) -> int:
-    """Taller tiles fetch the weights less often. These pad a mean group by a quarter at most."""
-    m, groups = lhs.shape[-2], sizes.shape[-1]
-    return max((rows for rows in (256, 512, 1024) if m >= 2 * rows * groups), default=PARTITIONS)
-
-
 def _plan(
-    sizes: jax.Array, m: int, tile_rows: int, first: Shape, second: Shape, weights: Shape
+    sizes: Array, m: int, tile_rows: int | None, first: Shape, second: Shape, weights: Shape
 ) -> _Work:
     """The work for groups of `m` rows, given the shapes of the two matrices and the weights."""
     rank, groups = sizes.ndim - 1, sizes.shape[-1]
     lanes = jnp.broadcast_shapes(*(shape[:rank] for shape in (sizes.shape, first, second, weights)))
+    if tile_rows is None:
+        # Taller tiles fetch the weights less often. These pad a mean group by a quarter at most.
+        taller = (rows for rows in (256, 512, 1024) if m >= 2 * rows * groups)
+        tile_rows = max(taller, default=PARTITIONS)
     ends = ragged.running_totals(sizes, m)
     starts = jnp.pad(ends[..., :-1], [(0, 0)] * rank + [(1, 0)], constant_values=jnp.int32(0))
 
     # Lanes that share their weights go last, after the groups.
     order = sorted(range(rank + 1), key=lambda axis: axis < rank and weights[axis] == 1)
 
-    def ordered(values: jax.Array) -> jax.Array:
+    def ordered(values: Array) -> Array:
         return jnp.broadcast_to(values, (*lanes, groups)).transpose(order)
 
     height = m if m <= PARTITIONS else min(tile_rows, PARTITIONS * -(-m // PARTITIONS))
@@ -169,7 +167,7 @@ def _plan(
     row = jnp.arange(height, dtype=jnp.int32)[None, :]
     within_group = tiles.offset[:, None] + jnp.minimum(row, jnp.maximum(tiles.size - 1, 0)[:, None])
 
-    def rows_in(shape: Shape) -> jax.Array:
+    def rows_in(shape: Shape) -> Array:
         first_rows = ragged.lane_numbers(shape, lanes)[..., None] * m + jnp.minimum(starts, m - 1)
         return tiles.look_up(ordered(first_rows))[:, None] + within_group
 
@@ -177,56 +175,55 @@ def _plan(
     return _Work(tiles.used, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
 
 
-def _dot_plan(lhs: Any, rhs: Any, sizes: Any, tile_rows: int) -> tuple[_Work, Shape]:
+def _dot_plan(lhs: Array, rhs: Array, sizes: Array, tile_rows: int | None) -> tuple[_Work, Shape]:
     rows = (*ragged.lanes_of(sizes, lhs, rhs), lhs.shape[-2])
     return _plan(sizes, rows[-1], tile_rows, lhs.shape, rows, rhs.shape), rows
 
 
 def _outer_plan(
-    lhs: Any, rhs: Any, sizes: Any, tile_rows: int, out_lanes: Shape
+    lhs: Array, rhs: Array, sizes: Array, tile_rows: int | None, out_lanes: Shape
 ) -> tuple[_Work, Shape]:
     groups = (*out_lanes, sizes.shape[-1])
     return _plan(sizes, lhs.shape[-2], tile_rows, lhs.shape, rhs.shape, groups), groups
 
 
-def _stacked(x: jax.Array, kept: int) -> jax.Array:
+def _stacked(x: Array, kept: int) -> Array:
     """`x` with all but its last `kept` dimensions merged."""
     return x.reshape(-1, *x.shape[-kept:])
 
 
 def _dot_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, staged: bool, **params: Any
-) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"] or _tile_rows(lhs, sizes))
+    lhs: Array, rhs: Array, sizes: Array, *, transposed: bool, dtype: Any, **params: Any
+) -> Array:
+    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"])
     operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
-    out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, staged)
+    out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, params["staged"])
     return out.reshape(*rows, -1)
 
 
 def _outer_kernel_form(
-    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, staged: bool, **params: Any
-) -> Any:
-    tile_rows = params["tile_rows"] or _tile_rows(lhs, sizes)
-    work, groups = _outer_plan(lhs, rhs, sizes, tile_rows, out_lanes)
+    lhs: Array, rhs: Array, sizes: Array, *, out_lanes: Shape, dtype: Any, **params: Any
+) -> Array:
+    work, groups = _outer_plan(lhs, rhs, sizes, params["tile_rows"], out_lanes)
     operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
-    out = _outer_kernel(*operands, math.prod(groups), dtype.name, staged)
+    out = _outer_kernel(*operands, math.prod(groups), dtype.name, params["staged"])
     return out.reshape(groups + out.shape[1:])
 
 
-def _contract(x: jax.Array, y: jax.Array, axes: tuple[int, int]) -> jax.Array:
+def _contract(x: Array, y: Array, axes: tuple[int, int]) -> Array:
     if x.dtype != y.dtype:
         x, y = x.astype(jnp.float32), y.astype(jnp.float32)
     return jnp.tensordot(x, y, axes, precision="highest", preferred_element_type=jnp.float32)
 
 
 def _dot_reference(
-    lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, dtype: Any, **_: Any
-) -> Any:
-    work, rows = _dot_plan(lhs, rhs, sizes, _tile_rows(lhs, sizes))
+    lhs: Array, rhs: Array, sizes: Array, *, transposed: bool, dtype: Any, **_: Any
+) -> Array:
+    work, rows = _dot_plan(lhs, rhs, sizes, None)
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
-    def multiply_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        matrix, weights = ragged.read_in_trip(i, lhs, rhs)
+    def multiply_tile(i: Array, out: Array) -> Array:
+        matrix, weights = ragged.pin_to_iteration(i, lhs, rhs)
         product = _contract(matrix[work.first[i]], weights[work.weights[i]], (1, int(transposed)))
         return out.at[work.second[i]].set(product)
 
@@ -236,13 +233,13 @@ def _dot_reference(
 
 
 def _outer_reference(
-    lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any, **_: Any
-) -> Any:
-    work, groups = _outer_plan(lhs, rhs, sizes, _tile_rows(lhs, sizes), out_lanes)
+    lhs: Array, rhs: Array, sizes: Array, *, out_lanes: Shape, dtype: Any, **_: Any
+) -> Array:
+    work, groups = _outer_plan(lhs, rhs, sizes, None, out_lanes)
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
-    def add_tile(i: jax.Array, out: jax.Array) -> jax.Array:
-        left, right = ragged.read_in_trip(i, lhs, rhs)
+    def add_tile(i: Array, out: Array) -> Array:
+        left, right = ragged.pin_to_iteration(i, lhs, rhs)
         left = jnp.where(work.is_own[i][:, None], left[work.first[i]], 0)
         right = jnp.where(work.is_own[i][:, None], right[work.second[i]], 0)
         return out.at[work.weights[i]].add(_contract(left, right, (0, 0)))
@@ -252,9 +249,7 @@ def _outer_reference(
     return out.astype(dtype).reshape(groups + matrix)
 
 
-def _rows_cotangent(
-    of: Any, rows: jax.Array, weights: jax.Array, sizes: jax.Array, **params: Any
-) -> jax.Array:
+def _rows_cotangent(of: Any, rows: Array, weights: Array, sizes: Array, **params: Any) -> Array:
     """The cotangent of the matrix `of`: a ragged product, summed over the lanes that share it."""
     lanes = ragged.lanes_of(sizes, rows, weights)
     shared = tuple(axis for axis, size in enumerate(lanes) if size != of.aval.shape[axis])
@@ -263,55 +258,29 @@ def _rows_cotangent(
     return product.sum(shared, keepdims=True).astype(of.aval.dtype) if shared else product
 
 
-def _dot_transpose(
-    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, transposed: bool, **params: Any
-) -> tuple[Any, Any, None]:
-    if type(cotangent) is ad.Zero:
-        return None, None, None
-    if ad.is_undefined_primal(lhs):
-        found = _rows_cotangent(lhs, cotangent, rhs, sizes, transposed=not transposed, **params)
-        return found, None, None
-    factors = (cotangent, lhs) if transposed else (lhs, cotangent)
+def _lhs_cotangent(
+    ct: Array, lhs: Any, rhs: Array, sizes: Array, *, transposed: bool, **params: Any
+) -> Array:
+    return _rows_cotangent(lhs, ct, rhs, sizes, transposed=not transposed, **params)
+
+
+def _weights_cotangent(
+    ct: Array, lhs: Array, rhs: Any, sizes: Array, *, transposed: bool, **params: Any
+) -> Array:
+    factors = (ct, lhs) if transposed else (lhs, ct)
     params |= {"out_lanes": rhs.aval.shape[:-3], "dtype": rhs.aval.dtype}
-    return None, ragged_outer_p.bind(*factors, sizes, **params), None
+    return ragged_outer_p.bind(*factors, sizes, **params)
 
 
-def _outer_transpose(
-    cotangent: Any, lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, **params: Any
-) -> tuple[Any, Any, None]:
-    if type(cotangent) is ad.Zero:
-        return None, None, None
+def _outer_cotangent(
+    ct: Array, lhs: Any, rhs: Any, sizes: Array, *, out_lanes: Shape, **params: Any
+) -> Array:
     if ad.is_undefined_primal(lhs):
-        return _rows_cotangent(lhs, rhs, cotangent, sizes, transposed=True, **params), None, None
-    return None, _rows_cotangent(rhs, lhs, cotangent, sizes, transposed=False, **params), None
+        return _rows_cotangent(lhs, rhs, ct, sizes, transposed=True, **params)
+    return _rows_cotangent(rhs, lhs, ct, sizes, transposed=False, **params)
 
 
-def _batch(primitive: Any, axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
-    if all(dim is None for dim in dims):
-        return primitive.bind(*operands, **params), None
-    if primitive is ragged_outer_p:
-        params["out_lanes"] = (axis.size, *params["out_lanes"])
-    return primitive.bind(*ragged.with_new_lanes(operands, dims), **params), 0
-
-
-def _register(
-    primitive: Any, result_type: Any, reference: Any, kernel_form: Any, transpose: Any
-) -> None:
-    primitive.def_abstract_eval(result_type)
-    ad.defjvp(
-        primitive,
-        lambda tangent, _, rhs, sizes, **params: primitive.bind(tangent, rhs, sizes, **params),
-        lambda tangent, lhs, _, sizes, **params: primitive.bind(lhs, tangent, sizes, **params),
-        None,
-    )
-    ad.primitive_transposes[primitive] = transpose
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    register_op(
-        primitive,
-        reference=ragged.zeros_if_empty(result_type, reference),
-        kernel_form=ragged.zeros_if_empty(result_type, kernel_form),
-    )
-
-
-_register(ragged_dot_p, _dot_type, _dot_reference, _dot_kernel_form, _dot_transpose)
-_register(ragged_outer_p, _outer_type, _outer_reference, _outer_kernel_form, _outer_transpose)
+ragged.register(ragged_dot_p, _dot_type, _dot_reference, _dot_kernel_form)
+ragged.register(ragged_outer_p, _outer_type, _outer_reference, _outer_kernel_form)
+define_bilinear(ragged_dot_p, _lhs_cotangent, _weights_cotangent, extra=1)
+define_bilinear(ragged_outer_p, _outer_cotangent, _outer_cotangent, extra=1)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
+import jax
 from jax.core import ShapedArray
 
 from jax_nki import compat
@@ -30,8 +32,32 @@ def refuse_sharded(op: str, operands: Sequence[ShapedArray]) -> None:
             )
 
 
+def checked_type(
+    op: str, shape: Sequence[int], dtype: jax.typing.DTypeLike, *operands: ShapedArray
+) -> ShapedArray:
+    """Refuses sharded operands, and returns the type of a result that varies wherever they do."""
+    refuse_sharded(op, operands)
+    return result_type(shape, dtype, operands, varying_axes(*operands))
+
+
+def vary_alike(*arrays: jax.Array, axes: Iterable[Hashable] = ()) -> list[jax.Array]:
+    """Types each array as varying along `axes`, and along every mesh axis that another does."""
+    everywhere = varying_axes(*map(jax.typeof, arrays)).union(axes)
+    return [vary(x, everywhere) for x in arrays]
+
+
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def per_rank(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Callable[..., Any]:
+    """Runs `function` on each device. Arguments and results lead with one entry for each device."""
+
+    def on_rank(*blocks: Any) -> Any:
+        return jax.tree.map(lambda result: result[None], function(*(block[0] for block in blocks)))
+
+    spec = jax.P(mesh.axis_names)
+    return jax.jit(jax.shard_map(on_rank, mesh=mesh, in_specs=spec, out_specs=spec))
 
 
 def replica_groups(axis_name: AxisName) -> Groups:

@@ -12,9 +12,11 @@ import numpy as np
 
 from jax_nki.backends import sdk
 from jax_nki.faults import KernelFault, check_faults
+from jax_nki.jaxpr.masks import merge_by_mask
 from jax_nki.lang.tensor import NkiTensor
 from jax_nki.modes import current_mode, target
 from jax_nki.ops.kernel_function import kernel
+from jax_nki.ops.sharding import per_rank
 from jax_nki.ops.statics import by_value
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # One rank's `(args, kwargs)`.
@@ -59,20 +61,15 @@ def _arrays_by_rank(calls: Sequence[Call]) -> list[list[Any]]:
 
 
 def _on_mesh(run: Callable[..., Any], arrays: list[list[Any]]) -> Any:
-    """`run` of each rank's arrays, stacked."""
+    """Calls `run` on each rank's arrays, with a device for each rank, and stacks the results."""
     devices = jax.devices("cpu")[: len(arrays)]
     if len(devices) < len(arrays):
         raise RuntimeError(
             f"world_size is {len(arrays)}, but JAX has {len(devices)} CPU device(s); before using "
             f"JAX, call jax.config.update('jax_num_cpu_devices', {len(arrays)})"
         )
-
-    def on_rank(*blocks: jax.Array) -> Any:
-        return jax.tree.map(lambda result: result[None], run(*(block[0] for block in blocks)))
-
-    mesh, spec = jax.sharding.Mesh(np.array(devices), "ranks"), jax.P("ranks")
-    stacked = [np.stack(each) for each in zip(*arrays, strict=True)]
-    return jax.jit(jax.shard_map(on_rank, mesh=mesh, in_specs=spec, out_specs=spec))(*stacked)
+    mesh = jax.sharding.Mesh(np.array(devices), "ranks")
+    return per_rank(run, mesh)(*map(np.stack, zip(*arrays, strict=True)))
 
 
 def _raise_faults() -> None:
@@ -93,10 +90,8 @@ def run_on_numpy(fn: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
     leaves, tree = jax.tree.flatten(calls[0])
 
     def run(*tensors: Any) -> Any:
-        remaining = iter(tensors)
-        args, kwargs = jax.tree.unflatten(
-            tree, [next(remaining) if _is_array(x) else x for x in leaves]
-        )
+        merged = merge_by_mask([_is_array(x) for x in leaves], tensors, leaves)
+        args, kwargs = jax.tree.unflatten(tree, merged)
         return function(*args, **kwargs)
 
     with target(current_mode().chip or "trn3"), jax.default_device(jax.devices("cpu")[0]):  # type: ignore[arg-type]

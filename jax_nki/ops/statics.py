@@ -151,7 +151,7 @@ class Bindings:
         self._hold(value, None, lambda: (value.__code__, value.__defaults__, value.__kwdefaults__))
         self._hold_names(value.__globals__, _globals_in(value.__code__))
         for cell in value.__closure__ or ():
-            self._hold(cell, None, functools.partial(_contents, cell))
+            self._hold(cell, None, functools.partial(_if_set, getattr, cell, "cell_contents"))
 
     def _visit_contents(self, value: Any) -> None:
         kind = type(value)
@@ -179,7 +179,7 @@ class Bindings:
         for base in kind.__mro__:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if type(slot) is types.MemberDescriptorType:
-                    self._hold(value, slot, functools.partial(_slot, slot, value))
+                    self._hold(value, slot, functools.partial(_if_set, slot.__get__, value))
 
 
 def _is_library(module: object) -> bool:
@@ -209,15 +209,9 @@ def _entry(namespace: Mapping[str, Any], name: str) -> tuple[Any, ...]:
     return (namespace[name],) if name in namespace else ()
 
 
-def _contents(cell: types.CellType) -> tuple[Any, ...]:
+def _if_set(read: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+    """Reads a closure cell or a slot, either of which may be empty."""
     try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return ()
-
-
-def _slot(slot: types.MemberDescriptorType, owner: object) -> tuple[Any, ...]:
-    try:
-        return (slot.__get__(owner),)
-    except AttributeError:
+        return (read(*args),)
+    except (AttributeError, ValueError):
         return ()

@@ -13,7 +13,8 @@ from jax import lax
 
 import jax_nki
 from jax_nki.kernels.probes import times_power
-from jax_nki.selftest.probe import Probe, compare, devices, mesh_of, normal, per_rank
+from jax_nki.ops.sharding import per_rank
+from jax_nki.selftest.probe import Probe, compare, devices, mesh_of, normal
 
 _STEPS = 6
 _COUNT = np.array(5, np.int32)

@@ -1,4 +1,4 @@
-"""What a probe is, and the means that probes share."""
+"""A probe is one test of the self-test. These are its type and the helpers that probes share."""
 
 from __future__ import annotations
 
@@ -45,16 +45,6 @@ def mesh_of(**sizes: int) -> Mesh:
     return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def per_rank(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """`function` on each device. Every argument and result leads with one entry for each."""
-
-    def on_rank(*blocks: Any) -> Any:
-        return jax.tree.map(lambda result: result[None], function(*(block[0] for block in blocks)))
-
-    spec = jax.P(mesh.axis_names)
-    return jax.jit(jax.shard_map(on_rank, mesh=mesh, in_specs=spec, out_specs=spec))
-
-
 def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
@@ -74,12 +64,9 @@ def expect(found: Any, expected: Any, what: str, tolerance: float = 0) -> float:
 
 
 def compare(
-    ours: Callable[..., Any],
-    plain: Callable[..., Any],
-    *args: np.ndarray,
-    gradient: bool = True,
+    ours: Callable[..., Any], plain: Callable[..., Any], *args: np.ndarray, gradient: bool = True
 ) -> str:
-    """Holds an op, its `vmap` and its gradient on the devices to plain JAX on the CPU."""
+    """Compares an op, its `vmap` and its gradient on the devices with plain JAX on the CPU."""
     floats = tuple(i for i, arg in enumerate(args) if arg.dtype == np.float32)
     lanes = [np.stack([arg, -arg if i in floats else arg // 2]) for i, arg in enumerate(args)]
 

@@ -76,7 +76,7 @@ def run(names: Sequence[str], *, as_json: bool, seconds: float) -> int:
         print(json.dumps({"error": problem, "passed": False}) if as_json else problem)
         return 1
     print(_describe(environment), file=sys.stderr)
-    # Without a chip and its SDK, nobody is there to say no.
+    # A failed question means "no" only if a real chip and its SDK refused it.
     can_refuse = not environment["missing"]
     names, results = names or list(worker.PROBES), []
     for position, name in enumerate(names, 1):

@@ -12,7 +12,10 @@ from jax.sharding import Mesh
 
 import jax_nki
 from jax_nki.kernels import probes
-from jax_nki.selftest.probe import Probe, Skip, devices, expect, mesh_of, normal, per_rank
+from jax_nki.ops.sharding import per_rank
+from jax_nki.selftest.probe import Probe, Skip, devices, expect, mesh_of, normal
+
+_ring_sum = functools.partial(jax_nki.ring_all_reduce, axis_name="ring")
 
 
 def _ranks() -> np.ndarray:
@@ -70,7 +73,7 @@ def _rank_query() -> str:
 
 def _forms_a_ring(**sizes: int) -> str:
     mesh = mesh_of(**sizes)
-    found = per_rank(lambda rank: jax_nki.ring_all_reduce(rank, "ring"), mesh)(_ranks())
+    found = per_rank(_ring_sum, mesh)(_ranks())
     grid = _ranks().reshape(mesh.devices.shape)
     sums = grid.sum(mesh.axis_names.index("ring"), keepdims=True)
     expect(found, np.broadcast_to(sums, grid.shape).ravel(), "the sum")
@@ -79,8 +82,8 @@ def _forms_a_ring(**sizes: int) -> str:
 
 def _independent_rings() -> str:
     def on_rank(rank: Any) -> Any:
-        jax_nki.ring_all_reduce(3 * rank, "ring")
-        return jax_nki.ring_all_reduce(rank, "ring"), jax_nki.ring_all_reduce(-2 * rank, "ring")
+        _ring_sum(3 * rank)
+        return _ring_sum(rank), _ring_sum(-2 * rank)
 
     total = np.full_like(_ranks(), _ranks().sum())
     expect(per_rank(on_rank, mesh_of(ring=-1))(_ranks()), (total, -2 * total), "the sums")
@@ -167,9 +170,7 @@ def _nested_loops() -> str:
 def _ring_in_loop() -> str:
     def double(rank: Any, n: Any) -> Any:
         trips = jax.lax.pmax(n, "ring")  # Typed as the same on every rank.
-        return jax_nki.fori_loop(
-            0, trips, lambda _, x: x + jax_nki.ring_all_reduce(x, "ring"), rank
-        )
+        return jax_nki.fori_loop(0, trips, lambda _, x: x + _ring_sum(x), rank)
 
     ranks = _ranks()
     found = per_rank(double, mesh_of(ring=-1))(ranks, np.full(len(ranks), 2, np.int32))

@@ -116,15 +116,7 @@ def import_graph():
     return graph
 
 
-# The ring collectives are one another's transposes, so their modules refer to each other.
-MAY_HAVE_CYCLES = ("jax_nki.ops.rings",)
-
-
 def test_there_is_no_import_cycle():
     graph = import_graph()
     assert "jax_nki.ir.statements" in graph["jax_nki.ir.program"]
-    for package in MAY_HAVE_CYCLES:
-        inside = {module for module in graph if is_under(module, [package])}
-        outside = set().union(*(graph[module] for module in inside)) - inside
-        graph |= dict.fromkeys(inside, outside)
     graphlib.TopologicalSorter(graph).prepare()  # Its CycleError lists the modules.

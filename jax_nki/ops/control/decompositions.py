@@ -13,8 +13,8 @@ from jax_nki import codegen, compat
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
 from jax_nki.jaxpr.tracing import Arrays, evaluate
 from jax_nki.modes import current_mode
-from jax_nki.ops import rings
 from jax_nki.ops.control.on_chip import OnChipInterpreter, is_dynamic_control_flow
+from jax_nki.ops.rings import collectives
 
 
 def _neuron_choice(context: DecompositionContext) -> int | None:
@@ -101,16 +101,16 @@ def _all_reduce(context: DecompositionContext, *operands: Array) -> Arrays:
     positions = tuple(axis for axis in context.params["axes"] if isinstance(axis, int))
     names = tuple(axis for axis in context.params["axes"] if not isinstance(axis, int))
     local = [reduce(jnp.asarray(x), positions) for x in operands]
-    return rings.ring_all_reduce(local, names, op=op) if names else local
+    return collectives.ring_all_reduce(local, names, op=op) if names else local
 
 
 @_collective("all_gather", parameters={"all_gather_dimension", "axis_name", "axis_size", "tiled"})
 def _all_gather(context: DecompositionContext, x: Array) -> Array:
     options = {"axis": context.params["all_gather_dimension"], "tiled": context.params["tiled"]}
-    return rings.ring_all_gather(x, context.params["axis_name"], **options)
+    return collectives.ring_all_gather(x, context.params["axis_name"], **options)
 
 
 @_collective("reduce_scatter", parameters={"axis_name", "axis_size", "scatter_dimension", "tiled"})
 def _reduce_scatter(context: DecompositionContext, x: Array) -> Array:
     options = {key: context.params[key] for key in ("scatter_dimension", "tiled")}
-    return rings.ring_reduce_scatter(x, context.params["axis_name"], **options)
+    return collectives.ring_reduce_scatter(x, context.params["axis_name"], **options)

@@ -15,8 +15,8 @@ from jax import lax
 
 from jax_nki.backends.world import World, ring_order
 from jax_nki.ir.values import Groups
-from jax_nki.modes import Mode
-from jax_nki.ops import sharding
+from jax_nki.modes import Mode, current_mode
+from jax_nki.ops import common, sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,17 +64,16 @@ class Ring:
         return Ring(tuple(self.axes[i] for i in kept), tuple(self.sizes[i] for i in kept))
 
     def sources(self, hops: int, channel: int, mode: Mode) -> np.ndarray:
-        """Where JAX and not Neuron's runtime orders the ring: the rank `hops` before each rank."""
+        """The rank `hops` places before each rank, in the order that the ring has off Neuron."""
         order = np.array(ring_order(self.size, channel, mode.ring_seed), np.int32)
         return np.roll(order, hops)[np.argsort(order)]
 
     def varied(self, *arrays: jax.Array) -> list[jax.Array]:
         """The arrays, typed as varying along the ring and along whatever any of them does."""
-        axes = sharding.varying_axes(*map(jax.typeof, arrays)) | set(self.axes)
-        return [sharding.vary(x, axes) for x in arrays]
+        return sharding.vary_alike(*arrays, axes=self.axes)
 
     def check_channels(self, caller: str, found: str, count: int, mode: Mode) -> None:
-        """`found` tells which argument asks for `count` channels."""
+        """Refuses a `count` that the ring lacks. In the error, `found` says who asked for it."""
         most = mode.target.ring_channels(self.size)
         if not 1 <= count <= most:
             raise ValueError(
@@ -83,21 +82,20 @@ class Ring:
                 "which are numbered from 0"
             )
 
-    def channel_count(self, caller: str, channels: Any, mode: Mode) -> int:
-        count = static_int(caller, "channels", channels)
-        self.check_channels(caller, f"channels is {count}", count, mode)
-        return count
 
-
-def static_int(caller: str, name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{caller}: {name} is {value!r}; pass a Python int")
-    return int(value)
+def collective_params(
+    caller: str, axis_name: sharding.AxisName, channels: int
+) -> tuple[Ring, dict[str, Any]]:
+    """Checks the arguments of an op that spans the ring. Returns it, and the op's parameters."""
+    ring, mode = Ring.named(caller, axis_name), current_mode()
+    count = common.static_int(caller, "channels", channels)
+    ring.check_channels(caller, f"channels is {count}", count, mode)
+    return ring, {"ring": ring, "channels": count, "mode": mode}
 
 
 def dimension(caller: str, name: str, value: Any, rank: int) -> int:
     """`value` as one of `rank` dimensions, counted from the end if it is negative."""
-    index = static_int(caller, name, value)
+    index = common.static_int(caller, name, value)
     if not -rank <= index < rank:
         remedy = f"pass {-rank} to {rank - 1}" if rank else "give x a dimension, with x[None]"
         raise ValueError(f"{caller}: {name} is {index}, out of range for {rank} dims; {remedy}")
@@ -107,13 +105,7 @@ def dimension(caller: str, name: str, value: Any, rank: int) -> int:
 def as_array(caller: str, name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
         raise TypeError(f"{caller}: {name} holds {value!r}; pass arrays or numbers")
-    array = jnp.asarray(value)
-    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
-        raise TypeError(
-            f"{caller}: {name} has dtype {array.dtype}; pass plain numbers, such as those from "
-            "jax.random.key_data"
-        )
-    return array
+    return common.as_array(caller, name, value)
 
 
 def as_bits(caller: str, name: str, value: Any) -> jax.Array:
@@ -130,10 +122,3 @@ def from_bits(moved: jax.Array, like: Any) -> jax.Array:
 
 def _is_key(value: Any) -> bool:
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def batch_at(x: jax.Array, dim: int | None, size: int, at: int = 0) -> jax.Array:
-    """`x` with its `vmap` dimension at `at`, where it is repeated if it had none."""
-    if dim is None:
-        return jnp.broadcast_to(jnp.expand_dims(x, at), (*x.shape[:at], size, *x.shape[at:]))
-    return jnp.moveaxis(x, dim, at)

@@ -7,16 +7,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jax_nki.modes import Mode
 
 Op = Literal["add", "min", "max"]
-PAIRWISE: dict[str, Callable[..., jax.Array]] = {
-    "add": jnp.add,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-}
+PAIRWISE: dict[str, Callable] = {"add": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 CHIP_FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 
@@ -30,7 +26,7 @@ def check_linear(caller: str, op: Op) -> None:
         raise ValueError(f"{caller}: op is {op!r}, which has no transpose; use jax.vjp instead")
 
 
-def reducible(caller: str, x: jax.Array, op: Op) -> jax.Array:
+def reducible(caller: str, x: Array, op: Op) -> Array:
     """`x` in the dtype of its reduction: as in `lax.psum`, adding booleans counts them."""
     if op != "add" and jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise TypeError(f"{caller}: x is {x.dtype}, which has no {op}; pass real numbers")
@@ -54,11 +50,11 @@ def sum_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
-def widened(x: jax.Array, op: Op) -> jax.Array:
+def widened(x: Array, op: Op) -> Array:
     return x.astype(sum_dtype(x.dtype)) if op == "add" else x
 
 
-def to_movable(x: jax.Array) -> jax.Array:
+def to_movable(x: Array) -> Array:
     """`x`, flat, in a dtype that every chip has. `from_movable` gives back the same bits."""
     if is_float(x.dtype) and x.dtype not in CHIP_FLOATS:
         x = lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
@@ -66,14 +62,14 @@ def to_movable(x: jax.Array) -> jax.Array:
     return (x.astype(jnp.uint8) if is_byte else x).reshape(-1)
 
 
-def from_movable(moved: jax.Array, dtype: Any) -> jax.Array:
+def from_movable(moved: Array, dtype: Any) -> Array:
     if is_float(dtype) and dtype not in CHIP_FLOATS:
         bits = moved.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
         return lax.bitcast_convert_type(bits, dtype)
     return moved.astype(dtype)
 
 
-def to_reducible(x: jax.Array) -> jax.Array:
+def to_reducible(x: Array) -> Array:
     """`x` in a dtype that the chip reduces without loss. Its only exact integers have 32 bits."""
     if x.dtype in CHIP_FLOATS or x.dtype == jnp.uint32:
         return x
@@ -85,7 +81,7 @@ def xla_may_round(dtype: Any, mode: Mode) -> bool:
     return mode.collectives == "xla" and not is_float(dtype)
 
 
-def fold(x: jax.Array, op: Op) -> jax.Array:
+def fold(x: Array, op: Op) -> Array:
     """Reduces dimension 0 by elementwise operations, which keep integers exact everywhere."""
     while len(x) > 1:
         half, is_odd = divmod(len(x), 2)
@@ -95,8 +91,8 @@ def fold(x: jax.Array, op: Op) -> jax.Array:
 
 
 def extremum_tangent(
-    is_chosen: jax.Array, tangent: jax.Array, add_over_ranks: Callable[[jax.Array], jax.Array]
-) -> jax.Array:
+    is_chosen: Array, tangent: Array, add_over_ranks: Callable[[Array], Array]
+) -> Array:
     """The mean tangent of the ranks that hold a minimum or maximum.
 
     Two tied ranks get a half each, as in `jnp.maximum`; more share equally, in any ring order.
@@ -108,19 +104,16 @@ def extremum_tangent(
 
 
 def reduce_in_stages(
-    reduce: Callable[[jax.Array, Op], jax.Array],
-    spread: Callable[[jax.Array], jax.Array],
-    lanes: jax.Array,
-    op: Op,
-) -> jax.Array:
-    """`reduce(lanes, op)`, rounded once, with ties that share equally however it is staged.
+    reduce: Callable[[Array, Op], Array], spread: Callable[[Array], Array], lanes: Array, op: Op
+) -> Array:
+    """Computes `reduce(lanes, op)`, rounding once. Tied values share the derivative equally.
 
-    `spread` makes of its result something that each lane can be compared with.
+    `spread` turns the result into an array of one lane's shape, to compare each lane with.
     """
     if op == "add" or not is_float(lanes.dtype):
         return reduce(widened(lanes, op), op).astype(lanes.dtype)
 
-    def tangent_of(tangent: jax.Array, result: jax.Array, x: jax.Array) -> jax.Array:
+    def tangent_of(tangent: Array, result: Array, x: Array) -> Array:
         is_chosen = x == spread(lax.stop_gradient(result))[None]
         return extremum_tangent(is_chosen, tangent, lambda each: reduce(each, "add"))
 

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.interpreters import batching
 
 from jax_nki.ops import sharding
 from jax_nki.ops.lowering import Implementation, register_op
 from jax_nki.ops.rings.numerics import check_chip_dtype
 
 
-def type_like(
-    primitive: Primitive, shape: Sequence[int], *operands: Any, invariant: Sequence[Hashable] = ()
-) -> ShapedArray:
-    """A result with the operands' dtype, which varies as they do except along `invariant`."""
-    sharding.refuse_sharded(primitive.name, operands)
-    varying = sharding.varying_axes(*operands) - set(invariant)
-    result = sharding.result_type(shape, operands[0].dtype, operands, varying)
+def type_like(primitive: Primitive, shape: Sequence[int], *operands: ShapedArray) -> ShapedArray:
+    """The type of a result that has the operands' dtype, and varies wherever they do."""
+    result = sharding.checked_type(primitive.name, shape, operands[0].dtype, *operands)
     return result.update(weak_type=all(x.weak_type for x in operands))
 
 
 def register_ring_op(
     primitive: Primitive,
-    *,
+    batch: Implementation,
     alone: Implementation,
     reference: Implementation,
     kernel_form: Implementation,
 ) -> None:
-    """As `register_op`. `alone` serves a ring of one rank; empty arrays reach none of the three."""
+    """Registers a batching rule and three lowerings, of which `alone` is for a ring of one rank.
+
+    An op on empty arrays is lowered to zeros, and reaches none of the three.
+    """
 
     def lowered(form: Implementation, *operands: jax.Array, **params: Any) -> Any:
         if form is kernel_form or params["mode"].collectives == "xla":
@@ -48,6 +48,7 @@ def register_ring_op(
         # JAX 0.11.2's compiler crashes if `shard_map` passes an empty input straight out.
         return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), results)
 
+    batching.fancy_primitive_batchers[primitive] = batch
     register_op(
         primitive,
         reference=functools.partial(lowered, reference),

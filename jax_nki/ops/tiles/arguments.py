@@ -13,22 +13,38 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nki.ops.tiles.window import Dims, Window
+from jax_nki.ops.common import as_array
 
+Shape = tuple[int, ...]
 Start = ArrayLike | Sequence[ArrayLike]
 Bounds = ArrayLike | Sequence[ArrayLike | None] | None
 
 _INT32 = np.iinfo(np.int32)
 
 
-def as_array(op: str, name: str, value: Any) -> jax.Array:
-    array = jnp.asarray(value)
-    if jnp.issubdtype(array.dtype, jax.dtypes.extended):
-        raise TypeError(
-            f"{op}: {name} has dtype {array.dtype}; pass numbers or bools (for PRNG keys, "
-            "jax.random.key_data)"
-        )
-    return array
+class Window(NamedTuple):
+    """A tile's shape, and what its indices mean: starts for `moved`, then bounds for `bounded`.
+
+    Any other dimension starts at 0 or ends with the array, and costs a kernel nothing.
+    """
+
+    shape: Shape
+    moved: tuple[int, ...]
+    bounded: tuple[int, ...]
+
+    def with_leading(self, size: int, *, moved: bool = False) -> Window:
+        """The same window in an array with one more dimension in front."""
+        starts, bounds = (tuple(dim + 1 for dim in dims) for dims in (self.moved, self.bounded))
+        return Window((size, *self.shape), (0, *starts) if moved else starts, bounds)
+
+    def as_matrix(self) -> Window:
+        """With the two or more dimensions that the kernels need."""
+        return self if len(self.shape) >= 2 else self.with_leading(1).as_matrix()
+
+
+def lanes_of(indices: Sequence[Any]) -> Shape:
+    """The shape that all the indices have, which is that of the tiles' leading dimensions."""
+    return tuple(indices[0].shape) if indices else ()
 
 
 def as_tile(op: str, name: str, value: Any, x: jax.Array) -> jax.Array:
@@ -44,7 +60,7 @@ def as_tile(op: str, name: str, value: Any, x: jax.Array) -> jax.Array:
     )
 
 
-def as_shape(op: str, shape: Any, rank: int) -> Dims:
+def as_shape(op: str, shape: Any, rank: int) -> Shape:
     try:
         sizes = tuple(map(operator.index, _entries(op, "shape", shape, rank)))
     except TypeError:
@@ -63,9 +79,9 @@ def as_bounds(op: str, bounds: Bounds, rank: int) -> tuple[Any, ...]:
 
 
 def place(
-    op: str, extents: Dims, shape: Dims, start: Start, bounds: Bounds
+    op: str, extents: Shape, shape: Shape, start: Start, bounds: Bounds
 ) -> tuple[Window, list[Any]]:
-    """The window and its indices. Any int but a start of 0 is an operand, so shares a compile."""
+    """Returns the window and its indices. Ints are operands too, so new ones need no compile."""
     if any(extent + 2 * size > _INT32.max for extent, size in zip(extents, shape, strict=True)):
         raise ValueError(
             f"{op}: x has shape {extents} and the tile {shape}, but indices are 32-bit; keep each "

@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jax_nki.ops.tiles.window import Dims, Window, lanes_of
+from jax_nki.ops.tiles.arguments import Fill, Shape, Window, lanes_of
 
 
 def _clip(value: Any, low: int, high: int) -> Any:
@@ -31,7 +31,7 @@ class Placement:
       corner: That window's start, in each moved dimension.
     """
 
-    def __init__(self, extents: Dims, window: Window, indices: Sequence[Any]) -> None:
+    def __init__(self, extents: Shape, window: Window, indices: Sequence[Any]) -> None:
         self.extents, self.shape = extents, window.shape
         self.sizes = tuple(map(min, window.shape, extents))
         given = iter(indices)
@@ -42,20 +42,20 @@ class Placement:
     def corners(self) -> list[Any]:
         return [self.corner.get(dim, np.int32(0)) for dim in range(len(self.shape))]
 
-    def read(self, x: jax.Array) -> jax.Array:
+    def read(self, x: Array) -> Array:
         return lax.dynamic_slice(x, self.corners(), self.sizes, allow_negative_indices=False)
 
-    def in_bounds(self) -> jax.Array:
+    def in_bounds(self) -> Array:
         """Which elements of the tile are in bounds."""
         ends = dict(enumerate(self.extents)) | self.limit
         return _within(self.shape, self.start, ends)
 
-    def to_tile(self, window: jax.Array) -> jax.Array:
+    def to_tile(self, window: Array) -> Array:
         """The window's elements, at their places in the tile."""
         shifts = {dim: at - self.corner[dim] for dim, at in self.start.items()}
         return _shifted(window, shifts, self.shape)
 
-    def over_window(self, tile: jax.Array, window: jax.Array) -> jax.Array:
+    def over_window(self, tile: Array, window: Array) -> Array:
         """`window`, with the tile's in-bounds elements in their places."""
         shifts = {dim: self.corner[dim] - at for dim, at in self.start.items()}
         ends = dict(enumerate(self.shape))
@@ -65,7 +65,7 @@ class Placement:
         return lax.select(covered, _shifted(tile, shifts, self.sizes), window)
 
 
-def _within(shape: Dims, starts: dict[int, Any], ends: dict[int, Any]) -> jax.Array:
+def _within(shape: Shape, starts: dict[int, Any], ends: dict[int, Any]) -> Array:
     """`0 <= starts + i < ends` in every dimension; a missing start is 0."""
     mask = jnp.ones(shape, bool)
     for dim, size in enumerate(shape):
@@ -75,7 +75,7 @@ def _within(shape: Dims, starts: dict[int, Any], ends: dict[int, Any]) -> jax.Ar
     return mask
 
 
-def _shifted(x: jax.Array, shifts: dict[int, Any], shape: Dims) -> jax.Array:
+def _shifted(x: Array, shifts: dict[int, Any], shape: Shape) -> Array:
     """`x[shifts + i]` for each `i` in `shape`, and anything where that is outside `x`."""
     for dim, size in enumerate(shape):
         length = x.shape[dim]
@@ -89,23 +89,29 @@ def _shifted(x: jax.Array, shifts: dict[int, Any], shape: Dims) -> jax.Array:
     return x
 
 
-def _over_lanes(fun: Callable[..., Any], lanes: Dims) -> Callable[..., Any]:
+def _over_lanes(fun: Callable[..., Any], lanes: Shape) -> Callable[..., Any]:
     return functools.reduce(lambda inner, _: jax.vmap(inner), lanes, fun)
 
 
-def load(x: jax.Array, indices: Sequence[jax.Array], window: Window, fill: Any) -> jax.Array:
-    def one_tile(*indices: jax.Array) -> jax.Array:
+def load(x: Array, *indices: Array, window: Window, fill: Fill, **_: Any) -> Array:
+    if 0 in x.shape + (shape := lanes_of(indices) + window.shape):
+        return lax.full(shape, fill.value, x.dtype)
+
+    def one_tile(*indices: Array) -> Array:
         place = Placement(x.shape, window, indices)
-        filled = lax.full(window.shape, fill, x.dtype)
+        filled = lax.full(window.shape, fill.value, x.dtype)
         return lax.select(place.in_bounds(), place.to_tile(place.read(x)), filled)
 
     return jnp.asarray(_over_lanes(one_tile, lanes_of(indices))(*indices))
 
 
 def store(
-    x: jax.Array, tiles: jax.Array, indices: Sequence[jax.Array], window: Window, accumulate: bool
-) -> jax.Array:
-    def one_window(tile: jax.Array, *indices: jax.Array) -> tuple[jax.Array, list[Any]]:
+    x: Array, tiles: Array, *indices: Array, window: Window, accumulate: bool, **_: Any
+) -> Array:
+    if not x.size or not tiles.size:
+        return x
+
+    def one_window(tile: Array, *indices: Array) -> tuple[Array, list[Any]]:
         place = Placement(x.shape, window, indices)
         under = jnp.zeros(place.sizes, x.dtype) if accumulate else place.read(x)
         return place.over_window(tile, under), place.corners()

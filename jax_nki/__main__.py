@@ -1,7 +1,5 @@
 """The command line: `python -m jax_nki demo` and `python -m jax_nki check`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Sequence

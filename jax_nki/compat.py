@@ -1,7 +1,5 @@
 """Everything that differs between JAX 0.10.0 and 0.12, and the one patch that we apply to JAX."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any

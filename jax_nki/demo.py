@@ -1,7 +1,5 @@
 """The main job: each device sums a run-time number of tiles, and a ring reduces the sums."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

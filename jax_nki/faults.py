@@ -1,7 +1,5 @@
 """Run-time faults that could not be raised when they happened."""
 
-from __future__ import annotations
-
 import collections
 import concurrent.futures
 import contextlib

@@ -1,7 +1,5 @@
 """The settings that decide how an op is lowered: `simulate` and `target`."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import numbers

@@ -1,7 +1,5 @@
 """What `import nki` gives when AWS's package is absent: the language, and ways to run a kernel."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

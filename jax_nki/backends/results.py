@@ -1,7 +1,5 @@
 """Turns the arrays that a back end produced into a kernel's results, and checks their types."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import jax

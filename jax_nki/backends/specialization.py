@@ -1,7 +1,5 @@
 """A kernel function with everything fixed but its tensors' values."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses

@@ -1,7 +1,5 @@
 """The compiler's passes, in order. With `JAX_NKI_DUMP=1`, the program is printed after each."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """The Trainium generations, from AWS's architecture guides."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """NKI's enumerations, under AWS's names."""
 
-from __future__ import annotations
-
 import enum
 
 

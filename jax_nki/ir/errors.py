@@ -1,7 +1,5 @@
 """What is raised or warned when a kernel breaks a rule."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 

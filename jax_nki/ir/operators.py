@@ -1,7 +1,5 @@
 """The functions that instructions take as `op=`, by name."""
 
-from __future__ import annotations
-
 
 class Operator(str):
     """The name of a function in `nki.language`, such as `add` or `exp`."""

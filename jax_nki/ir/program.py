@@ -1,7 +1,5 @@
 """A recorded kernel: its inputs and outputs, and a block of statements for each core."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """A collective, as the movements of data between ranks that it consists of."""
 
-from __future__ import annotations
-
 import enum
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Looks inside the equations that call other jaxprs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax import Array

@@ -7,8 +7,6 @@
 jaxprs of the same signature, chosen by an index that is in range.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar

@@ -4,8 +4,6 @@ Such a rule is a Python function that JAX traces only when it is needed. So each
 a new one, whose rule transforms the original call, traces that, and interprets the result.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

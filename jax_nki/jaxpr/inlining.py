@@ -1,7 +1,5 @@
 """The pass that inlines calls, and the substitution of equations on which other passes build."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from jax import lax

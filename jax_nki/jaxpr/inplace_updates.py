@@ -4,8 +4,6 @@ Predication makes such an update conditional by writing the old values back, whi
 than selecting between two copies of the whole array.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Helpers for batching rules. A lane is one element along the axis that `vmap` maps over."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 

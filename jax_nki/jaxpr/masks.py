@@ -1,7 +1,5 @@
 """Helpers for flat lists of operands, and for masks that hold a bool for each operand."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar

@@ -6,8 +6,6 @@ wanted. When it is false the operands may be anything, so no inner loop may keep
 in-place update must write the old values back. Predicated code is never differentiated.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence

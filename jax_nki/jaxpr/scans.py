@@ -1,7 +1,5 @@
 """The pass that turns `scan`s into `loop_p`, so that the compiler does not unroll them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import jax.numpy as jnp

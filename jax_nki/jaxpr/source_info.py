@@ -1,7 +1,5 @@
 """Finds what the user wrote to get an equation: the line, and the JAX function that it calls."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

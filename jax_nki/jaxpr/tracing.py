@@ -1,7 +1,5 @@
 """Converts between jaxprs and Python functions of flat lists of arrays."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """Types under `shard_map`, which record the mesh axes along which a value differs by device."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 
 import jax

@@ -3,8 +3,6 @@
 `while reg:` and `if reg:` both call `__bool__`. Bytecode tells them apart without a source file.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import sys

@@ -1,7 +1,5 @@
 """The functions of `nki.language` that stand for several instructions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

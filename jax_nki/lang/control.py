@@ -1,7 +1,5 @@
 """Loops and branches: those that run on the chip, and those that unroll."""
 
-from __future__ import annotations
-
 import contextlib
 import numbers
 import sys

@@ -1,7 +1,5 @@
 """The arithmetic of views: indexing, with constants or run-time values, and reshaping."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Allocating tensors, and moving whole tensors between memories."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What a kernel can ask about the chip and the core that it is being recorded for."""
 
-from __future__ import annotations
-
 from jax_nki.ir import chips
 from jax_nki.ir.enums import nc_version
 from jax_nki.ir.instructions.reductions import BN_STATS_COLUMNS

@@ -4,8 +4,6 @@ AWS's two types do not mix: a register has no arithmetic, and a scalar cannot be
 either serves for the other: the value is stored to SBUF and loaded back, as AWS allows.
 """
 
-from __future__ import annotations
-
 import numbers
 import operator
 import sys

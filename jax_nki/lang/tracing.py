@@ -1,7 +1,5 @@
 """Runs a kernel's Python once for each core, and returns the checked `Program`."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Sequence
 

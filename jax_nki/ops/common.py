@@ -1,7 +1,5 @@
 """The argument checks and transformation rules that the ring, tile and ragged ops share."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`kernel_p`: one call of an NKI kernel, repeated over the lanes that `vmap` has added."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`kernel`: turns an NKI kernel into a JAX function, and remembers its recordings."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Registers a primitive's lowerings, which depend on the platform and on its `mode`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

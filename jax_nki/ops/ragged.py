@@ -5,8 +5,6 @@ of 1 is shared by all its lanes. A work list spans the lanes, so `vmap` adds no 
 Everything here is int32 arithmetic that Neuron's compiler accepts, even under `jax.enable_x64`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

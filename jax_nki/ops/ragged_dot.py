@@ -3,8 +3,6 @@
 The two primitives are bilinear, and each one's transposes are again one of the two.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from numbers import Integral

@@ -1,7 +1,5 @@
 """How ops sit in `shard_map` and on meshes: varying axes, sharded operands and replica groups."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 

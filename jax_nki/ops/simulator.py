@@ -1,7 +1,5 @@
 """Runs kernels on NumPy arrays, for `nki.simulate` and `nki.multi_rank_simulate`."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence

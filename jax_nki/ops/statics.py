@@ -1,7 +1,5 @@
 """Keys for the cache of recordings: static arguments by value, and what a function refers to."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dis

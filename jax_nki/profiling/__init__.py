@@ -1,7 +1,5 @@
 """`profile`: what the kernels in a function really did, counted by the executor as it ran."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any

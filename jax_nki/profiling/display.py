@@ -1,7 +1,5 @@
 """A report as a table of text, and as HTML with a picture of its timeline."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import linecache

@@ -1,7 +1,5 @@
 """What `profile` returns, and the counting behind it."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

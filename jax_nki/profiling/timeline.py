@@ -1,7 +1,5 @@
 """One device's estimated timeline: each basic block's schedule, as often as it ran."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import dataclasses

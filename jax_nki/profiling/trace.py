@@ -1,7 +1,5 @@
 """A timeline in Chrome's trace event format: a process for each core, a thread for each engine."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from jax_nki.profiling.model.cost import ENGINES

@@ -1,7 +1,5 @@
 """A probe for each op, against the same maths in plain JAX."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

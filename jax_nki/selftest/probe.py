@@ -1,7 +1,5 @@
 """A probe is one test of the self-test. These are its type and the helpers that probes share."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A probe may hang or crash a runtime, and one process holds the Neuron devices at
 one never starts a JAX back end.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """A probe for each thing about the chip or the SDK that AWS's documentation leaves open."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs one probe in this process, and prints its outcome as the last line, in JSON."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import json
 import os

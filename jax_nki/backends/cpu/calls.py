@@ -5,8 +5,6 @@ inbox. All that it remembers is in buffers that each call passes to the next, in
 two call sites, however many collectives run.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

@@ -1,7 +1,5 @@
 """Plans, flattens and serialises a `Program` for the executor, once for as long as it lives."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import weakref

@@ -1,7 +1,5 @@
 """The bytes that XLA moves between ranks for a collective, and the answers to rank queries."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Turns one core's block into the executor's ops: flat code with jumps, fills and forks."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -3,8 +3,6 @@
 The ops are defined in `csrc/instructions/instrumentation.cc`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 JAX runs kernels asynchronously, so wait for their results before reading it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import threading

@@ -1,7 +1,5 @@
 """The compiled executor, loaded on first use. Its side of these calls is `csrc/api/c_api.cc`."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """Where each tensor lives during a CPU run: in one of XLA's buffers, or in an arena."""
 
-from __future__ import annotations
-
 import bisect
 import collections
 import dataclasses

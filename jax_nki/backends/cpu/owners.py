@@ -1,7 +1,5 @@
 """The faults that kernels on a mesh have recorded, and the threads that they belong to."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import threading

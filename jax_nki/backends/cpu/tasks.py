@@ -5,8 +5,6 @@ tile to one another. Each thread has its own copy of the tiles that stay within 
 tasks form a parallel region as long as none touches what another writes.
 """
 
-from __future__ import annotations
-
 import bisect
 import collections
 import dataclasses

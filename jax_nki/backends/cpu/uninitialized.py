@@ -4,8 +4,6 @@ Nothing here knows any instruction: an output depends on unwritten memory if it 
 that memory holds. The extra runs, called trials, print nothing, are not profiled and hide faults.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 

@@ -18,8 +18,6 @@ addressed at run time; if so, the tensor's description, its index if any, and it
 ends with 1 if it is for each row, minus its `columns` if it has any, and otherwise 0.
 """
 
-from __future__ import annotations
-
 import enum
 import hashlib
 import itertools

@@ -1,7 +1,5 @@
 """The Neuron back end: a kernel call becomes a call of AWS's `nki.jit`, and so a custom call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -1,7 +1,5 @@
 """Guards for collectives, where AWS does not document how ranks and rings come about."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Iterable

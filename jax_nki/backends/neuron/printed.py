@@ -1,7 +1,5 @@
 """Prints a recorded kernel as NKI source, and hands that to AWS's `nki.jit`."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Calls AWS's `nki.jit` for a chip and LNC degree, and converts between its objects and ours."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

@@ -1,7 +1,5 @@
 """Decides whose package `nki` names: AWS's if it is installed, or else ours."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.machinery

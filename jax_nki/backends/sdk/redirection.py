@@ -3,8 +3,6 @@
 Only the user's references change, and `sys.modules`; AWS's own modules are never written to.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.abc

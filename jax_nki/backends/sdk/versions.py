@@ -1,7 +1,5 @@
 """Which releases of NKI and JAX go together, and what to do about any other."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import re

@@ -1,7 +1,5 @@
 """Records a fused step: all of its nodes on one tile, and then all of them on the next."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 from jax_nki.codegen.emit import transfers

@@ -4,8 +4,6 @@ At LNC2 each core computes everything, in memory of its own, and both write the 
 an inlined kernel shares work between them, so only its buffers need barriers.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Records a product of matrices with the tile library's matmul, in scratch tiles from the pool."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -4,8 +4,6 @@ Whatever a dynamic loop touches takes up SBUF for the whole loop, so scratch til
 the pool stays within the room that the plan leaves.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Records the nodes that cannot be fused, each of which is a step of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen import tuning

@@ -4,8 +4,6 @@ Equal nodes are shared, and each node goes in the outermost scope that has its o
 the graph also eliminates common subexpressions and hoists loop invariants.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 from collections.abc import Hashable, Iterator, Sequence

@@ -4,8 +4,6 @@ An `operator` is the name of a function in `nki.language`. The operations of loo
 so they are in `nodes.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol

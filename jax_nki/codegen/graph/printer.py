@@ -1,7 +1,5 @@
 """Prints a graph, a node to a line."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator
 

@@ -1,7 +1,5 @@
 """Arithmetic on the shapes of matrices, on strided access patterns and on integer ranges."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

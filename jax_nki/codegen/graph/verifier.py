@@ -1,7 +1,5 @@
 """Checks a graph's invariants, so that a faulty rule is caught before it becomes a wrong kernel."""
 
-from __future__ import annotations
-
 from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.builder import Graph
 from jax_nki.codegen.graph.nodes import Carry, Loop, LoopResult, Node, Scope

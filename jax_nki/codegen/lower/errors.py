@@ -1,7 +1,5 @@
 """Words the compiler's refusals in terms of the function and the line that the user wrote."""
 
-from __future__ import annotations
-
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.lower.registry import RULES, Section

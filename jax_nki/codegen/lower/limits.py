@@ -1,7 +1,5 @@
 """Judges from an equation's types whether it is too large to compile, before any time is spent."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn

@@ -4,8 +4,6 @@ Under `jax_enable_x64`, Python's numbers, `iota` and `argmax` are 64-bit even in
 is no jaxpr pass because it needs the integer bounds that the graph tracks, through unrolled loops.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence

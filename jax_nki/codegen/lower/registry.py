@@ -1,7 +1,5 @@
 """The table of lowering rules, each of which adds one primitive to the graph."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Finds the equations that cannot be compiled, after inlining and decomposition."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import jax

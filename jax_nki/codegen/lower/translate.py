@@ -1,7 +1,5 @@
 """Translates a flat jaxpr into the graph, by applying each equation's rule in turn."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import jax

@@ -4,8 +4,6 @@ Whatever a dynamic loop touches takes up SBUF for the whole loop. So within loop
 from a pool, and it is the pool's size that is held to the capacity.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator

@@ -5,8 +5,6 @@ dies. A step then computes its result in place of a dying operand, or straight i
 carry where the result must end up.
 """
 
-from __future__ import annotations
-
 import collections
 
 from jax_nki.codegen import tuning

@@ -1,7 +1,5 @@
 """A `Plan`: what a kernel does and where its matrices live, as data that every core follows."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Orders the live nodes into steps, and fuses those that can share a pass over the tiles."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Finds, before any buffer is placed, which matrices must be in HBM and how much SBUF is left."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from jax_nki.codegen import tuning

@@ -3,8 +3,6 @@
 Each takes time in proportion to the program's size. `docs/checks.md` lists them.
 """
 
-from __future__ import annotations
-
 from jax_nki.ir.checks import buffers, capacity, loops
 from jax_nki.ir.findings import Findings
 from jax_nki.ir.program import Program

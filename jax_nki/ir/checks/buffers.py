@@ -1,7 +1,5 @@
 """Rules on what each tensor is used for: outputs, collectives' buffers, accumulators, names."""
 
-from __future__ import annotations
-
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, SHARED_HBM, engine
 from jax_nki.ir.errors import Location

@@ -3,8 +3,6 @@
 Every size here is a lower bound on what any placement needs, so nothing that could fit is refused.
 """
 
-from __future__ import annotations
-
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence

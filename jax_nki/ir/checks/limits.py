@@ -3,8 +3,6 @@
 They hold whatever `check` says.
 """
 
-from __future__ import annotations
-
 from jax_nki.ir.chips import Chip
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.values import Tensor

@@ -1,7 +1,5 @@
 """What is hazardous in and around dynamic loops."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator

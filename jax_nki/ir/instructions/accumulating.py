@@ -4,8 +4,6 @@ The scalar and vector engines each keep one float32 a partition between instruct
 reduced is the float32 result, before it is rounded into `dst`.
 """
 
-from __future__ import annotations
-
 from typing import Annotated
 
 import numpy as np

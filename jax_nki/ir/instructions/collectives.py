@@ -1,7 +1,5 @@
 """Collectives between ranks: the implicit ring, and the queries that go with it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Annotated, Any
 

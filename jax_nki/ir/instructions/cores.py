@@ -1,7 +1,5 @@
 """Instructions between the two cores of an LNC2 device."""
 
-from __future__ import annotations
-
 from jax_nki.ir import enums
 from jax_nki.ir.chips import Target
 from jax_nki.ir.effects import Effect

@@ -1,7 +1,5 @@
 """Instructions of the DMA engines."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from jax_nki.ir import dtypes, enums, findings

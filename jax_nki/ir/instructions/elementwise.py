@@ -3,8 +3,6 @@
 Arithmetic is float32, rounded once into `dst`, unless an instruction says otherwise.
 """
 
-from __future__ import annotations
-
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported

@@ -3,8 +3,6 @@
 A program keeps each whole, so that its print leaves the expansion to AWS's compiler.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from jax_nki.ir.dtypes import DType

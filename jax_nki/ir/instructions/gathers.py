@@ -1,7 +1,5 @@
 """Instructions that rearrange a tile's elements on the chip, bit for bit."""
 
-from __future__ import annotations
-
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import partition_alignment
 from jax_nki.ir.effects import Effect

@@ -1,7 +1,5 @@
 """The collectives in which ranks name their partners: a whole group, or explicit pairs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """Instructions of the tensor engine."""
 
-from __future__ import annotations
-
 from jax_nki.ir import dtypes, enums
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, PSUM_BYTES, STATIONARY_COLUMNS, Target
 from jax_nki.ir.effects import Effect

@@ -4,8 +4,6 @@ A group is one packed element, which holds 4 values, in each of 8 partitions. Th
 for a quadrant of 32 partitions lie in that quadrant.
 """
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from jax_nki.ir import dtypes

@@ -1,7 +1,5 @@
 """Random numbers. The vector and gpsimd engines each keep a generator for every partition."""
 
-from __future__ import annotations
-
 from jax_nki.ir import dtypes, enums
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine

@@ -1,7 +1,5 @@
 """Reductions, scans and statistics of a tile."""
 
-from __future__ import annotations
-
 import math
 
 from jax_nki.ir import enums, kinds, operators

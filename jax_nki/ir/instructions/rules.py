@@ -1,7 +1,5 @@
 """Rules that several instructions share. Operands go by keyword, so that errors can name them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

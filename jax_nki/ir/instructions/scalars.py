@@ -1,7 +1,5 @@
 """Instructions on registers and `NkiScalar`s. What one returns is its `Instruction.result`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from jax_nki.ir import dtypes, enums, operators

@@ -1,7 +1,5 @@
 """Instructions that find the largest values of a tile, or the positions of given ones."""
 
-from __future__ import annotations
-
 from jax_nki.ir import dtypes
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported

@@ -1,7 +1,5 @@
 """Prints a `Program` as a stand-alone NKI module, in the forms that NKI 0.7 and 0.8 document."""
 
-from __future__ import annotations
-
 import keyword
 import os
 import re

@@ -1,7 +1,5 @@
 """One core's statements, repeated by a Python loop for each lane of a `vmap`."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

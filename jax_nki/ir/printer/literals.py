@@ -1,7 +1,5 @@
 """Constants, as NKI source."""
 
-from __future__ import annotations
-
 import enum
 import json
 import math

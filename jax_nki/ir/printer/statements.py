@@ -1,7 +1,5 @@
 """One core's statements, as the lines of an NKI function."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Views, as NKI source: a name or slices where that is exact, and otherwise `.ap`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable

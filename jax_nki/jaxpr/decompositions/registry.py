@@ -1,7 +1,5 @@
 """The table of decompositions, and the pass that applies them."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Callable, Collection

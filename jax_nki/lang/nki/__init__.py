@@ -3,8 +3,6 @@
 `jax_nki/nki_package.py` adds the functions that run a kernel, such as `nki.simulate`.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

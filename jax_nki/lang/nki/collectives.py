@@ -1,7 +1,5 @@
 """`nki.collectives`: communication between ranks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from jax_nki.ir import dtypes

@@ -3,8 +3,6 @@
 They are recorded as the instructions of the same names in `nki.isa`, which have no `priority`.
 """
 
-from __future__ import annotations
-
 from jax_nki.ir import enums
 from jax_nki.ir.findings import needs_nki_08
 from jax_nki.ir.instructions import cores, dma

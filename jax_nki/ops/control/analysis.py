@@ -1,7 +1,5 @@
 """Questions that the rules of loops and branches ask about a jaxpr, or about JAX's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 

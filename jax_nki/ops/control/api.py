@@ -1,7 +1,5 @@
 """`fori_loop`, `while_loop` and `cond`: from pytrees and Python functions to the primitives."""
 
-from __future__ import annotations
-
 import numbers
 import weakref
 from collections.abc import Callable, Hashable, Sequence

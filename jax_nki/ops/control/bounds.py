@@ -1,7 +1,5 @@
 """Turns the bounds of a `fori_loop` into its first index and its number of trips."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The types of `cond_p`'s results, its meaning as a `lax.switch`, and its derivatives."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`vmap` of a branch takes one branch if the lanes share the index, and otherwise runs them all."""
 
-from __future__ import annotations
-
 import functools
 
 from jax.interpreters import batching

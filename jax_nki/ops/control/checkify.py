@@ -4,8 +4,6 @@
 primitive again with the checked function. We then turn that function's control flow into ours.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import warnings

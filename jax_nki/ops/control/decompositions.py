@@ -1,7 +1,5 @@
 """Decomposes JAX's control flow, collectives and debug prints into jax_nki's own operations."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -5,8 +5,6 @@ form would multiply zero by whatever the unwanted steps produced, which may be N
 primitive also stores the unbatched operation, and each rule transforms that and then batches it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

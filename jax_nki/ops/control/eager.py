@@ -1,7 +1,5 @@
 """Runs loops and branches outside `jit`, compiling each distinct program once."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence

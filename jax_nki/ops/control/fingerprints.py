@@ -4,8 +4,6 @@ JAX's caches compare jaxprs by identity, and each transformation of a loop makes
 fingerprint leaves out custom rules, so it may stand only for a jaxpr that is not transformed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import Any
 

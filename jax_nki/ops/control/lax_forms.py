@@ -1,7 +1,5 @@
 """Our control-flow primitives written with `lax`'s own, for JAX's debugging tools to read."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

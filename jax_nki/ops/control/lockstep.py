@@ -1,7 +1,5 @@
 """Keeps the devices of a mesh from waiting for each other for ever, in a loop or a branch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 

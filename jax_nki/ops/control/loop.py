@@ -1,7 +1,5 @@
 """The types of `loop_p`'s results, and its meaning as a `lax.while_loop`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -3,8 +3,6 @@
 A mask named `of_carry`, `of_xs` and so on says which of those arrays are batched.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The derivatives of a loop. Each is another loop, over the steps that were taken."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

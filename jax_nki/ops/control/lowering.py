@@ -1,7 +1,5 @@
 """Lowers loops and branches: to one generated kernel on the chip, and to `lax` elsewhere."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Finds the lines inside a loop or a branch that made the NaN which `jax.debug_nans` has seen."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`on_chip`: turns the `lax` loops and branches in a function into ours."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

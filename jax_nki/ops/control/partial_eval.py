@@ -4,8 +4,6 @@ Our own derivatives never need this. A user's `custom_jvp` rule does, if one loo
 computes both values and tangents, because reverse mode must have the values before the tangents.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 

@@ -5,8 +5,6 @@ and each effect happens once. We run the body several times. So every run must t
 the custom rules, and only the first may have effects, apart from those that depend on tangents.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import warnings

@@ -5,8 +5,6 @@ lowers to a loop that carries both. Transposed, it becomes a loop that saves its
 goes back over them. So forward mode saves nothing, and no loop has to be partially evaluated.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence

@@ -4,8 +4,6 @@
 `ring_reduce_scatter_p` deals out its operand's first dimension. The wrappers move other dimensions.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable
 from typing import Any

@@ -5,8 +5,6 @@ The ring has no reverse, so its transpose goes the rest of the way round. The op
 `ring_permute_reduce_p` are every `x`, and then every `y`.
 """
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any

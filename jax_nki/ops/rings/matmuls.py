@@ -5,8 +5,6 @@ runs over the ranks, and `b` over independent products, of which there is one un
 both operands.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """What the ring ops do with each dtype: how it travels, and how it is reduced."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Literal
 

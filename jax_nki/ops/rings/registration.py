@@ -1,7 +1,5 @@
 """What the ring primitives have in common: their types, and the cases that need no collective."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -6,8 +6,6 @@ copy of the array, so they never overlap. Those of a load may, so its transpose 
 which adds the tiles instead.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

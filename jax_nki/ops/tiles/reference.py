@@ -3,8 +3,6 @@
 Every index is clamped here, before XLA sees it: its own clamping is not dependable.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

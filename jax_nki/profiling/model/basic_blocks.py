@@ -1,7 +1,5 @@
 """Cuts a core's code into basic blocks, and says which tiles are allocated and freed in each."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import itertools

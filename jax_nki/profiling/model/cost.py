@@ -3,8 +3,6 @@
 `docs/profiling.md` gives the source of each. None is fitted to a measurement.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Turns the instructions of one basic block into jobs, and so into times on the engines."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

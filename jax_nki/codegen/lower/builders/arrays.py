@@ -4,8 +4,6 @@ Broadcasting, transposing and most reshaping only relabel axes, and cost nothing
 when an operation needs particular axes in the rows and the columns.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -4,8 +4,6 @@ The scalar engine's log, roots, sine and arctangent are valid only on a limited 
 argument, even a NaN, is first reduced to that range.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -5,8 +5,6 @@ A larger one stays in HBM, and only the rows wanted move. Every position that re
 functions has been clamped, so none can fault.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

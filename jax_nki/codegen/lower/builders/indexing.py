@@ -1,7 +1,5 @@
 """Dynamic slices and updates, `top_k` and reversal, which are all made of gathers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph

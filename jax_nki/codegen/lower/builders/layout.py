@@ -4,8 +4,6 @@ A wide matrix, with few rows, leaves partitions idle and fills the rest. A tall 
 columns, takes many small instructions.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

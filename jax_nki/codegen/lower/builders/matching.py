@@ -4,8 +4,6 @@ A key is the place that an update is for, or -1 if it is dropped. Keys are liste
 and each position of the other axes is a separate scatter.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """Makes the nodes that move a matrix's elements without changing them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Reductions, cumulative reductions and contractions."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Moves an array's elements, so that chosen axes lie in the rows and columns of a matrix."""
 
-from __future__ import annotations
-
 import math
 
 from jax_nki.codegen import tuning

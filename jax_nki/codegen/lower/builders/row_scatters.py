@@ -1,7 +1,5 @@
 """Scatters into an array that is too large for SBUF, moving only the rows that change."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from jax_nki.codegen import tuning

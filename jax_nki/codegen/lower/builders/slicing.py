@@ -1,7 +1,5 @@
 """Slices, concatenation and padding, at positions known when compiling."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -5,8 +5,6 @@ is flushed only where the difference could grow: in a comparison, a product, a q
 function that jumps at zero. Often the operations that made a node show that it has none.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Calls the host from a generated kernel, which only the CPU executor can do."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

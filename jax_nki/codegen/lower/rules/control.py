@@ -1,7 +1,5 @@
 """Rules for loops and branches. By now a branch is never inside another, or inside a loop."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Rules for the primitives that work element by element."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

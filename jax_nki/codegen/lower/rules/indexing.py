@@ -1,7 +1,5 @@
 """Rules for dynamic slices, gathers and scatters."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

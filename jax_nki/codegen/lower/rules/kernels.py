@@ -1,7 +1,5 @@
 """Calls another NKI kernel from a generated one, by inlining it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

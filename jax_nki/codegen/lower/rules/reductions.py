@@ -1,7 +1,5 @@
 """Rules for reductions, running totals and `dot_general`."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

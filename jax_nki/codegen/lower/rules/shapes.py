@@ -1,7 +1,5 @@
 """Rules for the primitives that make arrays or rearrange them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

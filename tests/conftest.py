@@ -21,6 +21,7 @@ SENSITIVE_TO_JAX = (
     "tests/codegen/",
     "tests/control/",
     "tests/faults/test_owners.py",
+    "tests/jaxpr/",
     "tests/kernel/",
     "tests/neuron/test_lowering.py",
     "tests/rings/test_transforms.py",

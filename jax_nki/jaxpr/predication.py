@@ -16,15 +16,9 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_nki import compat
+from jax_nki.jaxpr import control_flow
 from jax_nki.jaxpr.calls import all_equations, callee, untraced_sources
-from jax_nki.jaxpr.control_flow import (
-    Branches,
-    LoopParams,
-    cond_p,
-    loop_p,
-    switch,
-    while_loop_arguments,
-)
+from jax_nki.jaxpr.control_flow import Branches, LoopParams, cond_p, loop_p, switch
 from jax_nki.jaxpr.inlining import map_bodies, substitute
 from jax_nki.jaxpr.inplace_updates import Chains, shared_chains, update_if, updates_in
 from jax_nki.jaxpr.interpreter import Interpreter
@@ -144,7 +138,7 @@ class _Predicator(Interpreter):
                 return switch(operands[0], functions, operands[1:], params["mode"])
             return lax.switch(operands[0], functions, *operands[1:])
         if primitive.name == "while":
-            test, step, init = while_loop_arguments(self.evaluate, operands, params)
+            test, step, init = control_flow.while_loop_arguments(self.evaluate, operands, params)
             return lax.while_loop(lambda carry: _zero_unless(self.active, test(carry)), step, init)
         if primitive.name == "scan":
             return self._scan(equation, operands)

@@ -247,9 +247,8 @@ class _TileWork:
             self._fold(node, op, data, dim, tile.within(node.shape2d, self.shape2d), is_first)
             return
         run = self.shape2d[1] // node.columns
-        for piece in split_pattern(
-            ((node.columns, 1), (run, 0)), tile.left, tile.left + tile.width, 2
-        ):
+        by_run = (node.columns, 1), (run, 0)
+        for piece in split_pattern(by_run, tile.left, tile.left + tile.width, 2):
             count = min(run, length(piece.dims))
             part = tile._replace(left=piece.offset, width=length(piece.dims) // count)
             blocks, (_, step) = data.dims

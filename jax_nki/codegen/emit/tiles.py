@@ -115,9 +115,8 @@ class TileView:
 
     def part(self, dim: int, start: int, count: int) -> TileView:
         stride = self.dims[dim][1]
-        return self.strided(
-            start * stride, (*self.dims[:dim], (count, stride), *self.dims[dim + 1 :])
-        )
+        dims = (*self.dims[:dim], (count, stride), *self.dims[dim + 1 :])
+        return self.strided(start * stride, dims)
 
     def block(self, index: int) -> TileView:
         return self.part(0, index, 1)

@@ -10,20 +10,9 @@ import collections
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Carry, Loop, LoopResult, Node, Scope, ops
 from jax_nki.codegen.graph.shapes import partition_bytes
-from jax_nki.codegen.plan import residency
+from jax_nki.codegen.plan import commands, residency
 from jax_nki.codegen.plan.allocator import Allocator
-from jax_nki.codegen.plan.commands import (
-    Allocate,
-    Allocation,
-    Buffer,
-    CallKernel,
-    Command,
-    Compute,
-    Copy,
-    Plan,
-    RunLoop,
-    Space,
-)
+from jax_nki.codegen.plan.commands import Allocation, Buffer, Command, Copy, Plan, Space
 from jax_nki.codegen.plan.fusion import Schedule, Step
 from jax_nki.ir.errors import KernelError, Location
 
@@ -52,7 +41,7 @@ class _Planner:
         self.capacity = self.target.chip.usable_sbuf_bytes - for_kernels
         self.two_cores = self.target.lnc > 1
         self.memory = Allocator(self.capacity, self._add)
-        self.commands: list[Command] = []
+        self.planned: list[Command] = []
         self.location: Location | None = None
         self.inputs: dict[int, Allocation] = {}
         self.buffers: dict[Node, Buffer] = {}
@@ -71,11 +60,11 @@ class _Planner:
             if self.buffers[node].allocation is not output.allocation:
                 self._add(Copy(output, self.buffers[node]))
         allocations = [output.allocation for _, output in outputs]
-        return Plan(graph, self.inputs, allocations, self.commands, self.capacity)
+        return Plan(graph, self.inputs, allocations, self.planned, self.capacity)
 
     def _add(self, command: Command) -> None:
         command.location = self.location
-        self.commands.append(command)
+        self.planned.append(command)
 
     def _scope(self, scope: Scope) -> None:
         for step in self.schedule.steps[scope]:
@@ -91,7 +80,9 @@ class _Planner:
                 case ops.Input(position):
                     self.inputs[position] = self._bind(node, _whole_buffer(node)).allocation
                 case ops.Constant(data):
-                    self._add(Allocate(self._bind(node, _whole_buffer(node, data)).allocation))
+                    self._add(
+                        commands.Allocate(self._bind(node, _whole_buffer(node, data)).allocation)
+                    )
                 case ops.ConcatFlat([(start, _)]) if not self.buffers[node.operands[0]].on_chip:
                     self._run_of_hbm(node, start)
                 case _:
@@ -156,7 +147,9 @@ class _Planner:
 
     def _compute(self, step: Step, overwriting: list[Node]) -> None:
         stored = (node for node in (*step.nodes, *step.reads) if node in self.buffers)
-        self._add(Compute(step, {node: self.buffers[node] for node in stored}, overwriting))
+        self._add(
+            commands.Compute(step, {node: self.buffers[node] for node in stored}, overwriting)
+        )
 
     def _fused(self, step: Step) -> None:
         overwriting = []
@@ -228,14 +221,14 @@ class _Planner:
                 known[tensor] = results[node.op.position] = Allocation(space, node.size, node.dtype)
             self._bind(node, Buffer(known[tensor], node.shape2d, node.dtype))
         self.writable.update(() if self.two_cores else results.values())
-        self._add(CallKernel(kernel, inputs, results))
+        self._add(commands.CallKernel(kernel, inputs, results))
         for buffer in inputs:
             self._free_if_unused(buffer)
 
     # Loops.
 
     def _loop(self, loop: Loop, step: Step) -> None:
-        carries, location, outer = self.schedule.carries(loop), self.location, self.commands
+        carries, location, outer = self.schedule.carries(loop), self.location, self.planned
         finals = {x.op.carry: x for x in step.results if isinstance(x.op, LoopResult)}
         # Small carries go first, so that they are the ones in SBUF if not all can be.
         carries.sort(key=lambda carry: partition_bytes(carry.node.shape2d, carry.node.dtype))
@@ -244,11 +237,13 @@ class _Planner:
         taken = [buffer.allocation for buffer in buffers.values() if self.users[buffer.allocation]]
         self.users.subtract(taken)
         control = buffers[loop.flag] if loop.flag else self.buffers[loop.control]
-        held, self.commands = self.memory.held, []
+        held, self.planned = self.memory.held, []
         with self.memory.loop_body():
             self._trip(loop, buffers)
-            command = RunLoop(self.commands, control, bool(loop.flag), self.memory.held - held)
-        self.commands, self.location = outer, location
+            command = commands.RunLoop(
+                self.planned, control, bool(loop.flag), self.memory.held - held
+            )
+        self.planned, self.location = outer, location
         self._add(command)
         self.users.update(taken)
         for carry, buffer in buffers.items():

@@ -167,9 +167,7 @@ class _Printer:
                 case Copy(dst, src):
                     yield f"copy {self.name(src.allocation)} to {self.name(dst.allocation)}"
                 case Compute(step, buffers):
-                    at = (
-                        f"{self.nodes(x)} in {self.name(b.allocation)}" for x, b in buffers.items()
-                    )
+                    at = (f"{self.nodes(x)} in {self.name(buffers[x].allocation)}" for x in buffers)
                     yield f"{describe(step, self.nodes)}; {', '.join(at)}"
                 case CallKernel(kernel, inputs, results):
                     operands = ", ".join(self.name(each.allocation) for each in inputs)

@@ -11,18 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
+from jax_nki.jaxpr import lanes
 from jax_nki.jaxpr.control_flow import LoopParams, loop_p
 from jax_nki.jaxpr.inplace_updates import loop_chains
-from jax_nki.jaxpr.lanes import (
-    AxisData,
-    Batched,
-    Dims,
-    batched_outputs,
-    broadcast_lanes,
-    leading_dims,
-    move_lanes_first,
-    vmap_lanes,
-)
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, batched_outputs, vmap_lanes
 from jax_nki.jaxpr.masks import Mask, fixpoint, split
 from jax_nki.jaxpr.predication import evaluate_if
 from jax_nki.jaxpr.tracing import Arrays, evaluate
@@ -33,7 +25,7 @@ from jax_nki.ops.control.divergent import LaneOp, bind_divergent
 
 def _batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched:
     loop = LoopParams(**params)
-    operands, mapped = move_lanes_first(operands, dims)
+    operands, mapped = lanes.move_lanes_first(operands, dims)
     (of_count,), of_consts, given, of_xs = loop.split_operands(mapped)
 
     def of_results(of_carry: Mask) -> list[bool]:
@@ -45,7 +37,7 @@ def _batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batch
             if not (loop.cond and batched_outputs(loop.cond, of_consts + of_carry, axis)[0]):
                 of_ys = of_results(of_carry)[loop.num_carry :]
                 results = _uniform(loop, axis, operands, mapped, of_carry, of_ys)
-                return results, leading_dims([False, *of_carry, *of_ys])
+                return results, lanes.leading_dims([False, *of_carry, *of_ys])
         op = LaneOp(loop_p, params, axis, mapped, [True] * (1 + len(loop.body.out_avals)))
         results = bind_divergent(
             lambda *values: _divergent(loop, axis, values, mapped), op, operands
@@ -60,7 +52,7 @@ def _arrange_lanes(
     (count,), consts, carry, xs = loop.split_operands(operands)
     _, _, given, of_xs = loop.split_operands(mapped)
     missing = [needs and not has for needs, has in zip(of_carry, given, strict=True)]
-    carry = broadcast_lanes(carry, missing, axis)
+    carry = lanes.broadcast_lanes(carry, missing, axis)
     return count, consts, carry, _swap_lanes_and_steps(xs, of_xs)
 
 
@@ -84,8 +76,8 @@ def _uniform(
             new_carry, y = loop.step(k, *split(args, len(consts), len(carry)))
             return new_carry + y
 
-        lanes = vmap_lanes(lane, axis, of_consts + of_carry + of_xs, of_carry + of_ys)
-        return split(lanes(*consts, *carry, *x), len(carry))
+        all_lanes = vmap_lanes(lane, axis, of_consts + of_carry + of_xs, of_carry + of_ys)
+        return split(all_lanes(*consts, *carry, *x), len(carry))
 
     def cond(consts: Arrays, carry: Arrays) -> Array:
         def lane(*args: Array) -> Arrays:
@@ -121,8 +113,8 @@ def _divergent(loop: LoopParams, axis: AxisData, operands: Sequence[Array], mapp
                 results[position] = lax.select(active, row, jnp.zeros_like(row))
             return results
 
-        lanes = vmap_lanes(lane, axis, [True, *of_consts, *every, *of_xs])
-        return split(lanes(active, *consts, *carry, *x), loop.num_carry)
+        all_lanes = vmap_lanes(lane, axis, [True, *of_consts, *every, *of_xs])
+        return split(all_lanes(active, *consts, *carry, *x), loop.num_carry)
 
     def tests(consts: Arrays, carry: Arrays) -> Array:
         lane = lambda *args: loop.test(*split(args, loop.num_consts))  # noqa: E731

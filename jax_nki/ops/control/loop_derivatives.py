@@ -8,21 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jax_nki.jaxpr.control_flow import LoopParams, loop_p
 from jax_nki.jaxpr.masks import Mask, compress, fixpoint, mask_not, merge_by_mask, split
 from jax_nki.jaxpr.source_info import current_line
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, trace, types_of
-from jax_nki.ops.control import replay
+from jax_nki.ops.control import partial_eval, replay
 from jax_nki.ops.control.analysis import Jvp, jvp_of
 from jax_nki.ops.control.bounds import MOST_STEPS
-from jax_nki.ops.control.partial_eval import (
-    KnownPart,
-    define_partial_eval,
-    known_jaxpr,
-    unknown_outputs,
-)
+from jax_nki.ops.control.partial_eval import KnownPart, known_jaxpr, unknown_outputs
 from jax_nki.ops.control.tangent import Cotangents, TangentFlow, define_jvp
 
 
@@ -199,7 +195,7 @@ def _check_room(loop: LoopParams, saved: Arrays) -> None:
 
 def _without_unused_inputs(jaxpr: ClosedJaxpr) -> tuple[FlatFunction, list[bool]]:
     """Returns a jaxpr as a function of only the inputs that it uses, and a mask of those."""
-    pruned, used = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
+    pruned, used = dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))
     return lambda *args: jax.core.eval_jaxpr(pruned, jaxpr.consts, *args), list(used)
 
 
@@ -218,5 +214,5 @@ def _known_part(unknown: Mask, **params: Any) -> KnownPart | None:
     return KnownPart(mask_not(inputs), [True, *mask_not(outputs)], known._asdict())
 
 
-define_partial_eval(loop_p, _known_part)
+partial_eval.define_partial_eval(loop_p, _known_part)
 define_jvp(loop_p, _tangent_flow, _primal, _forward, _transposed)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 from jax_nki.codegen.graph import Array, Node, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes, partition_bytes
-from jax_nki.codegen.lower.builders import layout, matrices, relayout, values
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.dtypes import DType
+
+from . import layout, matrices, relayout, values
+from .values import Value
 
 
 def of(shape: Shape, node: Node, order: Axes | None = None) -> Array:

@@ -12,18 +12,9 @@ from typing import NamedTuple
 import ml_dtypes
 
 from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
-from jax_nki.codegen.lower.builders.values import (
-    Value,
-    bits_of,
-    constant,
-    extremum,
-    in_float32,
-    maximum,
-    minimum,
-    select,
-    unary,
-)
 from jax_nki.ir.dtypes import DType, float32, int32, uint16, uint32
+
+from .values import Value, bits_of, constant, extremum, in_float32, maximum, minimum, select, unary
 
 INF, NAN = math.inf, math.nan
 _SIGN, _MANTISSA, _ONE = 0x80000000, 0x007FFFFF, 0x3F800000

@@ -13,21 +13,14 @@ from collections.abc import Mapping, Sequence
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, block_height, without
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    integers,
-    layout,
-    matrices,
-    reductions,
-    relayout,
-    slicing,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.values import Value, clamp_index
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import arrays, integers, layout, matrices, reductions, relayout, slicing
+from .arrays import elementwise
+from .values import Value, clamp_index
 
 _UNSIGNED = {1: uint8, 2: dtypes.uint16, 4: uint32}
 

@@ -4,21 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import AccessPattern, Axes, Shape, Shape2D, without
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    gathers,
-    layout,
-    matrices,
-    reductions,
-    relayout,
-    slicing,
-    values,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.gathers import add, both, take_along
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.dtypes import int32, uint8
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import arrays, gathers, layout, matrices, reductions, relayout, slicing, values
+from .arrays import elementwise
+from .gathers import add, both, take_along
+from .values import Value
 
 
 def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:

@@ -1,8 +1,9 @@
 """Integer operations that the engines lack. Each gives XLA's result, in edge cases too."""
 
 from jax_nki.codegen.graph.shapes import range_of
-from jax_nki.codegen.lower.builders.values import Value, select, unary
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
+
+from .values import Value, select, unary
 
 
 def widened(x: Value) -> Value:

@@ -22,10 +22,8 @@ def could_fit(size: int, dtype: DType) -> bool:
 
 def lacks_rows(shape2d: Shape2D, dtype: DType) -> bool:
     """Whether a matrix that could fit in SBUF would crowd it, with most partitions idle."""
-    is_crowding = (
-        partition_bytes(shape2d, dtype) > tuning.WIDE_BYTES and 2 * shape2d[0] < PARTITIONS
-    )
-    return is_crowding and could_fit(shape2d[0] * shape2d[1], dtype)
+    is_crowding = partition_bytes(shape2d, dtype) > tuning.WIDE_BYTES
+    return is_crowding and 2 * shape2d[0] < PARTITIONS and could_fit(shape2d[0] * shape2d[1], dtype)
 
 
 def is_wide(shape2d: Shape2D, dtype: DType) -> bool:

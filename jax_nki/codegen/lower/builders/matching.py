@@ -10,20 +10,12 @@ from collections.abc import Callable, Sequence
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import Axes, without
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    gathers,
-    integers,
-    layout,
-    matrices,
-    reductions,
-    relayout,
-    slicing,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.values import Value, clamp_index, select
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32, int32, uint32
+
+from . import arrays, gathers, integers, layout, matrices, reductions, relayout, slicing
+from .arrays import elementwise
+from .values import Value, clamp_index, select
 
 
 def combined(op: str, x: Array, y: Array) -> Array:

@@ -4,15 +4,8 @@ import math
 from collections.abc import Sequence
 
 from jax_nki.codegen import tuning
-from jax_nki.codegen.graph import Node, graph, ops
-from jax_nki.codegen.graph.shapes import (
-    AccessPattern,
-    Bounds,
-    Shape2D,
-    coalesce,
-    length,
-    partition_bytes,
-)
+from jax_nki.codegen.graph import Node, graph, ops, shapes
+from jax_nki.codegen.graph.shapes import AccessPattern, Shape2D, coalesce, length, partition_bytes
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType
@@ -23,12 +16,16 @@ _MOVES = (ops.ConcatFlat, ops.Transpose, ops.StridedCopy, ops.Copy)
 Part = tuple[Node, int, int]  # A matrix, and the start and length of a run of its elements.
 
 
-def hull(nodes: Sequence[Node]) -> Bounds:
+def hull(nodes: Sequence[Node]) -> shapes.Bounds:
     return min(node.bounds[0] for node in nodes), max(node.bounds[1] for node in nodes)
 
 
 def _pattern(
-    op: ops.Op, operands: Sequence[Node], shape2d: Shape2D, dtype: DType, bounds: Bounds | None
+    op: ops.Op,
+    operands: Sequence[Node],
+    shape2d: Shape2D,
+    dtype: DType,
+    bounds: shapes.Bounds | None,
 ) -> Node:
     """A node that costs one instruction to make. A large one is made on each trip, and not kept."""
     hoist = partition_bytes(shape2d, dtype) <= tuning.TILE_BYTES

@@ -6,35 +6,21 @@ import math
 from collections.abc import Callable, Sequence
 
 from jax_nki.codegen import tuning
-from jax_nki.codegen.graph import Array, Node, graph, ops
-from jax_nki.codegen.graph.shapes import (
-    Axes,
-    Bounds,
-    block_height,
-    partition_bytes,
-    range_of,
-    without,
-)
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    integers,
-    layout,
-    matrices,
-    relayout,
-    slicing,
-    values,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.values import EXACT, Value, select
+from jax_nki.codegen.graph import Array, Node, graph, ops, shapes
+from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, partition_bytes, without
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import arrays, integers, layout, matrices, relayout, slicing, values
+from .arrays import elementwise
+from .values import EXACT, Value, select
 
 _IDEMPOTENT = ("maximum", "minimum", "bitwise_and", "bitwise_or")
 
 
 def identity(op: str, dtype: DType) -> float:
-    low, high = range_of(dtype) if dtype.is_integer else (-math.inf, math.inf)
+    low, high = shapes.range_of(dtype) if dtype.is_integer else (-math.inf, math.inf)
     return {"multiply": 1, "maximum": low, "minimum": high, "bitwise_and": -1}.get(op, 0)
 
 

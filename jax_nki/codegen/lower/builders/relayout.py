@@ -5,9 +5,10 @@ import math
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape2D, block_height, partition_bytes, without
-from jax_nki.codegen.lower.builders import layout, matrices
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import layout, matrices
 
 
 def grouped(x: Array, leading: int) -> Node:

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, without
-from jax_nki.codegen.lower.builders import arrays, matrices, reductions, relayout, slicing, values
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.gathers import both, gather_rows, row_numbers, take_along
-from jax_nki.codegen.lower.builders.indexing import filled_out
-from jax_nki.codegen.lower.builders.matching import chained_totals, combined
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32
+
+from . import arrays, matrices, reductions, relayout, slicing, values
+from .arrays import elementwise
+from .gathers import both, gather_rows, row_numbers, take_along
+from .indexing import filled_out
+from .matching import chained_totals, combined
+from .values import Value
 
 
 def whole_axes(

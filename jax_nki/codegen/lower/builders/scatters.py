@@ -13,22 +13,14 @@ from typing import NamedTuple
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph
 from jax_nki.codegen.graph.shapes import Axes, Shape, without
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    gathers,
-    indexing,
-    layout,
-    matching,
-    relayout,
-    row_scatters,
-    slicing,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.gathers import both
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import arrays, gathers, indexing, layout, matching, relayout, row_scatters, slicing
+from .arrays import elementwise
+from .gathers import both
+from .values import Value
 
 
 class Addresses(NamedTuple):
@@ -173,11 +165,8 @@ def _is_worth_binning(x: Array, updates: Array, at: Addresses, group: _Group) ->
     places, count = x.extent(group.targets), updates.extent(group.picks)
     is_narrow = updates.size == count * updates.extent(_batch_axes(at, group))
     is_dense = is_narrow or places <= 2 * count or updates.size * places <= tuning.FEW_PAIRS
-    return (
-        places <= tuning.TILE_ELEMENTS
-        and is_dense
-        and _is_worth_pairing(updates, at, group, places)
-    )
+    fits_tile = places <= tuning.TILE_ELEMENTS
+    return fits_tile and is_dense and _is_worth_pairing(updates, at, group, places)
 
 
 class _Spreading:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import Shape, partition_bytes, without
-from jax_nki.codegen.lower.builders import arrays, layout, matrices, relayout
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from . import arrays, layout, matrices, relayout
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -160,7 +161,5 @@ def pad_axis(x: Array, value: Array, axis: int, low: int, high: int, interior: i
     start, stop = max(0, -low), min(size, size + high)
     if start >= stop:
         return arrays.broadcast(value, resized(x.shape, axis, total))
-    before, after = (
-        arrays.broadcast(value, resized(x.shape, axis, max(0, n))) for n in (low, high)
-    )
+    before, after = (Array(resized(x.shape, axis, max(0, n)), value.node) for n in (low, high))
     return concatenate([before, slice_axis(x, axis, start, stop - start), after], axis)

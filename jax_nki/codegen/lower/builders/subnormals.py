@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, ops
 from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
-from jax_nki.codegen.lower.builders import layout, values
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.ir.dtypes import float16, float32
+
+from . import layout, values
+from .arrays import elementwise
+from .values import Value
 
 _MOVES = (ops.Copy, ops.ConcatFlat, ops.Transpose, ops.StridedCopy)
 _CHOICES = ("maximum", "minimum", "abs")

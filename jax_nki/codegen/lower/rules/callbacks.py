@@ -11,12 +11,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Effect
 
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.lower.builders import relayout, subnormals
 from jax_nki.codegen.lower.registry import LoweringContext, Section, rule
 from jax_nki.ir.kinds import HostCallback
 from jax_nki.jaxpr.predication import GuardedPrimitive
 from jax_nki.jaxpr.tracing import avals_of
 from jax_nki.kernels.lib.ranges import ceil_div
+
+from ..builders import relayout, subnormals
 
 _host_callback_p = GuardedPrimitive("host_callback")
 _host_callback_p.def_effectful_abstract_eval(lambda *_, call, effects: ([], effects))

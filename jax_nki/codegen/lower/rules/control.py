@@ -12,16 +12,6 @@ from jax.extend.core import ClosedJaxpr
 from jax_nki import compat
 from jax_nki.codegen.graph import Array, Carry, Loop, LoopResult, Node, graph
 from jax_nki.codegen.graph.shapes import Bounds, Shape
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    indexing,
-    layout,
-    relayout,
-    slicing,
-    subnormals,
-    values,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
 from jax_nki.codegen.lower.registry import LoweringContext, Section, dtype_of, rule
 from jax_nki.codegen.lower.translate import translate_body
 from jax_nki.ir.dtypes import DType, int32, uint8
@@ -29,6 +19,9 @@ from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
 from jax_nki.jaxpr.inplace_updates import loop_chains
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import avals_of
+
+from ..builders import arrays, indexing, layout, relayout, slicing, subnormals, values
+from ..builders.arrays import elementwise
 
 _STEPS = (0, 2**31 - 1)
 

@@ -11,12 +11,13 @@ from jax.extend.core import JaxprEqn
 
 from jax_nki import compat
 from jax_nki.codegen.graph import Array
-from jax_nki.codegen.lower.builders import floats, integers, subnormals, values
-from jax_nki.codegen.lower.builders.arrays import broadcast, elementwise
-from jax_nki.codegen.lower.builders.values import Value, select
 from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, rule
 from jax_nki.ir.dtypes import DType, float32, uint8
 from jax_nki.jaxpr.tracing import avals_of
+
+from ..builders import floats, integers, subnormals, values
+from ..builders.arrays import broadcast, elementwise
+from ..builders.values import Value, select
 
 Function = Callable[..., Value]
 

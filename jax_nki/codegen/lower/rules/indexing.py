@@ -10,22 +10,15 @@ from jax.extend.core import JaxprEqn, Literal
 from jax_nki import compat
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.graph.shapes import Shape, without
-from jax_nki.codegen.lower.builders import (
-    arrays,
-    gathers,
-    indexing,
-    integers,
-    scatters,
-    slicing,
-    subnormals,
-)
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.scatters import Addresses
-from jax_nki.codegen.lower.builders.values import Value
 from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, rule
 from jax_nki.ir.dtypes import int32
 from jax_nki.jaxpr.inplace_updates import window_shape
+
+from ..builders import arrays, gathers, indexing, integers, scatters, slicing, subnormals
+from ..builders.arrays import elementwise
+from ..builders.scatters import Addresses
+from ..builders.values import Value
 
 _IN_HBM = "An array of more than 4 MiB stays in HBM, and only the window moves."
 _INDEX_OPTIONS = ("indices_are_sorted", "mode", "unique_indices")

@@ -9,12 +9,13 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.graph import Array, graph, ops
-from jax_nki.codegen.lower.builders import arrays, matrices, relayout, slicing
 from jax_nki.codegen.lower.registry import DTYPES, LoweringContext, Section, rule
 from jax_nki.codegen.lower.rules.control import run_once_if
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.statements import ForLoop, WhileLoop
 from jax_nki.jaxpr.predication import GuardedPrimitive
+
+from ..builders import arrays, matrices, relayout, slicing
 
 _kernel_call_p = GuardedPrimitive("kernel_call")
 _kernel_call_p.def_abstract_eval(lambda *_, types, **__: types)

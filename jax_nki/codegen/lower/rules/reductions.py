@@ -12,15 +12,16 @@ from jax.typing import DTypeLike
 
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.graph.shapes import without
-from jax_nki.codegen.lower.builders import arrays, floats, indexing, reductions, subnormals
-from jax_nki.codegen.lower.builders.arrays import elementwise
-from jax_nki.codegen.lower.builders.integers import widened
 from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import DTYPES, AxisMaps, LoweringContext, Section, Trait, rule
 from jax_nki.codegen.lower.rules.elementwise import convert
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, STATIONARY_COLUMNS
 from jax_nki.ir.dtypes import DType, float32
 from jax_nki.jaxpr.tracing import avals_of
+
+from ..builders import arrays, floats, indexing, reductions, subnormals
+from ..builders.arrays import elementwise
+from ..builders.integers import widened
 
 _ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
 _TOP_K_INSTRUCTIONS = 8  # For each tile and each result.

@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn
 from jax_nki import compat
 from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.graph.shapes import long_axes
-from jax_nki.codegen.lower.builders import arrays, indexing, slicing
 from jax_nki.codegen.lower.registry import AxisMaps, LoweringContext, Section, Trait, rule
 from jax_nki.codegen.lower.rules.elementwise import convert
 from jax_nki.ir.dtypes import int32
 from jax_nki.jaxpr.tracing import avals_of
+
+from ..builders import arrays, indexing, slicing
 
 # Most of these only relabel axes, and so may take no instructions at all.
 _shape_rule = functools.partial(
@@ -36,9 +37,7 @@ def _empty(ctx: LoweringContext) -> Array:
 @_shape_rule("axis_index", note="For the axes of `shard_map`'s mesh.", parameters={"axis_name"})
 def _axis_index(ctx: LoweringContext) -> Array:
     mesh, names = jax.sharding.get_abstract_mesh(), ctx.params["axis_name"]
-    dims = [
-        mesh.axis_names.index(name) for name in (names if isinstance(names, tuple) else [names])
-    ]
+    dims = list(map(mesh.axis_names.index, names if isinstance(names, tuple) else [names]))
     coordinates = np.indices(mesh.axis_sizes)[dims].reshape(len(dims), -1)
     indices = np.ravel_multi_index(tuple(coordinates), [mesh.axis_sizes[dim] for dim in dims])
     data = indices.astype(np.int32).tobytes()

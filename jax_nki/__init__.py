@@ -10,7 +10,7 @@ from jax_nki import primitives
 from jax_nki.faults import check_faults
 from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.modes import simulate, target
-from jax_nki.ops.control import cond, fori_loop, on_chip, while_loop
+from jax_nki.ops.control import cond, fori_loop, on_chip, switch, while_loop
 from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.ragged_dot import ragged_dot
@@ -50,6 +50,7 @@ __all__ = [
     "row_major",
     "simulate",
     "store_tile",
+    "switch",
     "target",
     "while_loop",
 ]

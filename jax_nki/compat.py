@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import batching, mlir, partial_eval
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.random import threefry_prng_impl
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 # `checkify` has no public way to add a rule. Until JAX 0.12 it treats a primitive with a parameter
 # named `call_jaxpr` as a call of that jaxpr, and binds it again with the checked function.
@@ -124,6 +125,45 @@ def spec_entries(spec: jax.sharding.PartitionSpec) -> list[Any]:
 def device_count(ctx: mlir.LoweringRuleContext) -> int | None:
     """Returns the number of devices that a module is lowered for, if its context says."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def all_primitives() -> set[Primitive]:
+    """Returns nearly every primitive. JAX has no list of them, but most have one of these rules."""
+    return {*ad.primitive_jvps, *batching.fancy_primitive_batchers, *_threefry_primitives()}
+
+
+@functools.cache
+def _threefry_primitives() -> set[Primitive]:
+    """The primitive that makes Threefry's counters has no operands, no rules and no public name."""
+
+    def primitives_in(jaxpr: Jaxpr) -> set[Primitive]:
+        inner = (primitives_in(j) for each in jaxpr.eqns for j in jaxprs_in_params(each.params))
+        return {each.primitive for each in jaxpr.eqns}.union(*inner)
+
+    with jax.threefry_partitionable(True):
+        draw = jax.make_jaxpr(lambda key: threefry_prng_impl.random_bits(key, 32, (2,)))
+        return primitives_in(draw(jax.ShapeDtypeStruct((2,), "uint32")).jaxpr)
+
+
+def lower_with_rules(
+    function: Callable[[], object], rules: Mapping[Primitive, Callable[..., Any]]
+) -> mlir.ir.Module:
+    """Lowers a function for Neuron, with other lowering rules for some primitives."""
+    overrides: Any = tuple(rules.items())
+    options = mlir.LoweringParameters(overrides, hoist_constants_as_args=False)
+    with jax.disable_jit(False):
+        traced = jax.jit(function).trace()
+    lowered = traced.lower(lowering_platforms=("neuron",), _private_parameters=options)
+    return lowered.compiler_ir("stablehlo")
+
+
+def wrap_key_data(data: jax.Array, dtype: Any) -> jax.Array:
+    """Makes random keys of the given dtype. JAX 0.10 takes only their implementation."""
+    implementation: list[Any] = []
+    jax.eval_shape(
+        lambda key: implementation.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), dtype)
+    )
+    return jax.random.wrap_key_data(data, impl=implementation[0])
 
 
 def is_ref_effect(effect: Effect) -> bool:

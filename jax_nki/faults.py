@@ -20,11 +20,11 @@ class KernelFault(KernelError, RuntimeError):
 _open_blocks: collections.Counter[int] = collections.Counter()  # Of `raising_faults`, by thread.
 
 
-def fault_recorder(message: str) -> Callable[[], None]:
+def fault_recorder() -> Callable[[str], None]:
     """Returns a callback that prints a fault found outside the executor, and records it."""
     owner = owners.current_owner()
 
-    def record() -> None:
+    def record(message: str) -> None:
         print(message, file=sys.stderr)
         owners.record_fault(owner, message)
 

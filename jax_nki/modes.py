@@ -5,13 +5,14 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
 from jax_nki.backends import sdk
 from jax_nki.faults import raising_faults
-from jax_nki.ir.chips import CHIPS, Target
+from jax_nki.ir.chips import CHIPS, NKI_VERSIONS, Target
+from jax_nki.ir.errors import Location
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +31,16 @@ class Mode:
     check_uninitialized: bool = False
     check_races: bool = False
     max_trips: int | None = None
+    nki_version: str | None = None
+    # What `on_chip` found unsupported in any loop of its function, so that one error lists it all.
+    unsupported: tuple[tuple[str, Location | None], ...] = ()
 
     @property
     def target(self) -> Target:
-        """The target, with trn2 and LNC1 for whatever is unknown."""
-        return Target(CHIPS[self.chip or "trn2"], self.lnc or 1)
+        """The target, with trn2, LNC1 and the newest NKI for whatever is unknown."""
+        return Target(
+            CHIPS[self.chip or "trn2"], self.lnc or 1, self.nki_version or NKI_VERSIONS[-1]
+        )
 
     def require_target(self) -> None:
         """Refuses to guess, since a kernel built for the wrong chip or degree fails late."""
@@ -75,7 +81,9 @@ def current_mode(lnc: int | None = None) -> Mode:
         chip = chip or found_chip
         lnc = lnc or (1 if chip == "trn1" else found_lnc)
     check_lnc(lnc, chip)
-    return dataclasses.replace(mode, chip=chip, lnc=lnc)
+    return dataclasses.replace(
+        mode, chip=chip, lnc=lnc, nki_version=mode.nki_version or sdk.installed_version()
+    )
 
 
 def check_lnc(lnc: object, chip: str | None = None) -> None:
@@ -142,6 +150,7 @@ def target(
     *,
     lnc: int | None = None,
     collectives: Literal["nki", "xla"] | None = None,
+    nki_version: Literal["0.7", "0.8"] | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Sets the chip that kernels are checked and compiled for, as a context manager.
 
@@ -153,20 +162,28 @@ def target(
       lnc: How many NeuronCores make one device, 1 or 2. A kernel's own `lnc=` wins.
       collectives: `"xla"` lowers the ring ops to XLA's collectives on Neuron. Unless an
         enclosing `target` says so, it is `"nki"`.
+      nki_version: The release of NKI whose features generated kernels may use. By default it is
+        the installed SDK's, or else the newest.
     """
     if chip not in (None, *CHIPS):
         raise ValueError(f"chip is {chip!r}; pass one of {', '.join(map(repr, CHIPS))}")
     if collectives not in (None, "nki", "xla"):
         raise ValueError(f"collectives is {collectives!r}; pass 'nki' or 'xla'")
+    if nki_version not in (None, *NKI_VERSIONS):
+        raise ValueError(
+            f"nki_version is {nki_version!r}; pass {' or '.join(map(repr, NKI_VERSIONS))}"
+        )
     check_lnc(lnc, chip)
-    return _targeting(chip, lnc, collectives)
+    return _targeting(
+        chip=chip,
+        lnc=lnc or (1 if chip == "trn1" else None),
+        collectives=collectives,
+        nki_version=nki_version,
+    )
 
 
 @contextlib.contextmanager
-def _targeting(chip: str | None, lnc: int | None, collectives: str | None) -> Iterator[None]:
-    outer: Mode = _settings.value
-    lnc = lnc or (1 if chip == "trn1" else outer.lnc)
-    collectives = collectives or outer.collectives
-    mode = dataclasses.replace(outer, chip=chip or outer.chip, lnc=lnc, collectives=collectives)
-    with _settings(mode):
+def _targeting(**settings: Any) -> Iterator[None]:
+    given = {name: value for name, value in settings.items() if value is not None}
+    with _settings(dataclasses.replace(_settings.value, **given)):
         yield

@@ -80,6 +80,41 @@ def check(cases, *args, **tolerance):
     assert not failures, "\n".join(failures)
 
 
+def in_a_loop(fun):
+    """`fun`, of any pytrees, as the one step of a simulated on-chip loop."""
+
+    def loop(trips, *args):
+        start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fun, *args))
+        return jax_nki.fori_loop(0, trips, lambda *_: fun(*args), start)
+
+    def run(*args):
+        with jax_nki.simulate():
+            return jax.jit(loop)(1, *args)
+
+    return run
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    """Each pair of leaves agrees within `tolerance` of its scale. Integers and keys are equal."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype), path
+        if jnp.issubdtype(y.dtype, jax.dtypes.prng_key):
+            x, y = jax.random.key_data(x), jax.random.key_data(y)
+        if not jnp.issubdtype(y.dtype, jnp.inexact):
+            np.testing.assert_array_equal(x, y, err_msg=str(path))
+            continue
+        x, y = (np.asarray(each).astype(np.complex128) for each in (x, y))
+        scale = np.abs(y[np.isfinite(y)]).max(initial=0)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * scale, err_msg=str(path))
+
+
+def check_in_a_loop(fun, *args, tolerance=1e-5):
+    assert_near(in_a_loop(fun)(*args), jax.jit(fun)(*args), tolerance)
+
+
 def whole_numbers(rng, shape, dtype="float32", size=4):
     """Small integers, on which every order of summation agrees."""
     return rng.integers(-size, size + 1, shape).astype(dtype)

@@ -62,6 +62,13 @@ def pytest_report_header():
     return f"jax {jax.__version__}, jax_nki from {jax_nki.__path__[0]}"
 
 
+@pytest.fixture
+def numpy_promotion():
+    """For a test whose own JAX code mixes dtypes or ranks, which the suite otherwise forbids."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_neuron_variables(monkeypatch):
     monkeypatch.delenv("NEURON_PLATFORM_TARGET_OVERRIDE", raising=False)

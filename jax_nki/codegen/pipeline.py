@@ -1,76 +1,122 @@
 """The compiler's passes, in order. With `JAX_NKI_DUMP=1`, the program is printed after each."""
 
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from jax.extend.core import ClosedJaxpr
 
+from jax_nki.codegen import control_costs
 from jax_nki.codegen.emit.kernel import emit_kernel
 from jax_nki.codegen.graph import Graph, format_graph, verify
-from jax_nki.codegen.lower import limits, narrowing, rules  # noqa: F401 (it registers the rules)
+from jax_nki.codegen.graph.shapes import Shape
+from jax_nki.codegen.lower import narrowing, rules  # noqa: F401 (it registers the rules)
+from jax_nki.codegen.lower.errors import combine_errors
+from jax_nki.codegen.lower.registry import RULES
 from jax_nki.codegen.lower.support import find_unsupported
 from jax_nki.codegen.lower.translate import translate
 from jax_nki.codegen.plan.buffers import place_buffers
+from jax_nki.codegen.plan.commands import Plan
 from jax_nki.codegen.plan.fusion import Schedule
 from jax_nki.ir.chips import Target
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.checks import Check, functionalize_checks
+from jax_nki.jaxpr.compound_types import cancel_conversions
 from jax_nki.jaxpr.decompositions.registry import decompose
+from jax_nki.jaxpr.flattening import flatten_nests
 from jax_nki.jaxpr.inlining import inline_calls
 from jax_nki.jaxpr.predication import predicate_nested_conds
-from jax_nki.jaxpr.scans import scans_to_loops
 from jax_nki.jaxpr.source_info import line_near
+from jax_nki.jaxpr.unrolling import unroll_loops
 from jax_nki.lang.tensor import NkiTensor
 
 _Program = TypeVar("_Program")
 
 
-def kernel_body(
-    jaxpr: ClosedJaxpr, target: Target, platform: str
-) -> Callable[..., list[NkiTensor]]:
-    """Compiles a jaxpr, which has no empty inputs or outputs, to an NKI function.
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelBody:
+    """An NKI function, which takes an HBM tensor for each input and never writes to it.
 
-    The function takes an HBM tensor for each input, which it never writes to, and returns a
-    `shared_hbm` tensor for each output. A 0-d array has the shape `(1, 1)`, and bool is uint8.
+    It returns a `shared_hbm` tensor for each output. A 0-d array has the shape `(1, 1)`, and bool
+    is uint8. If there are `checks`, one more result holds their error code.
+    """
+
+    plan: Plan
+    shapes: Sequence[Shape]
+    checks: Sequence[Check]
+
+    def __call__(self, *inputs: NkiTensor) -> list[NkiTensor]:
+        return emit_kernel(self.plan, self.shapes, *inputs)
+
+
+def kernel_body(jaxpr: ClosedJaxpr, target: Target, platform: str) -> KernelBody:
+    """Compiles a jaxpr whose inputs and outputs are not empty, and not keys or complex numbers.
+
     `platform` is where it will run: "neuron", or "cpu" for the executor.
 
     Raises:
-      KernelError: The first that `unsupported` finds.
+      KernelError: It lists all that is unsupported.
     """
-    jaxpr = _after("tracing", jaxpr)
-    jaxpr = _after("inlining", inline_calls(jaxpr))
-    jaxpr = _after("decomposition", decompose(jaxpr, platform))
-    for error in find_unsupported(jaxpr, platform):
-        raise _located(error, jaxpr)
+    jaxpr, checks = _simplify(jaxpr, platform)
+    if errors := _unsupported(jaxpr, platform):
+        raise combine_errors(errors)
     graph = _lower(jaxpr, target)
     verify(graph)
     schedule = _after("fusion", Schedule(graph))
     plan = _after("buffer placement", place_buffers(schedule))
-    return functools.partial(emit_kernel, plan, [aval.shape or (1, 1) for aval in jaxpr.out_avals])
+    return KernelBody(plan, [aval.shape or (1, 1) for aval in jaxpr.out_avals], checks)
+
+
+def _simplify(jaxpr: ClosedJaxpr, platform: str | None) -> tuple[ClosedJaxpr, list[Check]]:
+    """Runs the passes after which every primitive has a lowering rule, or is unsupported."""
+    after = _after if platform else lambda _, program: program
+    jaxpr = after("tracing", jaxpr)
+    jaxpr = after("inlining", inline_calls(jaxpr))
+    jaxpr = after("decomposition", decompose(jaxpr, platform, has_rule))
+    jaxpr = after("removing keys and complex numbers", cancel_conversions(jaxpr))
+    jaxpr, checks = functionalize_checks(jaxpr, may_call=platform is not None)
+    return after("functionalizing checks", jaxpr), checks
 
 
 def _lower(jaxpr: ClosedJaxpr, target: Target) -> Graph:
-    jaxpr = _after("rolling long scans", scans_to_loops(jaxpr, limits.is_too_long_to_unroll))
-    jaxpr = _after("predication", predicate_nested_conds(jaxpr))
+    should_flatten = functools.partial(control_costs.should_flatten, target)
+    should_skip = functools.partial(control_costs.should_skip, target)
+    jaxpr = _after("unrolling", unroll_loops(jaxpr, control_costs.should_unroll))
+    jaxpr = _after("flattening", flatten_nests(jaxpr, should_flatten))
+    jaxpr = _after("predication", predicate_nested_conds(jaxpr, should_skip))
     try:
         return _after("lowering", translate(jaxpr, target), format_graph)
     except KernelError as error:
         raise _located(error, jaxpr) from None
 
 
-def unsupported(jaxpr: ClosedJaxpr, target: Target) -> list[KernelError]:
-    """Returns an error for each operation that would not compile, without compiling if it can."""
-    jaxpr = decompose(jaxpr, None)
-    errors = {(str(each), each.location): each for each in find_unsupported(jaxpr, None)}
-    if not errors and any(map(narrowing.has_wide_values, all_equations(jaxpr.eqns))):
+def has_rule(name: str) -> bool:
+    """Whether the primitive of this name compiles as it is, with no decomposition."""
+    return name in RULES
+
+
+def unsupported(jaxpr: ClosedJaxpr, target: Target | None = None) -> list[KernelError]:
+    """Returns an error for each operation that would not compile.
+
+    Given a `target`, it also lowers a jaxpr with 64-bit values, to see whether they fit 32 bits.
+    """
+    jaxpr, _ = _simplify(jaxpr, None)
+    errors = _unsupported(jaxpr, None)
+    if target and not errors and any(map(narrowing.has_wide_values, all_equations(jaxpr.eqns))):
         try:
-            _lower(jaxpr, target)  # Only that shows whether a 64-bit value fits in 32 bits.
+            _lower(jaxpr, target)
         except KernelError as error:
             return [error]
-    return [_located(error, jaxpr) for error in errors.values()]
+    return errors
+
+
+def _unsupported(jaxpr: ClosedJaxpr, platform: str | None) -> list[KernelError]:
+    errors = (_located(error, jaxpr) for error in find_unsupported(jaxpr, platform))
+    return list({(error.problem, error.location): error for error in errors}.values())
 
 
 def _located(error: KernelError, jaxpr: ClosedJaxpr) -> KernelError:

@@ -33,6 +33,12 @@ FEW_PARTITIONS = PARTITIONS // 4  # A transpose with fewer rows or columns is mo
 FEW_PIECES = 16  # Up to so many parts of an array may each have instructions of their own.
 MOST_REMATERIALIZED = 8  # The operations that each trip may repeat, to avoid a large invariant.
 
+# Control flow. A loop that is unrolled to this size takes some seconds to compile.
+UNROLLED_STEPS, UNROLLED_INSTRUCTIONS = 512, 10_000
+INSTRUCTION_WORK = 16 * PARTITIONS  # An instruction's fixed cost, in elements.
+PRODUCTS_PER_ELEMENT = PARTITIONS // 2  # The multiply-adds that take as long as one element.
+COSTLY_WORK = TILE_SIZE // 2  # A branch with so many elements' worth of work is skipped.
+
 # Chunking.
 CHUNK_GROWTH = 2  # A result that is not so many times the size of its operands is made whole.
 

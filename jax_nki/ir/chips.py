@@ -44,11 +44,23 @@ CHIPS = {
 }
 
 
+NKI_VERSIONS = ("0.7", "0.8")
+
+
 class Target(NamedTuple):
-    """A chip, and how many of its cores make one device (the LNC degree)."""
+    """A chip, and how many of its cores make one device (the LNC degree).
+
+    `nki_version` is the newest release of NKI whose features generated kernels may use.
+    """
 
     chip: Chip
     lnc: int
+    nki_version: str = NKI_VERSIONS[-1]
+
+    @property
+    def has_branches(self) -> bool:
+        """Whether there is `nl.if_else`. Without it, a branch is a loop of one trip or none."""
+        return self.nki_version != "0.7"
 
     def ring_channels(self, group_size: int) -> int:
         """How many channels a ring of this many ranks may use."""

@@ -15,15 +15,18 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
 from jax_nki import compat
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, evaluate, trace, types_of
-from jax_nki.jaxpr.varying import result_type, vary, varying_axes
+from jax_nki.jaxpr.varying import result_type, vary, varying_axes, with_varying, zeros
 
 loop_p = compat.LowLevelPrimitive("nki_loop")
 cond_p = compat.LowLevelPrimitive("nki_cond")
+# Reads a row of a loop's `xs` as the loop would: from HBM, at a cost that ignores the length.
+row_p = Primitive("row")
+row_p.def_abstract_eval(lambda xs, k: with_varying(_row_type(xs), varying_axes(k)))
 
 T = TypeVar("T")
 Types = list[ShapedArray]
@@ -42,6 +45,7 @@ class LoopParams(NamedTuple):
         one, which only predication makes, says whether the loop runs at all.
       length: The rows of each `ys`. Step `k` reads and writes row `min(k, length - 1)` of `xs`
         and `ys`, and the other rows of `ys` are undefined.
+      unroll: How many steps a counted loop should take in each trip of the chip's loop.
       max_steps, mode, call_jaxpr: These belong to `ops/control`. The passes only carry them along.
     """
 
@@ -53,6 +57,7 @@ class LoopParams(NamedTuple):
     reverse: bool = False
     max_steps: int | None = None
     mode: Any = None
+    unroll: int = 1
     call_jaxpr: object = None
 
     @property
@@ -83,8 +88,76 @@ class LoopParams(NamedTuple):
         """
         types = map(types_of, operands)
         traced, captured = trace_loop(body, cond if self.cond else None, jax.typeof(count), *types)
-        loop = LoopParams(*traced[:4], self.length, self.reverse, self.max_steps, self.mode)
+        loop = LoopParams._make([*traced[:4], *self[4:-1], None])
         return loop.bind(count, *captured, *(x for part in operands for x in part))
+
+
+class Stepper:
+    """A call of `loop_p`, as functions of a state that is laid out like its results.
+
+    A pass gives `run(jaxpr, *args)`, to evaluate the loop's jaxprs. Without it, only `lax` is used.
+    """
+
+    def __init__(
+        self, loop: LoopParams, operands: Sequence[Array], run: Callable[..., Arrays] | None = None
+    ) -> None:
+        self.loop, self.run = loop, run or evaluate
+        self._read_row = (
+            row_p.bind if run else functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+        )
+        (self.count,), self.consts, carry, self.xs = loop.split_operands(operands)
+        types, _ = loop_p.abstract_eval(*types_of(operands), **loop._asdict())
+        (steps,), _, stacks = split(types, 1, loop.num_carry)
+        self.start = [*zeros([steps]), *carry, *zeros(stacks)]
+
+    def proceeds(self, state: Arrays) -> Array:
+        (steps,), carry, _ = split(state, 1, self.loop.num_carry)
+        if self.loop.cond is None:
+            return steps < self.count
+        (proceeds,) = self.run(self.loop.cond, *self.consts, *carry)
+        return proceeds & self.count if self.count.dtype == np.bool_ else proceeds
+
+    def _index_and_row(self, steps: Array) -> tuple[Array, Array]:
+        # The maximum tells the compiler the index's range.
+        k = lax.max(self.count - 1 - steps if self.loop.reverse else steps, np.int32(0))
+        return k, lax.min(k, lax.full_like(k, self.loop.length - 1))
+
+    def body_inputs(self, state: Arrays) -> Arrays:
+        k, row = self._index_and_row(state[0])
+        x = [self._read_row(each, row) for each in self.xs]
+        return [k, *self.consts, *state[1 : 1 + self.loop.num_carry], *x]
+
+    def advance(self, state: Arrays, results: Arrays | None = None) -> Arrays:
+        """Takes one step. The body's `results` may be given, if they are known."""
+        if results is None:
+            results = self.run(self.loop.body, *self.body_inputs(state))
+        (carry, y), (_, row) = split(results, self.loop.num_carry), self._index_and_row(state[0])
+        pairs = zip(state[1 + len(carry) :], y, strict=True)
+        stacks = [lax.dynamic_update_index_in_dim(stack, new, row, 0) for stack, new in pairs]
+        return [state[0] + 1, *carry, *stacks]
+
+
+def bind_loop(
+    until: Array | Callable[[Arrays], Array], advance: Callable[[Arrays], Arrays], start: Arrays
+) -> Arrays:
+    """For a pass: repeats `advance` so many times, or while a function of the state is true."""
+    count, test = (np.int32(0), until) if callable(until) else (until, None)
+    cond: Condition | None = None if test is None else lambda _, state: test(state)
+    body: Body = lambda k, consts, state, x: (advance(state), [])  # noqa: E731
+    loop, captured = trace_loop(body, cond, jax.typeof(count), [], types_of(start), [])
+    return loop.bind(count, *captured, *start)[1]
+
+
+def constant_count(equation: JaxprEqn) -> int | None:
+    """Returns the trip count of a `loop_p` whose count is a literal, and otherwise None."""
+    if equation.primitive is not loop_p or equation.params["cond"]:
+        return None
+    count = equation.invars[0]
+    return int(count.val) if isinstance(count, Literal) else None
+
+
+def _row_type(xs: ShapedArray) -> ShapedArray:
+    return xs.update(shape=xs.shape[1:], sharding=xs.sharding.update(spec=jax.P()))
 
 
 def trace_loop(
@@ -96,7 +169,7 @@ def trace_loop(
     that the body or the trip count gives it.
     """
     index = result_type((), np.int32, [count], varying_axes(count))
-    rows = [x.update(shape=x.shape[1:], sharding=x.sharding.update(spec=jax.P())) for x in xs]
+    rows = list(map(_row_type, xs))
 
     def flat_body(k: Array, *args: Array) -> Arrays:
         new_carry, ys = body(k, *split(args, len(consts), len(carry)))

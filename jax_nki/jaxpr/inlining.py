@@ -8,7 +8,7 @@ from jax.extend.source_info_util import SourceInfo
 from jax.interpreters import partial_eval
 
 from jax_nki.jaxpr.calls import callee
-from jax_nki.jaxpr.control_flow import cond_p, loop_p
+from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
 from jax_nki.jaxpr.source_info import inherit
 from jax_nki.jaxpr.tracing import Atom
 
@@ -25,8 +25,8 @@ def substitute(
 ) -> ClosedJaxpr:
     """Puts the jaxpr `replace(equation)` in the place of each equation for which it is not None.
 
-    This applies to the replacements too, and inside `scan` and our loops and branches. Calls are
-    inlined, dead code is removed, and constants become literals. Nothing is traced again, and
+    This applies to the replacements too, and inside our loops and branches. Calls are inlined,
+    dead code is removed, and constants become literals. Nothing is traced again, and
     every equation keeps its types and its source line, or takes the line of what it was inside.
     """
     equations: list[JaxprEqn] = []
@@ -65,16 +65,11 @@ def substitute(
     return ClosedJaxpr(flat, ())
 
 
-def _body_keys(equation: JaxprEqn) -> list[str]:
-    has_bodies = equation.primitive is loop_p or equation.primitive.name == "scan"
-    return [key for key in ("body", "cond", "jaxpr") if has_bodies and equation.params.get(key)]
-
-
 def bodies(equation: JaxprEqn) -> Sequence[ClosedJaxpr]:
-    """Returns the jaxprs in a `scan`, `loop_p` or `cond_p`: the only ones that stay nested."""
-    if equation.primitive is cond_p:
-        return equation.params["branches"]
-    return [equation.params[key] for key in _body_keys(equation)]
+    """Returns the jaxprs in a `loop_p` or a `cond_p`: the only ones that stay nested."""
+    if equation.primitive is loop_p:
+        return LoopParams(**equation.params).jaxprs
+    return equation.params["branches"] if equation.primitive is cond_p else ()
 
 
 def map_bodies(equation: JaxprEqn, function: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
@@ -82,5 +77,5 @@ def map_bodies(equation: JaxprEqn, function: Callable[[ClosedJaxpr], ClosedJaxpr
     if not (mapped := tuple(map(function, bodies(equation)))):
         return equation
     is_cond = equation.primitive is cond_p
-    new = {"branches": mapped} if is_cond else dict(zip(_body_keys(equation), mapped, strict=True))
+    new = {"branches": mapped} if is_cond else dict(zip(("body", "cond"), mapped, strict=False))
     return equation.replace(params=equation.params | new)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax import Array
@@ -16,9 +16,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax_nki import compat
 from jax_nki.jaxpr import custom_rules
 from jax_nki.jaxpr.calls import CallPrimitive
-from jax_nki.jaxpr.source_info import line_of
+from jax_nki.jaxpr.source_info import has_own_line
 from jax_nki.jaxpr.tracing import Arrays, Atom, FlatFunction, avals_of, trace, types_of
-from jax_nki.jaxpr.varying import Axes, vary, varying_axes, with_varying
+from jax_nki.jaxpr.varying import Axes, manual_axes, tracked_axes, vary, varying_axes, with_varying
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,11 @@ class Interpreter:
     """
 
     axes: Axes = frozenset()
+
+    @classmethod
+    def for_pass(cls, *args: Any) -> Self:
+        """Makes one under which everything varies, since the compiler does not track what does."""
+        return cls(*args, axes=tracked_axes(manual_axes()))
 
     def retype(self, value: Array) -> Array:
         if not self.axes or jax.typeof(value).dtype == jax.dtypes.float0:
@@ -51,8 +56,10 @@ class Interpreter:
         for equation in closed.eqns:
             source = equation.source_info
             names = source_info_util.current_name_stack() + source.name_stack
-            # An equation deep in JAX's own code keeps the line of the call that led to it.
-            traceback = source.traceback if line_of(equation) else None
+            # An equation deep in JAX or another library keeps the line of the call that led to it.
+            traceback = (
+                source.traceback if has_own_line(source, source_info_util.current()) else None
+            )
             with source_info_util.user_context(traceback, name_stack=names), equation.ctx.manager:
                 operands = [read(each) for each in equation.invars]
                 interpreter = self._widened_for(operands, avals_of(equation.invars))

@@ -8,7 +8,7 @@ in-place update must write the old values back. Predicated code is never differe
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +34,13 @@ class GuardedPrimitive(compat.LowLevelPrimitive):
     """
 
 
-def predicate_nested_conds(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    """The pass that replaces each `cond_p` inside a loop or a branch by predicated branches."""
+def predicate_nested_conds(
+    jaxpr: ClosedJaxpr, should_skip: Callable[[JaxprEqn], bool]
+) -> ClosedJaxpr:
+    """The pass that predicates each `cond_p` inside a loop or a branch, unless it `should_skip`."""
 
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
-        if equation.primitive is not cond_p:
+        if equation.primitive is not cond_p or should_skip(equation):
             return None
         run = functools.partial(predicated_switch, branches=equation.params["branches"])
         return trace_replacement(equation, run)

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+import threading
 import traceback
 import types
 from typing import Any, NamedTuple
@@ -16,7 +17,10 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.extend.source_info_util import SourceInfo
 
 _PACKAGES = (os.path.dirname(jax.__file__), os.path.dirname(os.path.dirname(__file__)))
-_LIBRARIES = (*(folder + os.sep for folder in _PACKAGES), functools.__file__, contextlib.__file__)
+_PLUMBING = (functools.__file__, contextlib.__file__, threading.__file__)
+_LIBRARIES = (*(folder + os.sep for folder in _PACKAGES), *_PLUMBING)
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_STANDARD = ("<frozen", os.path.dirname(os.__file__) + os.sep)
 _PUBLIC_MODULE = re.compile(r"jax\.(debug|image|lax|nn|numpy|ops|random|scipy)(\.[a-z]\w*)*")
 
 
@@ -26,6 +30,11 @@ class SourceLine(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is outside Python's own library and all installed packages."""
+        return not (self.file.startswith(_STANDARD) or _INSTALLED.search(self.file))
 
 
 def line_of(equation: JaxprEqn) -> SourceLine | None:
@@ -40,16 +49,35 @@ def function_of(equation: JaxprEqn) -> str | None:
     return _read(source.traceback)[1] or (inlined[0] if inlined else None)
 
 
+def has_own_line(source: SourceInfo, caller: SourceInfo) -> bool:
+    """Whether `source` has a line that is at least as useful as its caller's."""
+    line, _ = _read(source.traceback)
+    if line is None or line.is_users:
+        return line is not None
+    outer, _ = _read(caller.traceback)
+    return outer is None or not outer.is_users
+
+
 def inherit(source: SourceInfo, caller: SourceInfo | None) -> SourceInfo:
-    """Gives an equation with no line of its own the line of the equation that encloses it.
+    """Gives an equation with no line of the user's the line of the equation that encloses it.
 
     That replaces its traceback, so the name stack takes note of the JAX function that it is in.
     """
-    line, function = _read(source.traceback)
-    if line or caller is None:
+    if caller is None or has_own_line(source, caller):
         return source
+    _, function = _read(source.traceback)
     names = caller.name_stack + source.name_stack
     return caller.replace(name_stack=names.extend(function) if function else names)
+
+
+@functools.cache
+def no_line() -> Any:
+    """Returns a traceback with no line of the user's, as that of a new thread is."""
+    found: list[object] = []
+    thread = threading.Thread(target=lambda: found.append(source_info_util.current().traceback))
+    thread.start()
+    thread.join()
+    return found[0]
 
 
 def current_line() -> SourceLine:
@@ -64,13 +92,20 @@ def line_near(jaxpr: Jaxpr) -> SourceLine:
 
 @functools.lru_cache(maxsize=4096)
 def _read(frames: Any) -> tuple[SourceLine | None, str | None]:
-    """Returns a traceback's innermost user line, and the outermost JAX function inside that."""
-    function = None
+    """Returns a traceback's innermost user line, and the JAX function that it leads to.
+
+    A line of an installed library, which the user cannot mend, is taken only if there is no other.
+    """
+    function, nearest = None, None
     for code, instruction in zip(*frames.raw_frames(), strict=True) if frames else ():
         if not code.co_filename.startswith(_LIBRARIES):
-            return SourceLine(code.co_filename, frames.code_addr2line(code, instruction)), function
-        function = _public_name(code) or function
-    return None, function
+            line = SourceLine(code.co_filename, frames.code_addr2line(code, instruction))
+            if line.is_users:
+                return line, function
+            nearest = nearest or line
+        elif nearest is None:
+            function = _public_name(code) or function
+    return nearest, function
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """Converts between jaxprs and Python functions of flat lists of arrays."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -29,9 +30,16 @@ def trace(function: FlatFunction, types: Sequence[jax.core.AbstractValue]) -> Cl
     return jax.make_jaxpr(lambda *args: list(function(*args)))(*types)
 
 
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Keeps the user's strict settings for dtypes and ranks from applying to our own JAX code."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def trace_replacement(equation: JaxprEqn, function: FlatFunction) -> ClosedJaxpr:
     """Traces a function of an equation's operands, as if it stood on that equation's line."""
-    with source_info_util.user_context(equation.source_info.traceback):
+    with source_info_util.user_context(equation.source_info.traceback), numpy_promotion():
         return trace(function, avals_of(equation.invars))
 
 

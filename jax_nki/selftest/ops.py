@@ -63,6 +63,22 @@ def _cond() -> str:
     return compare(ours, plain, normal(130, 9), _COUNT)
 
 
+def _switch() -> str:
+    """In a loop, so that under NKI 0.8 it tries a branch there."""
+
+    def run(loop: Callable[..., Any], switch: Callable[..., Any], x: Any, count: Any) -> Any:
+        return loop(count, lambda i, x: switch(i % 3, [jnp.tanh, lambda x: x @ x / 16, abs], x), x)
+
+    def select(index: int, branches: Any, x: Any) -> Any:
+        return branches[index](x)
+
+    ours, plain = (
+        functools.partial(run, _by_fori, jax_nki.switch),
+        functools.partial(run, _unrolled, select),
+    )
+    return compare(ours, plain, normal(256, 256), _COUNT)
+
+
 def _ring(ours: Callable[..., Any], plain: Callable[..., Any], *shapes: tuple[int, ...]) -> str:
     """`plain` sees every rank's arrays at once. In `shapes`, 0 stands for the ring's size."""
     ranks = len(devices())
@@ -148,6 +164,7 @@ _RUNS: dict[str, Callable[[], str]] = {
     "while_loop": lambda: _recurrence(_by_while),
     "on_chip": lambda: _recurrence(_by_on_chip),
     "cond": _cond,
+    "switch": _switch,
     "ring_permute": lambda: _hop(jax_nki.ring_permute, lambda x: x, 1),
     "ring_permute_reduce": lambda: _hop(jax_nki.ring_permute_reduce, jnp.add, 2),
     "ring_all_gather": lambda: _ring(jax_nki.ring_all_gather, _everywhere, (130, 9)),

@@ -136,3 +136,13 @@ def test_a_subnormal_that_is_only_moved_keeps_its_bits():
 
     with jax_nki.simulate():
         assert all(np.asarray(each).tobytes() == x.tobytes() for each in run(x, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_functions_keep_the_sign_of_a_zero(dtype):
+    """A later division makes it matter: `jax.random.binomial` divides by `log1p(-0.0)`."""
+    names = "log1p expm1 sin tan asin atan sinh tanh asinh atanh erf erf_inv sqrt cbrt floor ceil"
+    functions = [getattr(lax, name) for name in (*names.split(), "round", "sign")]
+    x = np.array([0.0, -0.0]).astype(dtype)
+    results = as_kernel(lambda x: [f(x) for f in functions], x)(x)
+    assert not [f for f, y in zip(functions, results, strict=True) if y.tobytes() != x.tobytes()]

@@ -178,7 +178,7 @@ def test_lowered_for_neuron_each_is_kernels_with_one_loop_each():
 
 def test_a_nested_loop_warns_on_neuron_with_the_flag_it_needs():
     def nested(x, n):
-        return jax_nki.fori_loop(0, n, lambda i, c: c + iterate(x, i), 0.0)
+        return jax_nki.fori_loop(0, n, lambda i, c: c + iterate(x, i) * iterate(x, n), 0.0)
 
     with pytest.warns(KernelWarning, match="--enable-nested-dynamic-loop"):
         for_neuron(nested, X, 3)
@@ -200,39 +200,39 @@ def test_a_branch_not_taken_is_skipped():
     assert [jax_nki.profile(run, p, X).macs for p in (True, False)] == [8**3, 0]
 
 
-def sorts(x, n):
-    return jax_nki.fori_loop(0, n, lambda i, c: jnp.linalg.cholesky(c), x)  # here
+def reduces(x, n):
+    return jax_nki.fori_loop(0, n, lambda i, c: 2 * jax.scipy.linalg.hessenberg(c), x)  # here
 
 
 def test_what_cannot_be_compiled_warns_on_a_laptop_and_raises_for_the_chip():
-    with pytest.warns(KernelWarning, match="cholesky"):
-        close(jax.jit(sorts)(4 * X, 1), 2 * X)
-    with pytest.raises(KernelError, match="cholesky") as simulated, jax_nki.simulate():
-        jax.jit(sorts)(X, 1)
-    with pytest.raises(KernelError, match="cholesky") as lowered:
-        for_neuron(sorts, X, 1)
-    assert marked_line(sorts) in str(simulated.value)
-    assert marked_line(sorts) in str(lowered.value)
+    with pytest.warns(KernelWarning, match="hessenberg"):
+        close(jax.jit(reduces)(X, 1), 2 * X)
+    with pytest.raises(KernelError, match="hessenberg") as simulated, jax_nki.simulate():
+        jax.jit(reduces)(X, 1)
+    with pytest.raises(KernelError, match="hessenberg") as lowered:
+        for_neuron(reduces, X, 1)
+    assert marked_line(reduces) in str(simulated.value)
+    assert marked_line(reduces) in str(lowered.value)
 
 
-def restarted(a, b):
-    return jax.scipy.sparse.linalg.gmres(a, b)[0]  # here
+def draws(key):
+    return jax.random.gamma(key, 2.0)  # here
 
 
 def test_what_a_library_cannot_compile_is_reported_at_the_line_that_called_it():
-    with pytest.raises(KernelError, match="cholesky") as error, jax_nki.simulate():
-        jax.jit(on_chip(restarted))(X, X[0])
-    assert marked_line(restarted) in str(error.value)
+    with pytest.raises(KernelError, match="rbg") as error, jax_nki.simulate():
+        jax.jit(on_chip(draws))(jax.random.key(0, impl="rbg"))
+    assert marked_line(draws) in str(error.value)
 
 
 def test_an_error_with_no_line_of_its_own_names_the_call():
-    def keyed():
-        return jax_nki.fori_loop(0, 3, lambda i, key: key, jax.random.key(0))  # here
+    def narrow():
+        return jax_nki.fori_loop(0, 3, lambda i, x: x, jnp.float8_e4m3fn(1))  # here
 
     def eager():
-        return on_chip(jax.scipy.linalg.expm)(X)  # here
+        return on_chip(jax.random.gamma)(jax.random.key(0, impl="rbg"), 2.0)  # here
 
-    for call, remedy in [(keyed, "draw the random numbers"), (eager, "compute it outside")]:
+    for call, remedy in [(narrow, "cast that to"), (eager, "threefry2x32")]:
         with pytest.raises(KernelError, match=remedy) as error, jax_nki.simulate():
             call()
         assert marked_line(call) in str(error.value)

@@ -114,7 +114,9 @@ def test_a_64_bit_carry_is_refused(start):
         return c + c  # here
 
     def nested(i, c):
-        return c + jax_nki.fori_loop(0, 2, doubled, start).astype(c.dtype)  # here
+        return c + jax_nki.fori_loop(np.int32(0), jnp.int32(i), doubled, start).astype(
+            c.dtype
+        )  # here
 
     for body, carry in [(doubled, start), (nested, X)]:
         with pytest.raises(KernelError, match=r"cast that to \w+32") as error, jax_nki.simulate():

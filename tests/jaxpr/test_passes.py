@@ -9,12 +9,12 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 
 import jax_nki
+from jax_nki import codegen
 from jax_nki.jaxpr.calls import all_equations
 from jax_nki.jaxpr.control_flow import loop_p
 from jax_nki.jaxpr.decompositions import registry
 from jax_nki.jaxpr.inlining import inline_calls
 from jax_nki.jaxpr.predication import predicate_nested_conds
-from jax_nki.jaxpr.scans import scans_to_loops
 from jax_nki.jaxpr.source_info import line_of
 
 X = np.linspace(-2, 2, 32, dtype=np.float32)
@@ -61,7 +61,7 @@ def test_a_scan_becomes_a_loop(reverse):
     def fun(x):
         return lax.scan(lambda c, y: (c + y, c + y), 0.0, x, reverse=reverse)[1]
 
-    rolled = scans_to_loops(jax.make_jaxpr(fun)(X), lambda _: True)
+    rolled = registry.decompose(jax.make_jaxpr(fun)(X), "cpu", codegen.has_rule)
     assert "scan" not in names(rolled) and loop_p.name in names(rolled)
     expected = np.cumsum(X[::-1])[::-1] if reverse else np.cumsum(X)
     np.testing.assert_allclose(as_kernel(jaxpr_as_fun(rolled), X)(X)[0], expected, atol=1e-5)
@@ -75,7 +75,7 @@ def test_predication_updates_in_place_and_ends_an_idle_loop():
         return jax_nki.cond(x[i] > 0, double_until_large, lambda x: x, x)
 
     jaxpr = inline_calls(jax.make_jaxpr(lambda x: jax_nki.fori_loop(0, 32, step, x))(X))
-    predicated = predicate_nested_conds(jaxpr)
+    predicated = predicate_nested_conds(jaxpr, lambda _: False)
     assert "nki_cond" in names(jaxpr) and "nki_cond" not in names(predicated)
     selects = [e for e in all_equations(predicated.eqns) if e.primitive.name == "select_n"]
     assert all(each.outvars[0].aval.size == 1 for each in selects)

@@ -7,4 +7,9 @@ from jax_nki.backends.sdk.modules import (
     install_nki,
     recording_with_our_nki,
 )
-from jax_nki.backends.sdk.versions import check_features, importing_our_kernels, require
+from jax_nki.backends.sdk.versions import (
+    check_features,
+    importing_our_kernels,
+    installed_version,
+    require,
+)

@@ -60,6 +60,12 @@ def require() -> Version:
     return release
 
 
+def installed_version() -> str | None:
+    """The installed NKI release, such as "0.7", if there is one and it is supported."""
+    release = _numbers(_version_text(aws))[:2] if (aws := aws_nki()) else ()
+    return _dotted(release) if release in SUPPORTED_JAX else None
+
+
 def check_features(program: Program) -> None:
     """Refuses a program that the installed NKI is too old for, at the line that makes it so."""
     if require() < (0, 8):

@@ -95,18 +95,21 @@ class _Emitter:
                 nisa.register_load(register, transfers.read_scalar(control, scratch))
             return register
 
-        def trip(_: object) -> nisa.VirtualRegister | None:
+        def trip(*_: object) -> nisa.VirtualRegister | None:
             with self.memory.loop_body(loop.sbuf_bytes):
                 self.run(loop.body)
                 current().location = loop.location
-                return load_flag() if loop.is_while else None
+                return load_flag() if loop.keyword == "while" else None
 
-        if loop.is_while:
+        if loop.keyword == "while":
             nl.while_loop(load_flag(), trip)
             return
         with Scratch(self.memory) as scratch:
             count = nisa.scalar_load(transfers.read_scalar(control, scratch))
-        nl.fori_loop(0, count, trip)
+        if loop.keyword == "if" and current().target.has_branches:
+            nl.if_else(count, trip)
+        else:
+            nl.fori_loop(0, count, trip)
 
 
 def _barrier() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_nki.codegen.graph.ops import Fill, Op, Select
 from jax_nki.codegen.graph.shapes import AccessPattern, Axes, Bounds, Shape, Shape2D, long_axes
@@ -104,13 +104,21 @@ class Carry(Op):
 
 @dataclass(eq=False)
 class Loop(Op):
-    """Runs `body` `count` times or, with no count, while the carry `flag` is nonzero."""
+    """Runs `body` `count` times or, with no count, while the carry `flag` is nonzero.
+
+    A branch is a loop whose count is 0 or 1.
+    """
 
     body: Scope
     carries: list[Carry]
     count: Node | None
     flag: Carry | None
+    is_branch: bool = False
     works_in_place = True
+
+    @property
+    def keyword(self) -> Literal["while", "if", "repeat"]:
+        return "while" if self.flag else "if" if self.is_branch else "repeat"
 
     @property
     def control(self) -> Node:

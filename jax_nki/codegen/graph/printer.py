@@ -22,7 +22,7 @@ class Names:
         return ", ".join("undefined" if x is None else f"%{self._numbers[x]}" for x in nodes)
 
     def loop_header(self, loop: Loop) -> str:
-        return f"{'while' if loop.flag else 'repeat'} {self(loop.control)}:"
+        return f"{loop.keyword} {self(loop.control)}:"
 
 
 def indented(lines: Iterable[str]) -> Iterator[str]:

@@ -4,23 +4,20 @@ from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
 
-from jax_nki.codegen.lower.narrowing import has_wide_values
 from jax_nki.codegen.lower.registry import RULES, Trait, has_trait
 from jax_nki.codegen.tuning import TILE_SIZE
 from jax_nki.ir.checks.limits import MAX_STATEMENTS
-from jax_nki.jaxpr.control_flow import LoopParams, loop_p
+from jax_nki.jaxpr.control_flow import LoopParams, constant_count, loop_p
 from jax_nki.jaxpr.inlining import bodies
 from jax_nki.jaxpr.tracing import Atom, avals_of
 
 _MOST_ADDRESSED = 2**31  # A run-time offset is an int32, and counts elements.
-_MOST_UNROLLED = 10_000  # Equations, which take some seconds to translate.
 _MOST_STATIC_STEPS = 2**24  # At the chip's 7 microseconds a trip, two minutes.
 
 
 def size_problem(equation: JaxprEqn) -> str | None:
     """Says why a supported equation is too large for the chip and what to do, if it is."""
-    name = equation.primitive.name
-    if name == "scan" and (steps := _static_steps(equation)) > _MOST_STATIC_STEPS:
+    if (steps := _static_steps(equation)) > _MOST_STATIC_STEPS:
         return (
             f"it takes {steps:,} steps, which the chip would need minutes for, and the limit for "
             f"a static loop is {_MOST_STATIC_STEPS:,}; if you mean that, use jax_nki.fori_loop"
@@ -35,20 +32,12 @@ def size_problem(equation: JaxprEqn) -> str | None:
             f"max_steps is {equation.params['length'] - 1}, and so many states have more than the "
             f"{_MOST_ADDRESSED:,} elements that the chip's offsets reach; lower max_steps"
         )
-    if not bodies(equation) and (count := _own_instructions(equation)) > MAX_STATEMENTS:
+    if not bodies(equation) and (count := own_instructions(equation)) > MAX_STATEMENTS:
         return (
             f"it would take at least {count:,} instructions, and the limit for a kernel is "
             f"{MAX_STATEMENTS:,}; do it a part at a time, in a jax_nki.fori_loop"
         )
     return None
-
-
-def is_too_long_to_unroll(scan: JaxprEqn) -> bool:
-    """Whether a `scan` must stay a loop, though AWS's compiler needs a flag for nested loops."""
-    equations, instructions = _unrolled_size(scan)
-    # A 64-bit counter compiles only unrolled, where each of its values is seen to fit 32 bits.
-    most = MAX_STATEMENTS if has_wide_values(scan) else _MOST_UNROLLED
-    return (equations > most or instructions > MAX_STATEMENTS) and scan.params["length"] > 1
 
 
 def _largest(atoms: Sequence[Atom]) -> int:
@@ -60,27 +49,14 @@ def _stacks(equation: JaxprEqn) -> list[Atom]:
     return [*loop.split_operands(equation.invars)[-1], *equation.outvars[1 + loop.num_carry :]]
 
 
-def _inside(equation: JaxprEqn) -> list[JaxprEqn]:
-    return [each for body in bodies(equation) for each in body.eqns]
-
-
-def _repeats(equation: JaxprEqn) -> int:
-    return equation.params["length"] if equation.primitive.name == "scan" else 1
-
-
 def _static_steps(equation: JaxprEqn) -> int:
-    """Counts the steps of the longest nest of static loops in an equation."""
-    return _repeats(equation) * max(map(_static_steps, _inside(equation)), default=1)
+    """Counts the steps of the longest nest of `scan`s, whose loops have no mode, in an equation."""
+    steps = 1 if equation.params.get("mode") else constant_count(equation) or 1
+    inside = (each for body in bodies(equation) for each in body.eqns)
+    return steps * max(map(_static_steps, inside), default=1)
 
 
-def _unrolled_size(equation: JaxprEqn) -> tuple[int, int]:
-    """Counts equations, and estimates instructions, with every static loop unrolled."""
-    sizes = [*map(_unrolled_size, _inside(equation))] or [(1, _own_instructions(equation))]
-    equations, instructions = (_repeats(equation) * sum(each) for each in zip(*sizes, strict=True))
-    return equations, instructions
-
-
-def _own_instructions(equation: JaxprEqn) -> int:
+def own_instructions(equation: JaxprEqn) -> int:
     """Estimates the fewest instructions that an equation with no others inside it can take."""
     if estimate := RULES[equation.primitive.name].fewest_instructions:
         return estimate(equation)

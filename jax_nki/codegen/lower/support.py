@@ -9,6 +9,7 @@ from jax_nki import compat
 from jax_nki.codegen.lower import errors, limits
 from jax_nki.codegen.lower.registry import DTYPES, NARROWED, RULES
 from jax_nki.ir.errors import KernelError
+from jax_nki.jaxpr.compound_types import CONVERSIONS, is_compound
 from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, why_not_decomposed
 from jax_nki.jaxpr.inlining import bodies
 
@@ -25,6 +26,8 @@ def find_unsupported(jaxpr: ClosedJaxpr, platform: str | None) -> Iterator[Kerne
 
 def _error(equation: JaxprEqn, platform: str | None) -> KernelError | None:
     name, params = equation.primitive.name, equation.params
+    if name in CONVERSIONS:  # It is left only if something else is unsupported.
+        return None
     if rule := RULES.get(name):
         problem = (
             compat.unknown_parameter(name, params, rule.parameters)
@@ -46,7 +49,8 @@ def _dtype_problem(equation: JaxprEqn) -> str | None:
         dtype = getattr(variable.aval, "dtype", None)
         # A float0, which is the tangent of an integer, is never computed.
         if dtype is None or not (dtype.name in DTYPES | NARROWED or dtype == jax.dtypes.float0):
-            is_key = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-            remedy = errors.DRAW_FIRST if is_key else f"cast that to one of {', '.join(DTYPES)}"
+            remedy = f"cast that to one of {', '.join(DTYPES)}"
+            if is_compound(variable.aval):
+                remedy = "apply it to the real and imaginary parts, or to jax.random.key_data"
             return f"it works on {variable.aval.str_short()}; {remedy}"
     return None

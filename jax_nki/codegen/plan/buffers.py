@@ -240,9 +240,7 @@ class _Planner:
         held, self.planned = self.memory.held, []
         with self.memory.loop_body():
             self._trip(loop, buffers)
-            command = commands.RunLoop(
-                self.planned, control, bool(loop.flag), self.memory.held - held
-            )
+            command = commands.RunLoop(self.planned, control, loop.keyword, self.memory.held - held)
         self.planned, self.location = outer, location
         self._add(command)
         self.users.update(taken)

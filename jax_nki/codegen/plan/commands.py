@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_nki.codegen.graph import Graph, Node, ops
 from jax_nki.codegen.graph.printer import Names, indented
@@ -125,7 +125,7 @@ class RunLoop(Command):
 
     body: Sequence[Command]
     control: Buffer
-    is_while: bool
+    keyword: Literal["while", "if", "repeat"]
     sbuf_bytes: int
 
 
@@ -172,6 +172,6 @@ class _Printer:
                 case CallKernel(kernel, inputs, results):
                     operands = ", ".join(self.name(each.allocation) for each in inputs)
                     yield f"call {kernel.name}({operands}) -> {[*map(self.name, results.values())]}"
-                case RunLoop(body, control, is_while):
-                    yield f"{'while' if is_while else 'repeat'} {self.name(control.allocation)}:"
+                case RunLoop(body, control, keyword):
+                    yield f"{keyword} {self.name(control.allocation)}:"
                     yield from indented(self.lines(body))

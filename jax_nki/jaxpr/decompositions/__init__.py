@@ -3,6 +3,13 @@
 To add one, write a function with `@decomposition` in a module that is imported here.
 """
 
-from jax_nki.jaxpr.decompositions import debugging
-
-__all__ = ["debugging"]
+from jax_nki.jaxpr.decompositions import (  # noqa: F401
+    debugging,
+    factorizations,
+    fourier,
+    jacobi,
+    random,
+    reductions,
+    scans,
+    windows,
+)

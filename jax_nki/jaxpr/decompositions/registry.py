@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_nki import compat
-from jax_nki.jaxpr.inlining import substitute
-from jax_nki.jaxpr.tracing import trace_replacement
+from jax_nki.jaxpr import complex_numbers, compound_types
+from jax_nki.jaxpr.inlining import bodies, substitute
+from jax_nki.jaxpr.stablehlo.lowering import expand
+from jax_nki.jaxpr.tracing import avals_of, trace_replacement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,6 +28,9 @@ class Section(enum.Enum):
     SHAPES = "Shapes"
     INDEXING = "Indexing"
     REDUCTIONS = "Reductions and products"
+    WINDOWS = "Convolutions and windows"
+    LINEAR_ALGEBRA = "Linear algebra"
+    RANDOM = "Random numbers"
     COLLECTIVES = "Collectives"
     CONTROL = "Control flow and debugging"
     INTERNAL = None  # jax_nki's own primitives are not listed, and their parameters not checked.
@@ -44,6 +50,11 @@ class DecompositionContext(NamedTuple):
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+    @property
+    def result(self) -> ShapedArray:
+        """The type of the first result."""
+        return avals_of(self.equation.outvars)[0]
 
 
 class Decomposition(NamedTuple):
@@ -90,14 +101,37 @@ def why_not_decomposed(equation: JaxprEqn, platform: str | None) -> str | None:
     return unknown or entry.unsupported_reason(context)
 
 
-def decompose(jaxpr: ClosedJaxpr, platform: str | None) -> ClosedJaxpr:
-    """Applies the registered decompositions, also to their results, until none applies."""
+def decompose(
+    jaxpr: ClosedJaxpr, platform: str | None, has_rule: Callable[[str], bool]
+) -> ClosedJaxpr:
+    """Decomposes equations, and then their results, until only those that `has_rule` are left.
+
+    A primitive with no rule and no decomposition is replaced by its own lowering. So is one that
+    has a rule, if it works on keys or on complex numbers.
+    """
 
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
-        entry = DECOMPOSITIONS.get(equation.primitive.name)
-        if entry is None or why_not_decomposed(equation, platform):
+        name, types = equation.primitive.name, avals_of([*equation.invars, *equation.outvars])
+        compound = any(map(compound_types.is_compound, types))
+        if name in compound_types.CONVERSIONS or (has_rule(name) and not compound):
             return None
-        apply = functools.partial(entry.apply, DecompositionContext(equation, platform))
+        apply: Callable[..., Any]
+        if bodies(equation):
+            apply = functools.partial(compound_types.control_flow_on_parts, equation)
+        elif name == "scatter" and equation.params["update_jaxpr"]:
+            return None  # It has a function of whole values.
+        elif name in complex_numbers.RULES and any(map(compound_types.is_complex, types)):
+            apply = functools.partial(complex_numbers.RULES[name], equation)
+        elif name not in DECOMPOSITIONS:
+            return (
+                None if compat.unknown_parameter(name, equation.params) else expand(equation).jaxpr
+            )
+        elif why_not_decomposed(equation, platform):
+            return None
+        else:
+            apply = functools.partial(
+                DECOMPOSITIONS[name].apply, DecompositionContext(equation, platform)
+            )
         return trace_replacement(equation, lambda *operands: jax.tree.leaves(apply(*operands)))
 
     return substitute(jaxpr, replace)

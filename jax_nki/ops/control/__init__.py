@@ -12,7 +12,7 @@ from jax_nki.ops.control import (  # noqa: F401
     loop_derivatives,
     lowering,
 )
-from jax_nki.ops.control.api import cond, fori_loop, while_loop
+from jax_nki.ops.control.api import cond, fori_loop, switch, while_loop
 from jax_nki.ops.control.on_chip import on_chip
 
-__all__ = ["cond", "fori_loop", "on_chip", "while_loop"]
+__all__ = ["cond", "fori_loop", "on_chip", "switch", "while_loop"]

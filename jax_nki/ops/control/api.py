@@ -1,8 +1,8 @@
-"""`fori_loop`, `while_loop` and `cond`: from pytrees and Python functions to the primitives."""
+"""The public loops and branches: from pytrees and Python functions to the primitives."""
 
 import numbers
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -32,6 +32,7 @@ def fori_loop(
     *,
     step: int = 1,
     max_steps: int | None = None,
+    unroll: int | bool | None = None,
 ) -> T:
     """`lax.fori_loop`, as one on-chip loop, with reverse mode even when the bounds are traced.
 
@@ -51,6 +52,8 @@ def fori_loop(
       step: A positive Python int.
       max_steps: How many states to save for reverse mode, which needs it if a bound is traced. It
         never changes a value; if the loop runs longer, its gradient is NaN.
+      unroll: How many steps to take in each trip of the chip's loop, which has a fixed cost. True
+        takes them all, and needs constant bounds. It never changes a value.
 
     Returns:
       The last carry.
@@ -65,6 +68,7 @@ def fori_loop(
     _check_callable("fori_loop", body_fun=body_fun)
     lower, upper = bounds.as_bound("lower", lower), bounds.as_bound("upper", upper)
     first, count = bounds.trip_count(lower, upper, step)
+    unroll = _as_unroll(unroll, count)
     stride = bounds.wrap_integer(step, first.dtype)
     if runs_in_python(count):
         value: T = jax.tree.map(jnp.asarray, init_val)
@@ -96,7 +100,7 @@ def fori_loop(
         (step, constant, *types_of([count, *consts])),
         lambda: trace_loop(advance, None, jax.typeof(count), types_of(consts), types_of(carry), []),
     )
-    loop = loop._replace(max_steps=max_steps, mode=current_mode())
+    loop = loop._replace(max_steps=max_steps, mode=current_mode(), unroll=unroll)
     return jax.tree.unflatten(tree, loop.bind(count, *captured, *consts, *carry)[1])
 
 
@@ -182,7 +186,8 @@ def cond(
     [0.0, 0.25]
 
     The branch not taken never affects a value or a gradient. It is skipped, unless `pred` is
-    batched or the call is inside an on-chip loop or branch; then both run and one is selected.
+    batched, or the call is in an on-chip loop or branch and is cheap or for NKI 0.7; then both run
+    and one is selected.
     Each operation keeps its dtype and precision. Supports `jit`, `vmap`, `shard_map`, and
     derivatives of any order.
 
@@ -197,18 +202,59 @@ def cond(
         raise TypeError(f"cond: pred is {bounds.describe(pred)}; pass a boolean or numeric scalar")
     if runs_in_python(pred):
         return (true_fun if pred else false_fun)(*operands)
-    traced = [jax.make_jaxpr(each, return_shape=True)(*operands) for each in (false_fun, true_fun)]
-    (if_false, false_shape), (if_true, true_shape) = traced
-    _check_alike("cond", "true_fun returns", true_shape, "false_fun returns", false_shape)
     index = lax.ne(pred, lax.full_like(pred, 0)).astype(jnp.int32)
-    jaxprs = [if_false, if_true]
-    lockstep.refuse_divergence("cond", "pred", jax.typeof(index), jaxprs)
+    return _branch("cond", "pred", index, {"false_fun": false_fun, "true_fun": true_fun}, operands)
+
+
+def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: object) -> T:
+    """`lax.switch`, as a branch on the chip.
+
+    >>> import jax, jax.numpy as jnp, jax_nki
+    >>> def apply(which, x):
+    ...     return jax_nki.switch(which, [jnp.negative, jnp.square, jnp.sqrt], x)
+    >>> jax.vmap(apply, (0, None))(jnp.array([0, 1, 7]), 4.0).tolist()
+    [-4.0, 16.0, 2.0]
+
+    It makes the same promises as `cond`.
+
+    Args:
+      index: An integer scalar. It is clamped to the range of `branches`.
+      branches: Functions of `operands`, whose results have one structure and type.
+      operands: Pytrees of arrays.
+    """
+    if not isinstance(branches, Iterable) or not (branches := list(branches)):
+        raise ValueError(
+            f"switch: branches is {branches!r}; pass a sequence of one or more functions"
+        )
+    functions = {f"branches[{i}]": each for i, each in enumerate(branches)}
+    _check_callable("switch", **functions)
+    index = jnp.asarray(index) if jax.export.is_symbolic_dim(index) else index
+    if not bounds.is_scalar(index) or not jnp.issubdtype(jnp.result_type(index), jnp.integer):
+        raise TypeError(f"switch: index is {bounds.describe(index)}; pass an integer scalar")
+    last = len(branches) - 1
+    if runs_in_python(index):
+        return branches[min(max(int(index), 0), last)](*operands)
+    clamped = jnp.clip(index, 0, min(last, jnp.iinfo(jnp.result_type(index)).max))
+    return _branch("switch", "index", clamped.astype(jnp.int32), functions, operands)
+
+
+def _branch(
+    call: str, decider: str, index: Array, functions: dict[str, Callable[..., T]], operands: tuple
+) -> T:
+    traced = {
+        name: jax.make_jaxpr(each, return_shape=True)(*operands) for name, each in functions.items()
+    }
+    first, (_, shape) = next(iter(traced.items()))
+    for name, (_, other) in traced.items():
+        _check_alike(call, f"{name} returns", other, f"{first} returns", shape)
+    jaxprs = [jaxpr for jaxpr, _ in traced.values()]
+    lockstep.refuse_divergence(call, decider, jax.typeof(index), jaxprs)
     captured, places = shared_consts(jaxprs)
     branches = _cached(jaxprs, (places, *types_of(captured)), lambda: unify_branches(jaxprs)[0])
     results = cond_p.bind(
         index, *captured, *jax.tree.leaves(operands), branches=branches, mode=current_mode()
     )
-    return jax.tree.unflatten(jax.tree.structure(true_shape), results)
+    return jax.tree.unflatten(jax.tree.structure(shape), results)
 
 
 def as_max_steps(call: str, max_steps: Any) -> Any:
@@ -220,6 +266,22 @@ def as_max_steps(call: str, max_steps: Any) -> Any:
             "pass a Python int that is not negative"
         )
     return int(max_steps)
+
+
+def _as_unroll(unroll: object, count: Array) -> int:
+    if unroll is not None and (not isinstance(unroll, numbers.Integral) or int(unroll) < 0):
+        raise ValueError(f"fori_loop: unroll is {unroll!r}; pass a bool, or a positive Python int")
+    if unroll is None or unroll is False:
+        return 1
+    steps = MOST_STEPS if unroll is True or not unroll else int(unroll)
+    if not isinstance(count, jax.core.Tracer):
+        return max(min(steps, int(count)), 1)
+    if steps >= MOST_STEPS:
+        raise ValueError(
+            f"fori_loop: unroll is {unroll!r}, but a bound is traced, so not every step can be "
+            "unrolled; pass the number of steps for each trip"
+        )
+    return steps
 
 
 def _check_callable(call: str, **functions: object) -> None:

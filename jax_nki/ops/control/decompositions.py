@@ -11,7 +11,8 @@ from jax_nki import codegen, compat
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
 from jax_nki.jaxpr.tracing import Arrays, evaluate
 from jax_nki.modes import current_mode
-from jax_nki.ops.control.on_chip import OnChipInterpreter, is_dynamic_control_flow
+from jax_nki.ops.control.hidden_loops import is_dynamic_control_flow
+from jax_nki.ops.control.on_chip import OnChipInterpreter
 from jax_nki.ops.rings import collectives
 
 

@@ -1,5 +1,6 @@
 """Keeps the devices of a mesh from waiting for each other for ever, in a loop or a branch."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -105,5 +106,6 @@ def while_loop(
         f"a jax_nki loop has a collective along the mesh axes {list(within)}, but the devices "
         "there disagree on its trip count, which would hang a chip; make it the same on all of them"
     )
-    lax.cond(disagree, lambda: jax.debug.callback(fault_recorder(message)), lambda: None)
+    record = functools.partial(fault_recorder(), message)
+    lax.cond(disagree, lambda: jax.debug.callback(record), lambda: None)
     return jax.tree.map(lambda x: jnp.where(disagree, jnp.nan, x) if is_inexact(x) else x, state)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
@@ -19,6 +19,7 @@ from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
 from jax_nki.ir.findings import Topic
 from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.compound_types import from_parts, part_types, to_parts
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
 from jax_nki.jaxpr.source_info import current_line
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, avals_of, trace, types_of
@@ -29,12 +30,13 @@ from jax_nki.ops.control import branch, loop
 from jax_nki.ops.control.analysis import checks_floats, observable
 from jax_nki.ops.control.divergent import divergent_batch_p
 from jax_nki.ops.control.eager import run_primitive
+from jax_nki.ops.control.failed_checks import poisoned_if_failed
 from jax_nki.ops.lowering import register_lowering, runs_kernel
 
 
 def _kernel_name(primitive: Primitive, params: dict[str, Any]) -> str:
     if primitive is cond_p:
-        return "cond"
+        return "cond" if len(params["branches"]) == 2 else "switch"
     return "while_loop" if params["cond"] else "backward_loop" if params["reverse"] else "fori_loop"
 
 
@@ -45,14 +47,19 @@ def _has_stacks(primitive: Primitive, params: dict[str, Any]) -> bool:
 def _as_jaxpr(
     primitive: Primitive, types: Sequence[ShapedArray], params: dict[str, Any]
 ) -> ClosedJaxpr:
-    """Returns a jaxpr that binds the primitive, and omits its empty operands and results."""
+    """Returns a jaxpr that binds the primitive, on parts of which none is empty."""
+    parts = part_types(types)
 
     def call(*present: Array) -> Arrays:
-        remaining = iter(present)
-        operands = [next(remaining) if aval.size != 0 else zeros([aval])[0] for aval in types]
-        return [result for result in primitive.bind(*operands, **params) if result.size != 0]
+        results = primitive.bind(*from_parts(types, _with_empty(parts, present)), **params)
+        return [result for result in to_parts(results) if result.size != 0]
 
-    return trace(call, [aval for aval in types if aval.size != 0])
+    return trace(call, [aval for aval in parts if aval.size != 0])
+
+
+def _with_empty(types: Sequence[ShapedArray], present: Iterable[Array]) -> Arrays:
+    remaining = iter(present)
+    return [next(remaining) if aval.size != 0 else zeros([aval])[0] for aval in types]
 
 
 def _as_tensor(x: Array) -> Array:
@@ -105,11 +112,14 @@ def _run_generated_kernel(
         emit = codegen.kernel_body(jaxpr, mode.target, platform)
     except KernelError as error:
         error.kernel = error.kernel or name
+        elsewhere = [KernelError(problem, None, at) for problem, at in mode.unsupported]
+        if elsewhere := [each for each in elsewhere if each.problem not in error.problem]:
+            raise codegen.combine_errors([error, *elsewhere]) from None
         raise
 
-    tensors = [_as_tensor(x) for x in operands if x.size]
+    tensors = [_as_tensor(x) for x in to_parts(operands) if x.size]
 
-    def body(*tensors: object) -> list[Any]:
+    def body(*tensors: Any) -> list[Any]:
         results = emit(*tensors)
         if platform == "neuron":  # Warn of nested loops, for which AWS's compiler needs a flag.
             recorder.current().accepted.discard(Topic.NESTED_LOOPS)
@@ -127,11 +137,12 @@ def _run_generated_kernel(
         leaves_rows_undefined=_has_stacks(primitive, params),
         effects=observable(jaxpr.effects),
     )
-    results = iter(kernel.call(specialization, tensors, mode))
-    found = [
-        next(results).reshape(aval.shape).astype(aval.dtype) if aval.size else zeros([aval])[0]
-        for aval in result_types
-    ]
+    results = kernel.call(specialization, tensors, mode)
+    if emit.checks:
+        results = poisoned_if_failed(name, emit.checks, platform, *results)
+    pairs = zip(results, jaxpr.out_avals, strict=True)
+    present = (x.reshape(aval.shape).astype(aval.dtype) for x, aval in pairs)
+    found = from_parts(result_types, _with_empty(part_types(result_types), present))
     if checks_floats() and _has_stacks(primitive, params):
         first = 1 + params["num_carry"]
         found[first:] = (_zero_unwritten_rows(stack, found[0]) for stack in found[first:])

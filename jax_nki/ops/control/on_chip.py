@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,22 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
 
-from jax_nki import compat
+from jax_nki import codegen, compat
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.jaxpr import lanes
 from jax_nki.jaxpr.calls import CUSTOM_CALLS, all_equations
-from jax_nki.jaxpr.control_flow import loop_p, switch, while_loop_arguments
+from jax_nki.jaxpr.control_flow import cond_p, loop_p, switch, while_loop_arguments
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import compress, merge_by_mask
-from jax_nki.jaxpr.source_info import current_line
-from jax_nki.jaxpr.tracing import Arrays, FlatFunction, cached_on_jaxpr, trace, types_of
+from jax_nki.jaxpr.source_info import SourceLine, current_line
+from jax_nki.jaxpr.tracing import (
+    Arrays,
+    FlatFunction,
+    cached_on_jaxpr,
+    trace,
+    trace_replacement,
+    types_of,
+)
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops.control import fingerprints, lockstep
 from jax_nki.ops.control.analysis import runs_in_python
 from jax_nki.ops.control.api import as_max_steps, bind_while_loop
 from jax_nki.ops.control.eager import run_compiled
+from jax_nki.ops.control.hidden_loops import (
+    bind_hidden,
+    hides_control_flow,
+    is_dynamic_control_flow,
+)
 
 _REWRITTEN = frozenset({"while", "cond", *CUSTOM_CALLS})
 
@@ -46,7 +58,8 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
     Each `lax.while_loop`, `lax.fori_loop` with a traced bound, `lax.cond` and `lax.switch` becomes
     `jax_nki.while_loop` or `jax_nki.cond`: inside `jit`, `scan`, `remat`, `shard_map` and
     `custom_linear_solve` too, and in the functions given to `custom_jvp`, `custom_vjp` and
-    `custom_vmap`. Static loops stay as they are. Shapes, dtypes and precision are `fun`'s, and
+    `custom_vmap`. So does one that is hidden in the lowering of a primitive, such as
+    `jax.random.gamma`. Static loops stay as they are. Shapes, dtypes and precision are `fun`'s, and
     every transformation applies.
 
     Args:
@@ -72,16 +85,32 @@ def on_chip(fun: Callable[..., Any], *, max_steps: int | None = None) -> Callabl
             if runs_in_python(*arrays):
                 return fun(*args, **kwargs)  # Its loops run in Python, as ours would.
             jaxpr, shape = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
-        results = interpreter.evaluate(jaxpr, *arrays)
+        mode = _noting_unsupported(interpreter.mode, jaxpr.jaxpr)
+        results = OnChipInterpreter(max_steps, mode).evaluate(jaxpr, *arrays)
         return jax.tree.unflatten(jax.tree.structure(shape), results)
 
     return wrapped
 
 
-def is_dynamic_control_flow(equation: JaxprEqn) -> bool:
-    """Whether this is a `lax` loop or branch, other than the `cond` of `lax.platform_dependent`."""
-    name = equation.primitive.name
-    return name in ("while", "cond") and equation.params.get("branches_platforms") is None
+def _outermost_control_flow(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if is_dynamic_control_flow(equation) or equation.primitive in (loop_p, cond_p):
+            yield equation
+        elif equation.primitive.name != "shard_map":  # Its body can be checked only on its mesh.
+            for inner in jaxprs_in_params(equation.params):
+                yield from _outermost_control_flow(inner)
+
+
+def _noting_unsupported(mode: Mode, jaxpr: Jaxpr) -> Mode:
+    """Finds what is unsupported in all the loops, since lowering stops at the first that fails."""
+    equations = list(_outermost_control_flow(jaxpr)) if mode.simulate or mode.chip else []
+    if len(equations) < 2:
+        return mode
+    errors = []
+    for equation in equations:
+        alone = trace_replacement(equation, lambda *xs, each=equation: compat.bind(each, xs))
+        errors += codegen.unsupported(alone)
+    return dataclasses.replace(mode, unsupported=tuple((e.problem, e.location) for e in errors))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +163,8 @@ class OnChipInterpreter(Interpreter):
         with self.mode.restored():
             if is_dynamic_control_flow(equation):
                 return self._convert(name, operands, params)
+            if hides_control_flow(equation):
+                return bind_hidden(self, self.mode, equation, operands)
             if not self.axes and not any(map(self._changes, all_equations([equation]))):
                 return compat.bind(equation, operands)
             if self._lacks_max_steps(equation):
@@ -142,10 +173,11 @@ class OnChipInterpreter(Interpreter):
 
     def retrace(self, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
         # Returning the same jaxpr each time lets JAX reuse a jitted function's compilation.
-        return _retrace_once(jaxpr, self)
+        return _retrace_once(jaxpr, self, current_line())
 
     def _changes(self, equation: JaxprEqn) -> bool:
-        return equation.primitive.name in _REWRITTEN or self._lacks_max_steps(equation)
+        is_rewritten = equation.primitive.name in _REWRITTEN or hides_control_flow(equation)
+        return is_rewritten or self._lacks_max_steps(equation)
 
     def _lacks_max_steps(self, equation: JaxprEqn) -> bool:
         is_loop = equation.primitive is loop_p
@@ -164,7 +196,10 @@ class OnChipInterpreter(Interpreter):
 
 
 @cached_on_jaxpr
-def _retrace_once(jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter) -> Jaxpr | ClosedJaxpr:
+def _retrace_once(
+    jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter, _line: SourceLine
+) -> Jaxpr | ClosedJaxpr:
+    """The line is part of the key because a library's equations take their caller's."""
     return Interpreter.retrace(interpreter, jaxpr)
 
 

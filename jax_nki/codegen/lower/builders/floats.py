@@ -203,7 +203,7 @@ def log1p(x: Value) -> Value:
     total = x + 1.0
     lost = (x - (total - 1.0)) * reciprocal(total)
     logarithm = log(total)
-    return select(magnitude(lost) < 1.0, logarithm + lost, logarithm)
+    return select(x.equals(0), x, select(magnitude(lost) < 1.0, logarithm + lost, logarithm))
 
 
 def erfc(x: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Rules for loops and branches. By now a branch is never inside another, or inside a loop."""
+"""Rules for loops and branches. By now, only those that are to stay so on the chip are left."""
 
 import functools
 import itertools
@@ -9,43 +9,21 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from jax_nki import compat
 from jax_nki.codegen.graph import Array, Carry, Loop, LoopResult, Node, graph
 from jax_nki.codegen.graph.shapes import Bounds, Shape
-from jax_nki.codegen.lower.registry import LoweringContext, Section, dtype_of, rule
+from jax_nki.codegen.lower.limits import tiles
+from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, dtype_of, rule
 from jax_nki.codegen.lower.translate import translate_body
 from jax_nki.ir.dtypes import DType, int32, uint8
-from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
-from jax_nki.jaxpr.inplace_updates import loop_chains
+from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p, row_p
+from jax_nki.jaxpr.inplace_updates import loop_chains, shared_chains
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import avals_of
 
-from ..builders import arrays, indexing, layout, relayout, slicing, subnormals, values
+from ..builders import arrays, indexing, layout, relayout, subnormals, values
 from ..builders.arrays import elementwise
 
 _STEPS = (0, 2**31 - 1)
-
-
-@rule(
-    Section.CONTROL,
-    "scan",
-    note="Also `lax.fori_loop` with static bounds. It is unrolled up to 10,000 equations, and "
-    "beyond that is a nested on-chip loop, of at most 2²⁴ steps.",
-    parameters=compat.PARAMETERS["scan"],
-)
-def _unroll_scan(ctx: LoweringContext, *operands: Array) -> list[Array]:
-    body, length = ctx.params["jaxpr"], ctx.params["length"]
-    consts, carry, xs = split(operands, *compat.scan_counts(ctx.equation))
-    order = slice(None, None, -1 if ctx.params["reverse"] else 1)
-    rows = []
-    for step in range(length)[order]:
-        x = [slicing.pick(each, 0, step) for each in xs]
-        carry, y = split(translate_body(body, [*consts, *carry, *x]), len(carry))
-        rows.append(y)
-    if not length:
-        stacks = avals_of(ctx.equation.outvars[len(carry) :])
-        return carry + [arrays.full(aval.shape, 0, dtype_of(aval)) for aval in stacks]
-    return carry + [slicing.stack(each, 0) for each in zip(*rows[order], strict=True)]
 
 
 class _State(NamedTuple):
@@ -64,7 +42,11 @@ def _state_like(aval: ShapedArray, initial: Array | None, is_stack: bool = False
 
 
 def _build_loop(
-    count: Array | None, states: list[_State], step: Callable[..., Sequence[Array]], *, hoists: bool
+    count: Array | None,
+    states: list[_State],
+    step: Callable[..., Sequence[Array]],
+    *,
+    is_branch: bool = False,
 ) -> list[Array]:
     """Returns the final state. With no count, the loop runs while its last array is nonzero."""
     found = [arrays.full(state.shape, 0, state.dtype) for state in states]
@@ -81,14 +63,16 @@ def _build_loop(
         found[i] = arrays.of(states[i].shape, node)
         return node
 
-    with graph().inside(hoists=hoists) as scope:
+    with graph().inside(hoists=not is_branch) as scope:
         for i, carry in carries.items():
             carry.node = define(i, carry)
         results = step(*found)
         for i, carry in carries.items():
             carry.next_value = relayout.in_order(results[i], shape2d=layouts[i])
     flag = None if count else carries[len(states) - 1]
-    loop = graph().append(Loop(scope, list(carries.values()), count and count.node, flag))
+    loop = graph().append(
+        Loop(scope, list(carries.values()), count and count.node, flag, is_branch)
+    )
     if len(graph().effects) > effects:
         graph().effects.append(loop)
     for i, carry in carries.items():
@@ -106,6 +90,16 @@ def _read_row(stack: Array, k: Array) -> Array:
         return arrays.full(shape, 0, stack.dtype)
     row = indexing.dynamic_slice(stack, _row_starts(k, stack.shape), (1, *shape), in_hbm=True)
     return arrays.reshape(row, shape)
+
+
+@rule(
+    Section.INTERNAL,
+    row_p.name,
+    traits=Trait.INDEXES | Trait.MOVES_DATA,
+    fewest_instructions=lambda equation: tiles(equation.outvars),
+)
+def _row(_: LoweringContext, stack: Array, k: Array) -> Array:
+    return _read_row(stack, k)
 
 
 def _write_row(stack: Array, k: Array, y: Array) -> Array:
@@ -143,7 +137,7 @@ def _loop(ctx: LoweringContext, *operands: Array) -> list[Array]:
         if count.dtype is uint8:  # Predication has put a boolean there.
             starts = arrays.where(count, starts, arrays.full((), 0, uint8))
         states.append(_State((), int32, arrays.cast(starts, int32), (0, 1)))
-    steps, *results = _build_loop(None if loop.cond else count, states, step, hoists=True)
+    steps, *results = _build_loop(None if loop.cond else count, states, step)
     steps = steps if loop.cond else count
     # The user sees an outermost loop's results, so subnormals are flushed from them. But a loop
     # with no trips must return its operands bit for bit.
@@ -163,26 +157,50 @@ def _stepped(k: Array, by: int) -> Array:
 
 def run_once_if(
     truth: Array,
-    function: Callable[[], list[Array]],
+    function: Callable[..., list[Array]],
     types: Sequence[ShapedArray],
     otherwise: Sequence[Array | None],
 ) -> list[Array]:
-    """Runs `function` as a loop of one trip or none, since NKI 0.7 has no other branch."""
+    """Returns `function(*otherwise)` if `truth`, and else `otherwise`, where None is undefined."""
     states = list(map(_state_like, types, otherwise))
-    return _build_loop(arrays.cast(truth, int32), states, lambda *_: function(), hoists=False)
+    return _build_loop(arrays.cast(truth, int32), states, function, is_branch=True)
 
 
 @rule(Section.INTERNAL, cond_p.name)
 def _cond(ctx: LoweringContext, index: Array, *operands: Array) -> Sequence[Array | None]:
-    def run(branch: ClosedJaxpr) -> list[Array]:
-        found = translate_body(branch, operands)
+    """Runs each branch or not, in turn. A result that some branch leaves as an operand, or that
+    all only update, starts as that operand, and so is changed in place."""
+    branches, types = ctx.params["branches"], avals_of(ctx.equation.outvars)
+    chains = shared_chains(branches)
+    unchanged = {i: operands[chain.source] for i, chain in chains.items() if not chain.updates}
+    sources = {i: s for branch in branches for i, s in _forwarded(branch).items()}
+    sources |= {i: chain.source for i, chain in chains.items()}
+    changed = [i for i in range(len(types)) if i not in unchanged]
+
+    def run(branch: ClosedJaxpr, *state: Array) -> list[Array]:
+        carried = {sources[i]: x for i, x in zip(changed, state, strict=True) if i in sources}
+        found = translate_body(branch, [carried.get(i, x) for i, x in enumerate(operands)])
         return [
-            subnormals.flushed_array(x) if subnormals.is_worth_flushing(x) else x for x in found
+            subnormals.flushed_array(x) if subnormals.is_worth_flushing(x) else x
+            for x in map(found.__getitem__, changed)
         ]
 
-    types = avals_of(ctx.equation.outvars)
-    results: Sequence[Array | None] = [None] * len(types)
-    for number, branch in enumerate(ctx.params["branches"]):
-        taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
-        results = run_once_if(taken, functools.partial(run, branch), types, results)
-    return results
+    state: Sequence[Array | None] = [
+        operands[sources[i]] if i in sources else None for i in changed
+    ]
+    for number, branch in enumerate(branches):
+        if branch.eqns or len(sources) < len(types) or _forwarded(branch) != sources:
+            taken = elementwise(functools.partial(values.compare, "equal", other=number), index)
+            state = run_once_if(
+                taken, functools.partial(run, branch), [types[i] for i in changed], state
+            )
+    results = {**unchanged, **dict(zip(changed, state, strict=True))}
+    return [results[i] for i in range(len(types))]
+
+
+def _forwarded(branch: ClosedJaxpr) -> dict[int, int]:
+    """Maps the position of each result that is simply an operand to that operand's."""
+    operands = {id(each): position for position, each in enumerate(branch.jaxpr.invars)}
+    return {
+        i: operands[id(each)] for i, each in enumerate(branch.jaxpr.outvars) if id(each) in operands
+    }

@@ -56,7 +56,7 @@ def _kernel_call(ctx: LoweringContext, active: Array, *operands: Array) -> list[
     # In a branch that is not taken, the operands may be anything. A kernel with a loop might never
     # end, so it is skipped. One with run-time indices might fault, so its integers are zeroed.
     if any(isinstance(each, ForLoop | WhileLoop) for each in kernel.program.statements()):
-        return run_once_if(active, lambda: run(operands), types, [None] * len(types))
+        return run_once_if(active, lambda *_: run(operands), types, [None] * len(types))
     views = (view for each in kernel.program.instructions() for view, _ in each.accesses)
     if any(view.index is not None for view in views):
         zeroed = lambda x: arrays.where(active, x, arrays.full((), 0, x.dtype))  # noqa: E731

@@ -18,13 +18,15 @@ from jax_nki.codegen.lower.rules.elementwise import convert
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, STATIONARY_COLUMNS
 from jax_nki.ir.dtypes import DType, float32
 from jax_nki.jaxpr.tracing import avals_of
+from jax_nki.kernels.lib.ranges import ceil_div
 
-from ..builders import arrays, floats, indexing, reductions, subnormals
+from ..builders import arrays, floats, indexing, reductions, sorting, subnormals
 from ..builders.arrays import elementwise
 from ..builders.integers import widened
 
 _ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
 _TOP_K_INSTRUCTIONS = 8  # For each tile and each result.
+_SORT_INSTRUCTIONS = 20  # For each tile and each stage.
 _NOTE = "Floats accumulate in float32; integers are exact, and wrap."
 
 
@@ -83,6 +85,22 @@ def _top_k(ctx: LoweringContext, x: Array) -> list[Array]:
     return list(indexing.largest(subnormals.flushed_if_computed(x), ctx.shape[axis], axis))
 
 
+@rule(
+    Section.REDUCTIONS,
+    "sort",
+    note="Stable, with any number of keys. Sorting `2**n` elements takes `n * (n + 1) / 2` passes.",
+    parameters={"dimension", "is_stable", "num_keys"},
+    fewest_instructions=lambda e: _SORT_INSTRUCTIONS * _sort_stages(e) * max(tiles(e.invars), 1),
+)
+def _sort(ctx: LoweringContext, *xs: Array) -> list[Array]:
+    return sorting.sort(xs, ctx.params["num_keys"], ctx.params["dimension"])
+
+
+def _sort_stages(equation: JaxprEqn) -> int:
+    bits = (avals_of(equation.invars)[0].shape[equation.params["dimension"]] - 1).bit_length()
+    return bits * (bits + 1) // 2
+
+
 def _algorithm_types(equation: JaxprEqn) -> list[np.dtype]:
     """Returns the dtypes to which `precision` has JAX cast the two operands and their sum."""
     algorithm = equation.params["precision"]
@@ -123,9 +141,12 @@ def _dot_axes(equation: JaxprEqn) -> AxisMaps:
 
 
 def _dot_instructions(equation: JaxprEqn) -> int:
-    first, _, result = avals_of([*equation.invars, *equation.outvars])
-    terms = math.prod(first.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
-    return result.size * terms // (PARTITIONS * STATIONARY_COLUMNS * MOVING_COLUMNS)
+    (contracted, _), (batch, _) = equation.params["dimension_numbers"]
+    x, y = avals_of(equation.invars)
+    depth, groups = (math.prod(x.shape[axis] for axis in axes) for axes in (contracted, batch))
+    few, many = sorted(each.size // max(depth * groups, 1) for each in (x, y))
+    products = ceil_div(few, STATIONARY_COLUMNS) * many * groups // MOVING_COLUMNS
+    return products * depth // PARTITIONS
 
 
 @rule(

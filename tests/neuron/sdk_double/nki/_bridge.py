@@ -105,7 +105,7 @@ def _on_executor(*operands, compiled):
     """Stands in for the chip, so that tests can check the values that the back end arranges."""
     names = inspect.signature(compiled.function).parameters
     tensors = [name for name in names if name not in compiled.statics]
-    chip, lnc = compiled.program.target
+    chip, lnc, _ = compiled.program.target
     with jax_nki.target(chip.name, lnc=lnc):
         kernel = jax_nki.kernel(compiled.function)
         results = kernel(**dict(zip(tensors, operands, strict=False)), **compiled.statics)

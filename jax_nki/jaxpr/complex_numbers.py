@@ -5,6 +5,7 @@ lowered by JAX to what is.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -133,9 +134,11 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "div": _divide,
     "eq": lambda x, y: (x.real == y.real) & (x.imag == y.imag),
     "exp": lambda z: _polar(jnp.exp(z.real), z.imag),
+    "exp2": lambda z: _polar(jnp.exp2(z.real), z.imag * math.log(2)),
     "expm1": _expm1,
     "log": lambda z: lax.complex(jnp.log(jnp.abs(z)), jnp.atan2(z.imag, z.real)),
     "log1p": _log1p,
+    "log2": lambda z: jnp.log(z) / math.log(2),
     "max": lambda x, y: jnp.where(_is_less(x, y), y, x),
     "min": lambda x, y: jnp.where(_is_less(x, y), x, y),
     "ne": lambda x, y: ~(x == y),

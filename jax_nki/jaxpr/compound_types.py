@@ -4,6 +4,7 @@ A key's one part is its words, and a complex number's parts are two floats. Firs
 such values is decomposed into one on parts, between conversions. Then the conversions cancel.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -98,6 +99,14 @@ def cancel_conversions(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return inline_calls(_cancelled(jaxpr))
 
 
+@functools.lru_cache(maxsize=256)
+def _broadcast(part: ShapedArray, shape: tuple[int, ...]) -> ClosedJaxpr:
+    """`lax.complex` broadcasts its operands, so a part may be smaller than the whole."""
+    if part.shape == shape:
+        return trace(lambda x: [lax.copy_p.bind(x)], [part])
+    return trace(lambda x: [lax.broadcast_in_dim(x, shape, range(x.ndim))], [part])
+
+
 def _cancelled(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     parts: dict[Var, Sequence[Atom]] = {}
 
@@ -115,7 +124,9 @@ def _cancelled(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
         elif name == "copy" and is_compound(results[0].aval):
             parts[results[0]] = parts_of(equation.invars[0])
         elif name in _PART_TAKEN and (known := parts_of(equation.invars[0])):
-            return equation.replace([known[_PART_TAKEN[name]]], primitive=lax.copy_p, params={})
+            part, (aval,) = known[_PART_TAKEN[name]], avals_of(results)
+            (like,) = _broadcast(avals_of([part])[0], aval.shape).eqns
+            return equation.replace([part], primitive=like.primitive, params=like.params)
         return map_bodies(equation, _cancelled)
 
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns))), jaxpr.consts)

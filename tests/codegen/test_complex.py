@@ -46,6 +46,7 @@ def test_nothing_overflows_on_the_way(scale):
 def test_shapes_indexing_reductions_and_casts():
     def fun(z, w, i):
         return [
+            lax.complex(z.real, 2.0).T @ lax.complex(w.real[:1], w.imag),
             jnp.concatenate([z.T, w.T[::-1]]),
             jnp.pad(z, 1, constant_values=1 + 2j),
             z.at[jnp.array([0, 9])].get(mode="fill", fill_value=3j),

@@ -184,3 +184,25 @@ def test_16_bit_floats_round_after_each_equation():
     x = np.ones(4, jnp.bfloat16)
     (result,) = as_kernel(lambda x: [x + 2.0**-9 + 2.0**-9 + 2.0**-9 - 1], x)(x)
     assert not result.any()
+
+
+@pytest.mark.skipif(not hasattr(lax, "mulhi"), reason="this JAX has no mulhi")
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "int16", "uint8"])
+def test_the_high_half_of_a_product(dtype):
+    x, y = np.random.default_rng(0).integers(0, 2**32, (2, 200)).astype(dtype)
+    (found,) = as_kernel(lambda x, y: [lax.mulhi(x, y)], x, y)(x, y)
+    assert found.tolist() == [int(a) * int(b) >> 8 * x.itemsize for a, b in zip(x, y, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [("float32", "uint8"), ("int32", "bfloat16"), ("float16", "int8")]
+)
+def test_bitcasts_between_widths(wide, narrow):
+    x = np.random.default_rng(0).integers(1, 100, (3, 40)).astype(wide)
+    parts = x.view(narrow).reshape(3, 40, -1)
+    there, back = as_kernel(
+        lambda x, p: [lax.bitcast_convert_type(x, narrow), lax.bitcast_convert_type(p, wide)],
+        x,
+        parts,
+    )(x, parts)
+    assert (there.tobytes(), back.tobytes(), there.shape) == (x.tobytes(), x.tobytes(), parts.shape)

@@ -7,6 +7,7 @@ from jax_nki.jaxpr.decompositions import (  # noqa: F401
     debugging,
     factorizations,
     fourier,
+    integers,
     jacobi,
     random,
     reductions,

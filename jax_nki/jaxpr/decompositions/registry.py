@@ -82,6 +82,7 @@ def decomposition(
       parameters: The parameters that the function accounts for. Any other one is refused.
         None accepts them all.
       unsupported_reason: Says why an equation cannot be decomposed and what to do, or gives None.
+        If the primitive also has a lowering rule, such an equation is left to that.
     """
 
     def register(apply: Function) -> Function:
@@ -113,7 +114,8 @@ def decompose(
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
         name, types = equation.primitive.name, avals_of([*equation.invars, *equation.outvars])
         compound = any(map(compound_types.is_compound, types))
-        if name in compound_types.CONVERSIONS or (has_rule(name) and not compound):
+        is_final = has_rule(name) and not compound and name not in DECOMPOSITIONS
+        if is_final or name in compound_types.CONVERSIONS:
             return None
         apply: Callable[..., Any]
         if bodies(equation):

@@ -20,9 +20,10 @@ from jax.interpreters import mlir
 
 from jax_nki import compat
 from jax_nki.jaxpr.compound_types import is_key, part_types
+from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.source_info import no_line
 from jax_nki.jaxpr.stablehlo.reader import Reader, UnreadableError
-from jax_nki.jaxpr.tracing import Arrays, avals_of, numpy_promotion, trace
+from jax_nki.jaxpr.tracing import Arrays, avals_of, numpy_promotion, trace, types_of
 from jax_nki.jaxpr.varying import vary, varying_axes
 
 _PLACEHOLDER = "jax_nki.primitive"
@@ -146,7 +147,14 @@ def _read(module: ir.Module, equations: Sequence[JaxprEqn], *operands: Array) ->
         if equation.primitive is _results_p:
             results.extend(values)
             return [jax.numpy.zeros((), bool)]
-        return list(map(_as_tensor, compat.bind(equation, values)))
+        actual, traced = (
+            list(map(varying_axes, each)) for each in (types_of(values), avals_of(equation.invars))
+        )
+        if actual == traced:
+            return list(map(_as_tensor, compat.bind(equation, values)))
+        # A rule may trace its code with types that have forgotten what varies on a mesh.
+        retyper = Interpreter(axes=frozenset().union(*actual))
+        return list(map(_as_tensor, retyper.apply(equation, list(map(retyper.retype, values)))))
 
     with module.context:
         Reader(module, {_PLACEHOLDER: call}).run_main()

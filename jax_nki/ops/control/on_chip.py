@@ -20,7 +20,7 @@ from jax_nki.jaxpr.calls import CUSTOM_CALLS, all_equations
 from jax_nki.jaxpr.control_flow import cond_p, loop_p, switch, while_loop_arguments
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import compress, merge_by_mask
-from jax_nki.jaxpr.source_info import SourceLine, current_line
+from jax_nki.jaxpr.source_info import SourceLine, current_line, line_of
 from jax_nki.jaxpr.tracing import (
     Arrays,
     FlatFunction,
@@ -173,7 +173,8 @@ class OnChipInterpreter(Interpreter):
 
     def retrace(self, jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
         # Returning the same jaxpr each time lets JAX reuse a jitted function's compilation.
-        return _retrace_once(jaxpr, self, current_line())
+        has_lines = all((line := line_of(each)) and line.is_users for each in jaxpr.eqns)
+        return _retrace_once(jaxpr, self, None if has_lines else current_line())
 
     def _changes(self, equation: JaxprEqn) -> bool:
         is_rewritten = equation.primitive.name in _REWRITTEN or hides_control_flow(equation)
@@ -197,7 +198,7 @@ class OnChipInterpreter(Interpreter):
 
 @cached_on_jaxpr
 def _retrace_once(
-    jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter, _line: SourceLine
+    jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter, _line: SourceLine | None
 ) -> Jaxpr | ClosedJaxpr:
     """The line is part of the key because a library's equations take their caller's."""
     return Interpreter.retrace(interpreter, jaxpr)

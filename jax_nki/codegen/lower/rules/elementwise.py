@@ -271,7 +271,6 @@ def _changes_width(equation: JaxprEqn) -> str | None:
 @_elementwise_rule(
     Section.CASTS,
     "bitcast_convert_type",
-    note="Between types of one width.",
     parameters={"new_dtype"},
     unsupported_reason=_changes_width,
 )

@@ -5,6 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import jax_nki
 from jax_nki import codegen
@@ -78,6 +80,15 @@ def check(cases, *args, **tolerance):
         except AssertionError as error:
             failures.append(str(error))
     assert not failures, "\n".join(failures)
+
+
+_foreign_p = Primitive("foreign")
+_foreign_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_foreign_p, jax.ffi.ffi_lowering("their_kernel"))
+mlir.register_lowering(_foreign_p, lambda _, x: [x], platform="cpu")
+foreign = (
+    _foreign_p.bind
+)  # The identity on a CPU, but for Neuron a custom call, and so unsupported.
 
 
 def in_a_loop(fun):

@@ -1,7 +1,8 @@
 """The thresholds by which the compiler chooses between ways of computing the same thing.
 
-They affect speed and memory, never results. Those that depend on the chip's generation are in
-`Budget`. The others follow from what all generations share. Bytes are counted per partition.
+They affect speed and memory, and results only in rounding and in which subnormals are flushed.
+Those that depend on the chip's generation are in `Budget`. The others follow from what all
+generations share. Bytes are counted per partition.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, Chip
 TILE_ELEMENTS = 4 * MOVING_COLUMNS
 TILE_BYTES = 4 * TILE_ELEMENTS  # Of float32. A matrix no larger is worth keeping in SBUF.
 TILE_SIZE = PARTITIONS * TILE_ELEMENTS  # The elements in all of a tile's partitions.
-FIXED_TILE_ELEMENTS = MOVING_COLUMNS  # For the steps that cannot adapt to the memory that is free.
+FIXED_TILE_ELEMENTS = MOVING_COLUMNS  # For work that cannot adapt to the memory that is free.
 TILES_AHEAD = 6  # How many tiles DMA may load before the engines have used the first.
 
 # Placement. Planning leaves part of SBUF free, and a smaller matrix may take more of it.

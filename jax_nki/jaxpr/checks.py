@@ -28,7 +28,7 @@ from jax_nki.jaxpr.tracing import Arrays, Atom, avals_of, trace
 from jax_nki.jaxpr.varying import manual_axes, zeros
 
 CALLBACKS = ("pure_callback", "io_callback")
-_RADIX = 2**12  # A code has two digits, so that float32 holds it: the argument and the check.
+_RADIX = 2**12  # A code is `argument * _RADIX + check`, which float32 holds exactly.
 
 
 class Check(NamedTuple):

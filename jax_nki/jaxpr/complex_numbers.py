@@ -1,7 +1,7 @@
 """Operations on complex numbers, in terms of their real and imaginary parts.
 
-Each rule takes an equation and its operands. What is not here, such as `sin` and `integer_pow`, is
-lowered by JAX to what is.
+Each function takes an equation and its operands. What is not here, such as `sin` and `integer_pow`,
+is lowered by JAX to what is.
 """
 
 import functools
@@ -155,7 +155,7 @@ def _elementwise(function: Callable[..., Array], _: JaxprEqn, *operands: Array) 
     return function(*operands)
 
 
-RULES: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*_LINEAR, "scatter"), _on_each_part),
     **dict.fromkeys(("mul", "dot_general"), _bilinear),
     **dict.fromkeys(("iota", *compat.EMPTY), _from_real),

@@ -33,7 +33,10 @@ class Interpreter:
 
     @classmethod
     def for_pass(cls, *args: Any) -> Self:
-        """Makes one under which everything varies, since the compiler does not track what does."""
+        """Makes an interpreter that types every value as varying along all `shard_map` axes.
+
+        A pass can then mix values freely, since the compiler ignores what varies.
+        """
         return cls(*args, axes=tracked_axes(manual_axes()))
 
     def retype(self, value: Array) -> Array:

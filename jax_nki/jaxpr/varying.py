@@ -37,6 +37,12 @@ def vary(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
     return lax.pcast(x, ordered, to="varying") if ordered else x
 
 
+def varying_alike(state: Sequence[jax.Array], *others: jax.Array) -> list[jax.Array]:
+    """Types a loop's first state as varying wherever any of it, or what it closes over, does."""
+    axes = varying_axes(*map(jax.typeof, [*state, *others]))
+    return [vary(x, axes) for x in state]
+
+
 def result_type(
     shape: Sequence[int], dtype: jax.typing.DTypeLike, operands: Sequence[ShapedArray], axes: Axes
 ) -> ShapedArray:

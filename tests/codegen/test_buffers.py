@@ -55,8 +55,8 @@ def test_a_chip_with_more_sbuf_keeps_more_carries_there(chip, count):
     with new_graph(chip) as graph:
         initial = [load(position, (1024, 1024)) for position in range(6)]  # 32 KiB a partition.
         graph.outputs = repeat(2, lambda *xs: [unary("exp", x) for x in xs], *initial)
-    (step,) = loop_of(plan_of(graph)).body
-    assert len({each.allocation for each in step.buffers.values() if each.on_chip}) == count
+    (group,) = loop_of(plan_of(graph)).body
+    assert len({each.allocation for each in group.buffers.values() if each.on_chip}) == count
 
 
 def random_graph(rng, chip):
@@ -119,10 +119,10 @@ def follow(commands, memory, in_use):
                 memory.pop(allocation, None)
             case Copy(dst, src):
                 memory[dst.allocation] = memory[src.allocation]
-            case Compute(step, buffers, overwriting):
-                values = {node: memory[buffers[node].allocation] for node in step.reads}
-                read = {buffers[node].allocation for node in step.reads}
-                for node in step.nodes:
+            case Compute(group, buffers, overwriting):
+                values = {node: memory[buffers[node].allocation] for node in group.reads}
+                read = {buffers[node].allocation for node in group.reads}
+                for node in group.nodes:
                     values[node] = value_of(node, [values[each] for each in node.operands])
                     if node in buffers:
                         assert node in overwriting or buffers[node].allocation not in read

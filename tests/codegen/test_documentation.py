@@ -15,7 +15,7 @@ def listed(names):
 
 
 def tables():
-    lines = ["", f"Arrays may have any rank and size, in {listed(DTYPES)}."]
+    lines = ["", f"Arrays may have any rank, and these dtypes: {listed(DTYPES)}."]
     for section in filter(lambda each: each.value, Section):
         by_note = collections.defaultdict(list)
         for name, rule in sorted((RULES | DECOMPOSITIONS).items()):

@@ -20,7 +20,8 @@ def test_the_dump_shows_the_program_after_each_pass(monkeypatch, capsys):
     run_a_loop()
     _, *parts = re.split(r"--- after (.*) ---", capsys.readouterr().err)
     dumps = dict(zip(parts[::2], parts[1::2], strict=True))
-    assert list(dumps)[-3:] == ["lowering", "fusion", "buffer placement"]
+    stages = ["tracing", "predication", "lowering", "fusion", "buffer placement"]
+    assert [name for name in dumps if name in stages] == stages
     assert "= tanh" in dumps["tracing"]
     assert re.search(r"Unary\(operator='tanh'\) %\d+  # test_pipeline.py:\d+", dumps["lowering"])
     assert "for each tile of [4, 4]" in dumps["fusion"]

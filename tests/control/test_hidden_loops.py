@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from codegen_support import assert_near
+from codegen_support import assert_near, foreign
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -95,10 +95,7 @@ def test_on_a_mesh():
 
 
 def test_a_loop_that_cannot_be_reached_is_an_error():
-    foreign_p = Primitive("foreign")
-    foreign_p.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(foreign_p, jax.ffi.ffi_lowering("their_kernel"))
-    mixed_p = primitive("mixed", lambda b, a: foreign_p.bind(_richardson(b, a)))
+    mixed_p = primitive("mixed", lambda b, a: foreign(_richardson(b, a)))
     with pytest.raises(
         jax_nki.KernelError, match=r"test_hidden_loops.py:\d+: mixed .* their_kernel"
     ):
@@ -114,13 +111,13 @@ def test_one_error_lists_all_that_is_unsupported(jit):
             return jax.pure_callback(np.sin, a, a)
 
         a = lax.fori_loop(0, n, first, a)
-        return lax.cond(n > 0, lambda: jax.scipy.linalg.hessenberg(a), lambda: a)
+        return lax.cond(n > 0, lambda: foreign(a), lambda: a)
 
     with pytest.raises(jax_nki.KernelError) as raised:
         jax_nki.profile(jit(jax_nki.on_chip(fun)), jnp.eye(3), jnp.int32(2))
     start = fun.__code__.co_firstlineno
     lines = str(raised.value).splitlines()
     for line, (offset, name) in zip(
-        lines, [(2, "eigvals"), (3, "pure_callback"), (6, "hessenberg")], strict=True
+        lines, [(2, "eigvals"), (3, "pure_callback"), (6, "foreign")], strict=True
     ):
         assert f"{__file__}:{start + offset}" in line and name in line

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from codegen_support import foreign
 from jax import lax
 from neuron_double import assert_neuron_accepts, installed, kernel_calls, lower_for_neuron
 from support import close, marked_line, mesh_of, per_rank
@@ -200,19 +201,19 @@ def test_a_branch_not_taken_is_skipped():
     assert [jax_nki.profile(run, p, X).macs for p in (True, False)] == [8**3, 0]
 
 
-def reduces(x, n):
-    return jax_nki.fori_loop(0, n, lambda i, c: 2 * jax.scipy.linalg.hessenberg(c), x)  # here
+def doubles(x, n):
+    return jax_nki.fori_loop(0, n, lambda i, c: 2 * foreign(c), x)  # here
 
 
 def test_what_cannot_be_compiled_warns_on_a_laptop_and_raises_for_the_chip():
-    with pytest.warns(KernelWarning, match="hessenberg"):
-        close(jax.jit(reduces)(X, 1), 2 * X)
-    with pytest.raises(KernelError, match="hessenberg") as simulated, jax_nki.simulate():
-        jax.jit(reduces)(X, 1)
-    with pytest.raises(KernelError, match="hessenberg") as lowered:
-        for_neuron(reduces, X, 1)
-    assert marked_line(reduces) in str(simulated.value)
-    assert marked_line(reduces) in str(lowered.value)
+    with pytest.warns(KernelWarning, match="foreign"):
+        close(jax.jit(doubles)(X, 1), 2 * X)
+    with pytest.raises(KernelError, match="foreign") as simulated, jax_nki.simulate():
+        jax.jit(doubles)(X, 1)
+    with pytest.raises(KernelError, match="foreign") as lowered:
+        for_neuron(doubles, X, 1)
+    assert marked_line(doubles) in str(simulated.value)
+    assert marked_line(doubles) in str(lowered.value)
 
 
 def draws(key):

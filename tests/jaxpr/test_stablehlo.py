@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from codegen_support import assert_near, check_in_a_loop, in_a_loop
+from codegen_support import assert_near, check_in_a_loop, foreign, in_a_loop
 from jax import lax
 from jax.extend.core import Primitive
 from jax.extend.mlir.dialects import chlo, stablehlo
@@ -116,9 +116,8 @@ def test_a_primitive_that_emits_stablehlo_and_chlo():
 
 
 def test_a_custom_call_is_refused_by_name():
-    foreign = primitive(jax.ffi.ffi_lowering("their_kernel"))
     with pytest.raises(
         jax_nki.KernelError,
-        match=r"test_stablehlo.py:\d+: someone_elses .* custom call their_kernel",
+        match=r"test_stablehlo.py:\d+: foreign .* custom call their_kernel",
     ):
         in_a_loop(lambda x: foreign(x))(X)

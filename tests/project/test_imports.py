@@ -29,12 +29,15 @@ ALLOWED = {
         "jax",
         *NUMPY,
     ),
+    "compat.py": ("jax",),
+    "modes.py": ("jax_nki.backends", "jax_nki.faults", "jax_nki.ir", "jax"),
+    "faults.py": ("jax_nki.backends", "jax_nki.ir", "jax", *NUMPY),
     "backends": ("jax_nki.backends", "jax_nki.lang", "jax_nki.ir", "jax", "scipy", *NUMPY),
 }
 
 
 def imports(folder):
-    for file in folder.rglob("*.py"):
+    for file in folder.rglob("*.py") if folder.is_dir() else [folder]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 yield from ((file, alias.name) for alias in node.names)

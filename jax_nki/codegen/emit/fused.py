@@ -1,4 +1,4 @@
-"""Records a fused step: all of its nodes on one tile, and then all of them on the next."""
+"""Records a fused group: all of its nodes on one tile, and then all of them on the next."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -9,7 +9,7 @@ from jax_nki.codegen.emit.transfers import HbmView, copy_tile
 from jax_nki.codegen.graph import Node, ops
 from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
 from jax_nki.codegen.graph.shapes import block_height, length, partition_bytes
-from jax_nki.codegen.plan.fusion import Step
+from jax_nki.codegen.plan.fusion import FusionGroup
 from jax_nki.ir.dtypes import float32, uint8
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
@@ -19,25 +19,28 @@ _SPARE_TILES = 2  # For a reduction's partial results.
 
 
 def emit_fused(
-    step: Step, matrices: Mapping[Node, Matrix], overwriting: Collection[Node], memory: Memory
+    group: FusionGroup,
+    matrices: Mapping[Node, Matrix],
+    overwriting: Collection[Node],
+    memory: Memory,
 ) -> None:
-    """Computes the step's nodes, and stores those that are in `matrices`.
+    """Computes the group's nodes, and stores those that are in `matrices`.
 
-    The nodes in `overwriting` share the buffer of something that the step reads, so each of their
+    The nodes in `overwriting` share the buffer of something that the group reads, so each of their
     tiles is stored only when all else is done with it.
     """
-    assert step.shape2d is not None
-    last_uses = _last_uses(step, overwriting)
-    tiles = _most_alive(step, last_uses, matrices, overwriting) + _SPARE_TILES
-    elements = memory.tile_elements(tiles, partition_bytes(step.shape2d, uint8))
-    runs = (node.columns for node in step.nodes if isinstance(node.op, ops.ReduceColumns))
-    run = step.shape2d[1] // max(runs, default=1)
-    if run < step.shape2d[1] and run <= elements:  # A run that crosses tiles is reduced twice.
+    assert group.shape2d is not None
+    last_uses = _last_uses(group, overwriting)
+    tiles = _most_alive(group, last_uses, matrices, overwriting) + _SPARE_TILES
+    elements = memory.tile_elements(tiles, partition_bytes(group.shape2d, uint8))
+    runs = (node.columns for node in group.nodes if isinstance(node.op, ops.ReduceColumns))
+    run = group.shape2d[1] // max(runs, default=1)
+    if run < group.shape2d[1] and run <= elements:  # A run that crosses tiles is reduced twice.
         elements -= elements % run
-    with memory.streaming(*(matrices[x] for x in (*step.reads, *step.nodes) if x in matrices)):
-        for tile in tiles_of(step.shape2d, elements):
-            work = _TileWork(step, tile, matrices, overwriting, memory)
-            for node, dead in zip(step.nodes, last_uses, strict=True):
+    with memory.streaming(*(matrices[x] for x in (*group.reads, *group.nodes) if x in matrices)):
+        for tile in tiles_of(group.shape2d, elements):
+            work = _TileWork(group, tile, matrices, overwriting, memory)
+            for node, dead in zip(group.nodes, last_uses, strict=True):
                 current().location = node.location
                 work.compute(node)
                 for each in dead:
@@ -53,13 +56,13 @@ def _holder(node: Node, members: Collection[Node]) -> Node:
     return node.operands[0] if isinstance(node.op, ops.Bitcast) and node in members else node
 
 
-def _last_uses(step: Step, kept: Collection[Node]) -> list[list[Node]]:
+def _last_uses(group: FusionGroup, kept: Collection[Node]) -> list[list[Node]]:
     """For each node, those whose tiles are no longer needed after it."""
-    members, last = set(step.nodes), {}
-    for position, node in enumerate(step.nodes):
+    members, last = set(group.nodes), {}
+    for position, node in enumerate(group.nodes):
         for each in (node, *node.reads):
             last[_holder(each, members)] = position
-    last_uses: list[list[Node]] = [[] for _ in step.nodes]
+    last_uses: list[list[Node]] = [[] for _ in group.nodes]
     for node, position in last.items():
         if node not in kept:
             last_uses[position].append(node)
@@ -67,15 +70,15 @@ def _last_uses(step: Step, kept: Collection[Node]) -> list[list[Node]]:
 
 
 def _most_alive(
-    step: Step,
+    group: FusionGroup,
     last_uses: list[list[Node]],
     matrices: Mapping[Node, Matrix],
     overwriting: Collection[Node],
 ) -> int:
-    """The most scratch tiles that the step needs at once."""
+    """The most scratch tiles that the group needs at once."""
     alive: set[Node] = set()
     most = 0
-    for node, dead in zip(step.nodes, last_uses, strict=True):
+    for node, dead in zip(group.nodes, last_uses, strict=True):
         for each in (node, *node.reads):
             is_resident = each in matrices and matrices[each].on_chip and each not in overwriting
             if not isinstance(each.op, ops.Bitcast) and not is_resident:
@@ -95,18 +98,18 @@ def binary(dst: TileView, x: TileView, y: TileView, op: str, is_exact: bool) -> 
 
 
 class _TileWork:
-    """One tile of a fused step."""
+    """One tile of a fused group."""
 
     def __init__(
         self,
-        step: Step,
+        group: FusionGroup,
         tile: Tile,
         matrices: Mapping[Node, Matrix],
         overwriting: Collection[Node],
         memory: Memory,
     ) -> None:
-        assert step.shape2d is not None
-        self.shape2d, self.tile, self.memory = step.shape2d, tile, memory
+        assert group.shape2d is not None
+        self.shape2d, self.tile, self.memory = group.shape2d, tile, memory
         self.matrices, self.overwriting = matrices, overwriting
         self.views: dict[Node, TileView] = {}
         self.scratch: dict[Node, Scratch] = {}
@@ -251,9 +254,9 @@ class _TileWork:
         for piece in split_pattern(by_run, tile.left, tile.left + tile.width, 2):
             count = min(run, length(piece.dims))
             part = tile._replace(left=piece.offset, width=length(piece.dims) // count)
-            blocks, (_, step) = data.dims
-            dims = blocks, (part.width, count * step), (count, step)
-            runs = data.strided((piece.start - tile.left) * step, dims)
+            blocks, (_, stride) = data.dims
+            dims = blocks, (part.width, count * stride), (count, stride)
+            runs = data.strided((piece.start - tile.left) * stride, dims)
             self._fold(node, op, runs, 2, part, piece.start % run == 0)
 
     def _fold(

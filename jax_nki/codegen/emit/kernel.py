@@ -26,7 +26,7 @@ def emit_kernel(
 ) -> list[NkiTensor]:
     """Records the plan on these inputs, and returns the outputs, which have the given shapes."""
     recorder, memory = current(), Memory(plan)
-    # The user's program decides these, and there is no other way to run it.
+    # These hazards follow from the user's loops, and the compiler has avoided those that it can.
     recorder.accepted |= {Topic.NESTED_LOOPS, Topic.RING_IN_LOOP, Topic.UNFENCED_LOOPS}
     memory.tensors |= {each: inputs[position] for position, each in plan.inputs.items()}
     location, recorder.location = recorder.location, plan.graph.top.nodes[0].location
@@ -52,12 +52,12 @@ class _Emitter:
                     memory.free(allocation)
                 case commands.Copy(dst, src):
                     self._copy(dst, src)
-                case commands.Compute(step, buffers, overwriting):
+                case commands.Compute(group, buffers, overwriting):
                     matrices = {node: memory.matrix(buffer) for node, buffer in buffers.items()}
-                    if step.shape2d:
-                        emit_fused(step, matrices, overwriting, memory)
+                    if group.shape2d:
+                        emit_fused(group, matrices, overwriting, memory)
                     else:
-                        unfused.emit_node(step.nodes[0], matrices, memory)
+                        unfused.emit_node(group.nodes[0], matrices, memory)
                 case commands.CallKernel():
                     self._call(command)
                 case commands.RunLoop():

@@ -21,7 +21,7 @@ from jax_nki.kernels.lib.sbuf import Allocator, column_tiles, load, psum, rotati
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.tensor import NkiTensor
 
-# Scratch is taken in *pages* of one of these sizes, so that later steps can reuse it.
+# Scratch is taken in *pages* of one of these sizes, so that later nodes can reuse it.
 _PAGE_BYTES = (tuning.TILE_BYTES, tuning.TILE_BYTES // 2, tuning.TILE_BYTES // 4)
 _copy = functools.partial(nisa.tensor_copy, engine=nisa.vector_engine)
 

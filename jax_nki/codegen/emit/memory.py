@@ -90,7 +90,7 @@ class Memory:
         return found, TileView(self.tensors[found], dtype, tile.height, 0, dims)
 
     def spare_tiles(self, nbytes: int) -> int:
-        """How many tiles of this size a step may take at once."""
+        """How many tiles of this size a group may take at once."""
         return self._idle_tiles(nbytes) + max(self._room - tuning.FOR_FIXED_TILES, 0) // nbytes
 
     def _idle_tiles(self, nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Records the nodes that cannot be fused, each of which is a step of its own."""
+"""Records the nodes that cannot be fused, each of which is a group of its own."""
 
 from collections.abc import Mapping, Sequence
 

@@ -108,7 +108,7 @@ class Graph:
 
     @contextlib.contextmanager
     def no_hoist_or_cse(self, inputs: Sequence[Node]) -> Iterator[None]:
-        """For nodes too large to keep: none is hoisted beyond `inputs`, or shared with others."""
+        """Its nodes are not shared with earlier ones, nor hoisted beyond the scope of `inputs`."""
         hoist_limit, cse_table = self.scope.hoist_limit, self._cse_table
         scopes = (hoist_limit, *(x.scope for x in inputs))
         self.scope.hoist_limit, self._cse_table = max(scopes, key=lambda scope: scope.depth), {}

@@ -28,9 +28,10 @@ def size_problem(equation: JaxprEqn) -> str | None:
             f"{_MOST_ADDRESSED:,} elements; split the array"
         )
     if equation.primitive is loop_p and _largest(_stacks(equation)) > _MOST_ADDRESSED:
+        remedy = f"max_steps is {equation.params['length'] - 1}; lower it"
         return (
-            f"max_steps is {equation.params['length'] - 1}, and so many states have more than the "
-            f"{_MOST_ADDRESSED:,} elements that the chip's offsets reach; lower max_steps"
+            f"the rows that it stacks have more than the {_MOST_ADDRESSED:,} elements that the "
+            f"chip's offsets reach; {remedy if equation.params['mode'] else 'shorten the scan'}"
         )
     if not bodies(equation) and (count := own_instructions(equation)) > MAX_STATEMENTS:
         return (

@@ -37,9 +37,8 @@ def _error(equation: JaxprEqn, platform: str | None) -> KernelError | None:
         )
     elif name in DECOMPOSITIONS:
         problem = why_not_decomposed(equation, platform)
-    elif (
-        problem := compat.unknown_parameter(name, params)
-    ) is None:  # That is all that stops inlining.
+    elif (problem := compat.unknown_parameter(name, params)) is None:
+        # A call is left here only if it has an unknown parameter, so this is something else.
         return errors.not_supported(equation)
     return errors.cannot_compile(equation, problem) if problem else None
 

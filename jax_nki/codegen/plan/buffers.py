@@ -1,7 +1,7 @@
 """Gives each matrix of a schedule a buffer, and adds the copies that this needs.
 
-It goes through the steps in order and counts each node's readers down, so it knows when a buffer
-dies. A step then computes its result in place of a dying operand, or straight into the output or
+It goes through the groups in order and counts each node's readers down, so it knows when a buffer
+dies. A group then computes its result in place of a dying operand, or straight into the output or
 carry where the result must end up.
 """
 
@@ -13,7 +13,7 @@ from jax_nki.codegen.graph.shapes import partition_bytes
 from jax_nki.codegen.plan import commands, residency
 from jax_nki.codegen.plan.allocator import Allocator
 from jax_nki.codegen.plan.commands import Allocation, Buffer, Command, Copy, Plan, Space
-from jax_nki.codegen.plan.fusion import Schedule, Step
+from jax_nki.codegen.plan.fusion import FusionGroup, Schedule
 from jax_nki.ir.errors import KernelError, Location
 
 
@@ -26,7 +26,7 @@ class _Planner:
 
     Attributes:
       buffers: Where each live node is.
-      unread: How many more steps will read each node.
+      unread: How many more groups will read each node.
       users: How many live nodes each allocation holds.
       loops: How many running loops keep a carry in each allocation.
       writable: The allocations, besides the allocator's, that may be changed in place.
@@ -67,16 +67,16 @@ class _Planner:
         self.planned.append(command)
 
     def _scope(self, scope: Scope) -> None:
-        for step in self.schedule.steps[scope]:
-            node = step.nodes[0]
+        for group in self.schedule.groups[scope]:
+            node = group.nodes[0]
             self.location = node.location
             match node.op:
-                case _ if step.shape2d:
-                    self._fused(step)
+                case _ if group.shape2d:
+                    self._fused(group)
                 case Loop() as loop:
-                    self._loop(loop, step)
+                    self._loop(loop, group)
                 case ops.Call(kernel):
-                    self._call(kernel, step)
+                    self._call(kernel, group)
                 case ops.Input(position):
                     self.inputs[position] = self._bind(node, _whole_buffer(node)).allocation
                 case ops.Constant(data):
@@ -90,8 +90,8 @@ class _Planner:
                         self._bind(node, self._writable_operand(node))
                     elif not isinstance(node.op, ops.HostCall):
                         self._bind(node, self._result_buffer(node))
-                    self._compute(step, [])
-            for read in step.reads:
+                    self._compute(group, [])
+            for read in group.reads:
                 if read.scope is scope:
                     self._count_read(read)
 
@@ -115,7 +115,7 @@ class _Planner:
             self.memory.free(buffer.allocation)
 
     def _dies_here(self, node: Node) -> bool:
-        """Whether the current step is the last to need anything in the node's allocation."""
+        """Whether the current group is the last to need anything in the node's allocation."""
         buffer = self.buffers[node]
         is_last_read = node.scope.depth == self.memory.depth and self.unread[node] == 1
         return is_last_read and self.users[buffer.allocation] == 1 and buffer.is_whole
@@ -143,36 +143,36 @@ class _Planner:
             return self._new_buffer(node)
         return buffer
 
-    # Steps.
+    # Groups.
 
-    def _compute(self, step: Step, overwriting: list[Node]) -> None:
-        stored = (node for node in (*step.nodes, *step.reads) if node in self.buffers)
+    def _compute(self, group: FusionGroup, overwriting: list[Node]) -> None:
+        stored = (node for node in (*group.nodes, *group.reads) if node in self.buffers)
         self._add(
-            commands.Compute(step, {node: self.buffers[node] for node in stored}, overwriting)
+            commands.Compute(group, {node: self.buffers[node] for node in stored}, overwriting)
         )
 
-    def _fused(self, step: Step) -> None:
+    def _fused(self, group: FusionGroup) -> None:
         overwriting = []
-        for node in filter(self.unread.__getitem__, step.nodes):
+        for node in filter(self.unread.__getitem__, group.nodes):
             if isinstance(node.op, ops.Reduction):  # It reads its result back, unlike an output.
                 self._bind(node, self._new_buffer(node))
-            elif self._may_overwrite(step, node):
+            elif self._may_overwrite(group, node):
                 overwriting.append(node)
                 self._bind(node, self.destinations[node])
             else:
                 self._bind(node, self._result_buffer(node))
-        self._compute(step, overwriting)
+        self._compute(group, overwriting)
 
-    def _may_overwrite(self, step: Step, node: Node) -> bool:
+    def _may_overwrite(self, group: FusionGroup, node: Node) -> bool:
         """Whether its destination holds only an operand that dies here and is read tile by tile."""
         buffer = self._destination(node)
         if buffer is None or isinstance(node.op, ops.Bitcast):
             return False
-        held = [each for each in step.reads if self.buffers[each].allocation is buffer.allocation]
+        held = [each for each in group.reads if self.buffers[each].allocation is buffer.allocation]
         if not held or held[0].shape2d != node.shape2d or not self._dies_here(held[0]):
             return False
         return not any(
-            isinstance(x.op, ops.Gathering) and held[0] in x.operands for x in step.nodes
+            isinstance(x.op, ops.Gathering) and held[0] in x.operands for x in group.nodes
         )
 
     def _run_of_hbm(self, node: Node, start: int) -> None:
@@ -199,8 +199,8 @@ class _Planner:
         self._add(Copy(copy, buffer))
         return copy
 
-    def _call(self, kernel: ops.Kernel, step: Step) -> None:
-        (call,), program = step.nodes, kernel.program
+    def _call(self, kernel: ops.Kernel, group: FusionGroup) -> None:
+        (call,), program = group.nodes, kernel.program
         if kernel.target != self.target:
             raise KernelError(
                 f"it calls the kernel '{kernel.name}' for {kernel.target}, but is itself for "
@@ -213,7 +213,7 @@ class _Planner:
         # A result may be one of the inputs, or the same tensor as another result.
         known = {x.id: buffer.allocation for x, buffer in zip(program.inputs, inputs, strict=True)}
         results: dict[int, Allocation] = {}
-        for node in step.results:
+        for node in group.results:
             assert isinstance(node.op, ops.CallResult)
             tensor = program.outputs[node.op.position].tensor.id
             if tensor not in known:
@@ -227,9 +227,9 @@ class _Planner:
 
     # Loops.
 
-    def _loop(self, loop: Loop, step: Step) -> None:
+    def _loop(self, loop: Loop, group: FusionGroup) -> None:
         carries, location, outer = self.schedule.carries(loop), self.location, self.planned
-        finals = {x.op.carry: x for x in step.results if isinstance(x.op, LoopResult)}
+        finals = {x.op.carry: x for x in group.results if isinstance(x.op, LoopResult)}
         # Small carries go first, so that they are the ones in SBUF if not all can be.
         carries.sort(key=lambda carry: partition_bytes(carry.node.shape2d, carry.node.dtype))
         buffers = {carry: self._carry_buffer(loop, carry, finals.get(carry)) for carry in carries}

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from jax_nki.codegen.graph import Graph, Node, ops
 from jax_nki.codegen.graph.printer import Names, indented
 from jax_nki.codegen.graph.shapes import Shape2D
-from jax_nki.codegen.plan.fusion import Step, describe
+from jax_nki.codegen.plan.fusion import FusionGroup, describe
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import Location
 
@@ -94,14 +94,14 @@ class Copy(Command):
 
 @dataclass
 class Compute(Command):
-    """Computes a step.
+    """Computes a group.
 
     Attributes:
       buffers: Those of the nodes that it reads or stores. The rest exist only as scratch tiles.
-      overwriting: The nodes whose buffer holds one of the step's operands.
+      overwriting: The nodes whose buffer holds one of the group's operands.
     """
 
-    step: Step
+    group: FusionGroup
     buffers: Mapping[Node, Buffer]
     overwriting: Collection[Node] = ()
 
@@ -166,9 +166,9 @@ class _Printer:
                     yield f"free {self.name(allocation)}"
                 case Copy(dst, src):
                     yield f"copy {self.name(src.allocation)} to {self.name(dst.allocation)}"
-                case Compute(step, buffers):
+                case Compute(group, buffers):
                     at = (f"{self.nodes(x)} in {self.name(buffers[x].allocation)}" for x in buffers)
-                    yield f"{describe(step, self.nodes)}; {', '.join(at)}"
+                    yield f"{describe(group, self.nodes)}; {', '.join(at)}"
                 case CallKernel(kernel, inputs, results):
                     operands = ", ".join(self.name(each.allocation) for each in inputs)
                     yield f"call {kernel.name}({operands}) -> {[*map(self.name, results.values())]}"

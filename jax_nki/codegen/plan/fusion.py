@@ -1,4 +1,4 @@
-"""Orders the live nodes into steps, and fuses those that can share a pass over the tiles."""
+"""Orders the live nodes into groups, and fuses those that can share a pass over the tiles."""
 
 import collections
 import dataclasses
@@ -10,12 +10,12 @@ from jax_nki.codegen.graph.shapes import Shape2D
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class FusionGroup:
     """One node, or several that are computed together a tile at a time.
 
     Attributes:
-      shape2d: For a fused step, the shape whose tiles it goes through. Otherwise None.
-      reads: The nodes of other steps that it needs.
+      shape2d: For a fused group, the shape whose tiles it goes through. Otherwise None.
+      reads: The nodes of other groups that it needs.
       results: For a loop or a call, the live nodes that name its results.
     """
 
@@ -26,17 +26,17 @@ class Step:
 
 
 class Schedule:
-    """The steps of a graph.
+    """The groups of a graph.
 
     Attributes:
-      steps: Those of each scope, in order.
-      readers: How many steps of its own scope read each node. A scope's end counts as one.
+      groups: Those of each scope, in order.
+      readers: How many groups of its own scope read each node. A scope's end counts as one.
       captured: The nodes that are read inside a loop within their scope.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.live = graph, graph.live_nodes()
-        self.steps: dict[Scope, list[Step]] = {}
+        self.groups: dict[Scope, list[FusionGroup]] = {}
         self.readers: collections.Counter[Node] = collections.Counter()
         self.captured: set[Node] = set()
         self._schedule(graph.top, graph.outputs)
@@ -48,15 +48,15 @@ class Schedule:
     def _schedule(self, scope: Scope, results: Sequence[Node]) -> list[Node]:
         """Schedules a scope, and returns what it reads from outside itself.
 
-        For each shape, one fused step stays open and takes nodes until something needs all of it.
+        For each shape, one fused group stays open and takes nodes until something needs all of it.
         """
-        steps = self.steps[scope] = []
-        open_steps: dict[Shape2D | None, Step] = {}
-        step_of: dict[Node, Step] = {}
+        groups = self.groups[scope] = []
+        open_groups: dict[Shape2D | None, FusionGroup] = {}
+        group_of: dict[Node, FusionGroup] = {}
 
         def close_all() -> None:
-            steps.extend(open_steps.values())
-            open_steps.clear()
+            groups.extend(open_groups.values())
+            open_groups.clear()
 
         for node in scope.nodes:
             if isinstance(node.op, ops.Fence):
@@ -64,28 +64,28 @@ class Schedule:
             if node not in self.live or isinstance(node.op, Carry):
                 continue
             if isinstance(node.op, ops.CallResult | LoopResult):
-                step_of[node.operands[0]].results.append(node)
+                group_of[node.operands[0]].results.append(node)
                 continue
             reads = self._loop_reads(node.op) if isinstance(node.op, Loop) else node.reads
             shape2d = _tiled_shape(node)
             for operand in reads:
-                maker = step_of.get(operand)
-                is_open = maker is not None and open_steps.get(maker.shape2d) is maker
+                maker = group_of.get(operand)
+                is_open = maker is not None and open_groups.get(maker.shape2d) is maker
                 if maker and is_open and not _reads_tile_by_tile(node, operand):
-                    steps.append(open_steps.pop(maker.shape2d))
+                    groups.append(open_groups.pop(maker.shape2d))
             if node.op.works_in_place:  # The other readers of its operands must go first.
                 close_all()
             if shape2d is None:
-                steps.append(step := Step([]))
+                groups.append(group := FusionGroup([]))
             else:
-                step = open_steps.setdefault(shape2d, Step([], shape2d))
-            step.nodes.append(node)
-            step.reads += (each for each in reads if step_of.get(each) is not step)
-            step_of[node] = step
+                group = open_groups.setdefault(shape2d, FusionGroup([], shape2d))
+            group.nodes.append(node)
+            group.reads += (each for each in reads if group_of.get(each) is not group)
+            group_of[node] = group
         close_all()
-        for step in steps:
-            step.reads = _distinct(step.reads)
-        reads = [node for step in steps for node in step.reads] + _distinct(results)
+        for group in groups:
+            group.reads = _distinct(group.reads)
+        reads = [node for group in groups for node in group.reads] + _distinct(results)
         self.readers.update(node for node in reads if node.scope is scope)
         return _distinct(node for node in reads if node.scope is not scope)
 
@@ -99,17 +99,17 @@ class Schedule:
         return "\n".join(self._lines(self.graph.top, Names(self.graph)))
 
     def _lines(self, scope: Scope, names: Names) -> Iterator[str]:
-        for step in self.steps[scope]:
-            if isinstance(loop := step.nodes[0].op, Loop):
+        for group in self.groups[scope]:
+            if isinstance(loop := group.nodes[0].op, Loop):
                 yield names.loop_header(loop)
                 yield from indented(self._lines(loop.body, names))
             else:
-                yield describe(step, names)
+                yield describe(group, names)
 
 
-def describe(step: Step, names: Names) -> str:
-    nodes = ", ".join(f"{names(node)} = {type(node.op).__name__}" for node in step.nodes)
-    return f"for each tile of {list(step.shape2d)}: {nodes}" if step.shape2d else nodes
+def describe(group: FusionGroup, names: Names) -> str:
+    nodes = ", ".join(f"{names(node)} = {type(node.op).__name__}" for node in group.nodes)
+    return f"for each tile of {list(group.shape2d)}: {nodes}" if group.shape2d else nodes
 
 
 def _distinct(nodes: Iterable[Node | None]) -> list[Node]:

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
-from jax_nki.jaxpr.tracing import Arrays, types_of
-from jax_nki.jaxpr.varying import vary, varying_axes
+from jax_nki.jaxpr.tracing import Arrays
+from jax_nki.jaxpr.varying import varying_alike
 
 
 def on_each_matrix(function: Callable[..., Any], batch_rank: int, *operands: Array) -> Any:
@@ -25,12 +25,6 @@ def on_each_matrix(function: Callable[..., Any], batch_rank: int, *operands: Arr
         function = jax.vmap(function)
     results = function(*(x.astype(wide) for x in operands))
     return jax.tree.map(lambda x: x.astype(dtype) if x.dtype == wide else x, results)
-
-
-def varying_alike(state: Arrays, *others: Array) -> Arrays:
-    """Gives a loop's first state the type that its steps will, under `shard_map`."""
-    axes = varying_axes(*types_of([*state, *others]))
-    return [vary(x, axes) for x in state]
 
 
 def _for_each(

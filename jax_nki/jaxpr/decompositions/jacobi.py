@@ -17,11 +17,10 @@ from jax_nki.jaxpr.decompositions.factorizations import (
     householder_qr,
     norm,
     on_each_matrix,
-    varying_alike,
 )
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
 from jax_nki.jaxpr.tracing import Arrays, avals_of
-from jax_nki.jaxpr.varying import zeros
+from jax_nki.jaxpr.varying import varying_alike, zeros
 
 _MOST_SWEEPS = 40  # About 10 are usual. With no convergence the results are NaN, as LAPACK's are.
 _EPSILON = float(np.finfo(np.float32).eps)

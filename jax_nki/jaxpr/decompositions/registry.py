@@ -108,7 +108,7 @@ def decompose(
     """Decomposes equations, and then their results, until only those that `has_rule` are left.
 
     A primitive with no rule and no decomposition is replaced by its own lowering. So is one that
-    has a rule, if it works on keys or on complex numbers.
+    has a rule, if it works on keys, or on complex numbers in a way that `complex_numbers` lacks.
     """
 
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
@@ -121,9 +121,9 @@ def decompose(
         if bodies(equation):
             apply = functools.partial(compound_types.control_flow_on_parts, equation)
         elif name == "scatter" and equation.params["update_jaxpr"]:
-            return None  # It has a function of whole values.
-        elif name in complex_numbers.RULES and any(map(compound_types.is_complex, types)):
-            apply = functools.partial(complex_numbers.RULES[name], equation)
+            return None  # Its function takes whole values, so it cannot be applied to each part.
+        elif name in complex_numbers.DECOMPOSITIONS and any(map(compound_types.is_complex, types)):
+            apply = functools.partial(complex_numbers.DECOMPOSITIONS[name], equation)
         elif name not in DECOMPOSITIONS:
             return (
                 None if compat.unknown_parameter(name, equation.params) else expand(equation).jaxpr

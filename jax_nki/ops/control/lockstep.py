@@ -24,8 +24,8 @@ _WITHOUT_COMMUNICATION = ("axis_index", "pvary", "ring_source")
 def collective_axes(jaxprs: Iterable[ClosedJaxpr], *, lowering: bool = True) -> Axes:
     """Returns the mesh axes along which these jaxprs communicate.
 
-    A kernel with `out_shape` is skipped unless we are `lowering` it for the executor, because
-    only then may it be recorded.
+    Finding a kernel's collectives means running its Python. With `out_shape`, that is allowed only
+    when `lowering` it for the executor, so otherwise it is assumed to have none.
     """
     world = World.current()
     axes: set[Hashable] = set()

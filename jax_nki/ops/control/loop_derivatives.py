@@ -167,7 +167,7 @@ def _transposed(
     _, sums, d_xs = loop._replace(reverse=not loop.reverse).run_with(
         backward, None, trips, consts, d_consts + d_carry, states + xs + d_ys
     )
-    # A product, unlike a select, makes the higher derivatives NaN too.
+    # If the loop overran `max_steps`, its gradient is NaN. A product makes higher ones NaN too.
     factor = jnp.where(overran, np.float32(np.nan), np.float32(1))
     found = [each * factor.astype(each.dtype) for each in sums + d_xs]
     return compress(inputs, merge_by_mask(live, found))

@@ -200,7 +200,7 @@ class OnChipInterpreter(Interpreter):
 def _retrace_once(
     jaxpr: Jaxpr | ClosedJaxpr, interpreter: Interpreter, _line: SourceLine | None
 ) -> Jaxpr | ClosedJaxpr:
-    """The line is part of the key because a library's equations take their caller's."""
+    """`_line` is only a key: a library's equations inherit the line of each call of it."""
     return Interpreter.retrace(interpreter, jaxpr)
 
 

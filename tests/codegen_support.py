@@ -96,11 +96,11 @@ def in_a_loop(fun):
 
     def loop(trips, *args):
         start = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(fun, *args))
-        return jax_nki.fori_loop(0, trips, lambda *_: fun(*args), start)
+        return jax_nki.fori_loop(np.int32(0), trips, lambda *_: fun(*args), start)
 
     def run(*args):
         with jax_nki.simulate():
-            return jax.jit(loop)(1, *args)
+            return jax.jit(loop)(np.int32(1), *args)
 
     return run
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki import compat
@@ -54,13 +55,19 @@ def failed_check(checks: Sequence[Check], code: int) -> tuple[Check, Exception |
     return check, _exception(check.callback, argument) if is_known else None
 
 
-def _exception(callback: JaxprEqn, value: int) -> Exception | None:
-    """Calls a pure callback with every argument set to `value`, and returns what it raises."""
-    arguments = [np.full(aval.shape, value, aval.dtype) for aval in avals_of(callback.invars)]
+def _exception(callback: JaxprEqn, integer: int, real: float = 0) -> Exception | None:
+    """Calls a pure callback with made-up arguments, and returns what it raises."""
+
+    def argument(aval: ShapedArray) -> np.ndarray:
+        if not jnp.issubdtype(aval.dtype, jnp.inexact):
+            return np.full(aval.shape, integer, aval.dtype)
+        diagonal = np.eye(*aval.shape[-2:]) if aval.ndim > 1 else 0  # It makes a matrix definite.
+        return np.full(aval.shape, real * (1 + diagonal), aval.dtype)
+
     try:
         if callback.primitive.name == "pure_callback":
             with np.errstate(all="ignore"):
-                callback.params["callback"](*arguments)
+                callback.params["callback"](*map(argument, avals_of(callback.invars)))
     except Exception as exception:
         return exception
     return None
@@ -77,7 +84,7 @@ def _first_callback(jaxpr: ClosedJaxpr) -> JaxprEqn | None:
 
 
 def _as_check(branch: ClosedJaxpr, may_call: bool) -> Check | None:
-    """A callback is a check if nothing reads its results, or if it raises when given zeros."""
+    """A callback is a check if nothing reads its results, or if it raises whatever it is given."""
     if (callback := _first_callback(branch)) is None:
         return None
     read = [x for each in all_equations(branch.eqns) for x in each.invars] + branch.jaxpr.outvars
@@ -89,7 +96,7 @@ def _as_check(branch: ClosedJaxpr, may_call: bool) -> Check | None:
     )
     if not set(map(id, read)).isdisjoint(map(id, callback.outvars)):
         is_pure = callback.primitive.name == "pure_callback"
-        if not is_pure or (may_call and _exception(callback, 0) is None):
+        if not is_pure or (may_call and None in (_exception(callback, 0, x) for x in (0.5, 0))):
             return None
     with contextlib.suppress(ValueError):
         (argument,), (aval,) = callback.invars, avals_of(callback.invars)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jax_nki.jaxpr.control_flow import LoopParams, Stepper, bind_loop, constant_count, loop_p
-from jax_nki.jaxpr.inlining import substitute
+from jax_nki.jaxpr.inlining import inline_calls, substitute
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, trace_replacement
@@ -27,7 +27,10 @@ def unroll_loops(jaxpr: ClosedJaxpr, should_unroll: Callable[[JaxprEqn], bool]) 
         if count is not None and should_unroll(equation):
             return trace_replacement(equation, functools.partial(_wholly, loop, count))
         if loop.unroll > 1 and loop.cond is None:
-            return trace_replacement(equation, functools.partial(_in_part, loop, count))
+            # The new loops are judged in turn, which needs their bodies flat.
+            return inline_calls(
+                trace_replacement(equation, functools.partial(_in_part, loop, count))
+            )
         return None
 
     return substitute(jaxpr, replace)

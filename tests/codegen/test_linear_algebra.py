@@ -147,3 +147,11 @@ def test_spectral_functions_and_their_gradients():
         )
 
     check_in_a_loop(jax.value_and_grad(loss), normal((5, 3)), tolerance=1e-4)
+
+
+def test_small_eigenvalues_and_singular_values_survive_beside_huge_ones():
+    a, b = np.float32([[1e12, 0, 0], [0, 0.01, 0.1], [0, 0.1, 0.01]]), normal((4, 4))
+    b[:, 1] *= 1e10
+    values, singular = in_a_loop(lambda a, b: (jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(b)))(a, b)
+    np.testing.assert_allclose(values, [-0.09, 0.11, 1e12], rtol=1e-5)
+    np.testing.assert_allclose(singular, np.linalg.svd(b.astype(np.float64))[1], rtol=1e-4)

@@ -137,3 +137,11 @@ def test_a_key_that_a_jitted_function_closes_over():
 def test_rbg_is_refused_with_a_remedy():
     with pytest.raises(jax_nki.KernelError, match=r"jax.random.uniform .* rbg .*threefry2x32"):
         in_a_loop(lambda key: random.uniform(key, (3,)))(random.key(0, impl="rbg"))
+
+
+def test_a_key_from_a_seed_under_x64():
+    def fun(seed):
+        return random.key(seed), random.key(-5), random.uniform(random.key(7), (3,), jnp.float32)
+
+    with jax.enable_x64():
+        check_in_a_loop(fun, np.int32(-3))

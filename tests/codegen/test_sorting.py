@@ -72,3 +72,11 @@ def test_several_keys_and_what_is_built_on_sorting():
         ]
 
     check_in_a_loop(fun, a.astype(np.int32), b.astype(np.float32), c.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint32", "int8"])
+def test_top_k_of_many_sorts(dtype):
+    x = np.random.default_rng(3).integers(-50, 50, (2, 300)).astype(dtype)
+    if "float" in dtype:
+        x[:, :5] = [np.nan, -0.0, 0.0, np.inf, -np.inf]
+    check_in_a_loop(lambda x: lax.top_k(x, 290), x, tolerance=0)

@@ -81,12 +81,12 @@ def test_a_callback_whose_result_is_unused_is_a_check():
 def test_a_callback_that_computes_is_refused_by_name(callback, in_a_branch):
     def step(i, x):
         def compute():
-            return callback(np.sin, jax.typeof(x), x)
+            return callback(np.linalg.inv, jax.typeof(x), x)  # It raises, but only on some inputs.
 
         return lax.cond(i > 0, compute, lambda: x) if in_a_branch else compute()
 
     with pytest.raises(jax_nki.KernelError, match=f"{callback.__name__}.* cannot call the host"):
-        jax_nki.profile(lambda x: jax_nki.fori_loop(0, 2, step, x), jnp.ones(2))
+        jax_nki.profile(lambda x: jax_nki.fori_loop(0, 2, step, x), jnp.eye(2))
 
 
 def test_a_failure_on_one_device_does_not_hang_the_others():

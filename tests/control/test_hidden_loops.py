@@ -84,7 +84,11 @@ def test_on_a_mesh():
         key = jax.random.fold_in(key, lax.axis_index("x"))
 
         def step(_, x):
-            return jnp.linalg.solve(jnp.diag(x + 2), jax.random.normal(key, (2,))) + abs(x + 1j)
+            return (
+                jnp.linalg.solve(jnp.diag(x + 2), jax.random.normal(key, (2,)))
+                + abs(x + 1j)
+                + lax.reduce(x, 1.0, lambda a, b: a * b * 1, (0,))
+            )
 
         return lax.fori_loop(0, lax.axis_index("x"), step, solve_p.bind(b, b + 2))
 

@@ -188,3 +188,19 @@ def test_switch_refuses_bad_arguments():
         TypeError, match=r"branches\[2\] returns .*float32.*branches\[0\] returns .*int32"
     ):
         jax_nki.switch(0, [abs, abs, jnp.sin], 1)
+
+
+@pytest.mark.parametrize("length", [10, 2050])
+def test_a_scan_that_is_partly_unrolled(length):
+    def fun(x, n):
+        def step(c, y):
+            c = tested(n, lambda _, c: c / 2 + y, c) if length == 10 else c / 2 + y
+            return c, c[0]
+
+        return counted(
+            n,
+            lambda _, s: lax.scan(step, s[0], s[1], unroll=3),
+            (x, jnp.arange(length, dtype=x.dtype)),
+        )
+
+    profiled(fun, X, 2)

@@ -9,7 +9,7 @@ from jax_nki import compat
 from jax_nki.codegen.lower import errors, limits
 from jax_nki.codegen.lower.registry import DTYPES, NARROWED, RULES
 from jax_nki.ir.errors import KernelError
-from jax_nki.jaxpr.compound_types import CONVERSIONS, is_compound
+from jax_nki.jaxpr.compound_types import CONVERSIONS, is_compound, is_key
 from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, why_not_decomposed
 from jax_nki.jaxpr.inlining import bodies
 
@@ -50,6 +50,9 @@ def _dtype_problem(equation: JaxprEqn) -> str | None:
         if dtype is None or not (dtype.name in DTYPES | NARROWED or dtype == jax.dtypes.float0):
             remedy = f"cast that to one of {', '.join(DTYPES)}"
             if is_compound(variable.aval):
-                remedy = "apply it to the real and imaginary parts, or to jax.random.key_data"
+                parts = (
+                    "jax.random.key_data" if is_key(variable.aval) else "real and imaginary parts"
+                )
+                remedy = f"write it in terms of {parts}"
             return f"it works on {variable.aval.str_short()}; {remedy}"
     return None

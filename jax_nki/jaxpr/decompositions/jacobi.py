@@ -7,6 +7,7 @@ has met, and the columns are back in place. One flat loop runs rounds until a sw
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +25,8 @@ from jax_nki.jaxpr.varying import varying_alike, zeros
 
 _MOST_SWEEPS = 40  # About 10 are usual. With no convergence the results are NaN, as LAPACK's are.
 _EPSILON = float(np.finfo(np.float32).eps)
+_HEADROOM = 2.0**48  # The SVD squares its columns, so it starts high to keep the small ones.
+_SMALLEST_SQUARE = 2.0**-90  # Below this, squares lose their precision to underflow.
 
 Rotation = tuple[Array, Array]  # A cosine and a sine for each pair. The sine may be complex.
 
@@ -37,14 +40,18 @@ def _rotation(left: Array, right: Array, between: Array, is_needed: Array) -> Ro
     return cosine, cosine * tangent
 
 
-def _rotate_columns(x: Array, rotation: Rotation) -> Array:
-    """Rotates each pair of columns, and then gives every column its next partner."""
-    (left, right), (cosine, sine) = jnp.split(x, 2, 1), (each[None] for each in rotation)
-    left, right = cosine * left - sine.conj() * right, sine * left + cosine * right
+def _moved_on(left: Any, right: Any) -> list[Any]:
+    """Gives every column of the two halves its next partner. Returns the new order in pieces."""
     if left.shape[1] == 1:
-        return jnp.concatenate([left, right], 1)
+        return [left, right]
+    return [left[:, :1], right[:, :1], left[:, 1:-1], right[:, 1:], left[:, -1:]]
+
+
+def _rotate_columns(x: Array, rotation: Rotation) -> Array:
+    """Rotates each pair of columns, and then moves them on."""
+    (left, right), (cosine, sine) = jnp.split(x, 2, 1), (each[None] for each in rotation)
     return jnp.concatenate(
-        [left[:, :1], right[:, :1], left[:, 1:-1], right[:, 1:], left[:, -1:]], 1
+        _moved_on(cosine * left - sine.conj() * right, sine * left + cosine * right), 1
     )
 
 
@@ -92,19 +99,23 @@ def _sorted_columns(keys: Array, *matrices: Array) -> Arrays:
 def _eigh(a: Array) -> Arrays:
     size, (a, scale) = len(a), _normalized(a)
     half = (size + 1) // 2
+    pairs = np.hstack(_moved_on(*[np.arange(half)[None]] * 2))
+    were_partners = (pairs == pairs.T) & ~np.eye(2 * half, dtype=bool)
 
     def one_round(a: Array, v: Array) -> Arrays:
         (left, right), between = jnp.split(_diagonal(a).real, 2), _diagonal(a[:half, half:])
-        # The constant ends the rotation of rounding errors between eigenvalues near zero.
-        is_needed = jnp.abs(between) > _EPSILON * (jnp.sqrt(jnp.abs(left * right)) + 2**-10)
+        is_needed = jnp.abs(between) > _EPSILON * jnp.sqrt(jnp.abs(left)) * jnp.sqrt(jnp.abs(right))
         rotation = _rotation(left, right, between, is_needed)
         a = _rotate_columns(_rotate_columns(a, rotation).T.conj(), rotation)
-        return [is_needed.any(), (a + a.T.conj()) / 2, _rotate_columns(v, rotation)]
+        # What is left between partners is rounding error, which could be rotated for ever.
+        a = jnp.where(were_partners, 0, (a + a.T.conj()) / 2)
+        return [is_needed.any(), a, _rotate_columns(v, rotation)]
 
     # A row and a column of zeros make the size even. They are never rotated.
     a, v = _converge(one_round, jnp.pad(a, (0, size % 2)))
-    v = v[:size, :size]
-    values, v = _sorted_columns(_diagonal(a).real[:size] * scale, v / norm(v)[None].astype(v.dtype))
+    lengths = norm(v[:size, :size])  # Rounding has stretched the vectors, and so their values.
+    values = _diagonal(a).real[:size] / jnp.square(lengths) * scale
+    values, v = _sorted_columns(values, v[:size, :size] / lengths[None].astype(v.dtype))
     return [v, values]
 
 
@@ -116,11 +127,12 @@ def _svd(a: Array, full_matrices: bool) -> Arrays:
         left, right = jnp.split((a.conj() * a).real.sum(0), 2)
         between = (a[:, : len(left)].conj() * a[:, len(left) :]).sum(0)
         tolerance = 2 * _EPSILON * height**0.25
-        is_needed = jnp.abs(between) > tolerance * (jnp.sqrt(left * right) + _EPSILON**2)
+        is_needed = jnp.abs(between) > tolerance * jnp.sqrt(left) * jnp.sqrt(right)
+        is_needed &= jnp.minimum(left, right) > _SMALLEST_SQUARE
         rotation = _rotation(left, right, between, is_needed)
         return [is_needed.any(), _rotate_columns(a, rotation), _rotate_columns(v, rotation)]
 
-    a, v = _converge(one_round, jnp.pad(a, ((0, 0), (0, size % 2))))
+    a, v = _converge(one_round, jnp.pad(a * _HEADROOM, ((0, 0), (0, size % 2))))
     lengths = norm(v[:size, :size])  # Rounding has stretched each column of both alike.
     v = v[:size, :size] / lengths[None].astype(v.dtype)
     negated, a, v = _sorted_columns(-norm(a[:, :size]) / lengths, a[:, :size], v)
@@ -128,7 +140,7 @@ def _svd(a: Array, full_matrices: bool) -> Arrays:
     r, taus = householder_qr(a)
     u = householder_product(r, taus, height if full_matrices else size)
     signs = jnp.where(_diagonal(r[:size]).real < 0, -1, 1).astype(a.dtype)
-    return [-negated * scale, u, v * signs[None]]
+    return [-negated / _HEADROOM * scale, u, v * signs[None]]
 
 
 _by_jacobi = functools.partial(

@@ -1,8 +1,8 @@
 """Reductions with a function of the user's, and approximate ones."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_nki import compat
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
+from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.masks import split
-from jax_nki.jaxpr.tracing import Arrays, evaluate
+from jax_nki.jaxpr.tracing import Arrays, types_of
+from jax_nki.jaxpr.varying import varying_axes
 
 _MONOIDS = {
     "add": "sum",
@@ -30,8 +32,10 @@ def reduce_by(function: ClosedJaxpr, xs: Arrays, initial: Arrays, axes: Sequence
     kept = [size for axis, size in enumerate(xs[0].shape) if axis not in axes]
     count = math.prod(xs[0].shape[axis] for axis in axes)
 
+    interpreter = Interpreter(axes=varying_axes(*types_of([*xs, *initial])))
+
     def combine(left: Arrays, right: Arrays) -> Arrays:
-        each: Callable[..., Arrays] = functools.partial(evaluate, function)
+        each: Callable[..., Any] = interpreter.function(function)
         for _ in left[0].shape:
             each = jax.vmap(each)
         return each(*left, *right)

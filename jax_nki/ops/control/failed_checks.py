@@ -36,6 +36,6 @@ def _report(record: Callable[[str], None], name: str, checks: Sequence[Check], c
     said = (
         str(exception).partition("\n\n")[0]
         if exception
-        else f"it reached {check.callback.primitive.name}"
+        else f"it reached {check.callback.primitive.name}, and the chip cannot call the host"
     )
     record(f"kernel '{name}'{where}: a run-time check failed, so the results are poisoned: {said}")

@@ -20,7 +20,7 @@ from jax_nki.ir.dtypes import DType, float32
 from jax_nki.jaxpr.tracing import avals_of
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from ..builders import arrays, floats, indexing, reductions, sorting, subnormals
+from ..builders import arrays, floats, indexing, reductions, slicing, sorting, subnormals, values
 from ..builders.arrays import elementwise
 from ..builders.integers import widened
 
@@ -76,13 +76,25 @@ for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
 @rule(
     Section.REDUCTIONS,
     "top_k",
-    note="It takes `k` passes over the array. Of equal elements, the earlier comes first.",
+    note="It takes `k` passes over the array, or sorts it if that is less. "
+    "Of equal elements, the earlier comes first.",
     parameters={"axis", "is_stable", "k"},
-    fewest_instructions=lambda e: e.params["k"] * _TOP_K_INSTRUCTIONS * max(tiles(e.invars), 1),
+    fewest_instructions=lambda e: min(_top_k_costs(e)) * max(tiles(e.invars), 1),
 )
 def _top_k(ctx: LoweringContext, x: Array) -> list[Array]:
-    axis = ctx.params["axis"]
-    return list(indexing.largest(subnormals.flushed_if_computed(x), ctx.shape[axis], axis))
+    axis, x = ctx.params["axis"], subnormals.flushed_if_computed(x)
+    by_passes, by_sorting = _top_k_costs(ctx.equation)
+    if by_passes <= by_sorting:
+        return list(indexing.largest(x, ctx.shape[axis], axis))
+    keys = elementwise(lambda value: widened(values.order_key(value)) ^ -1, x)
+    _, *found = sorting.sort([keys, x, arrays.iota(x.shape, axis)], 1, axis)
+    return [slicing.slice_axis(each, axis, 0, ctx.shape[axis]) for each in found]
+
+
+def _top_k_costs(equation: JaxprEqn) -> tuple[int, int]:
+    """The instructions for each tile, by `k` passes and by sorting."""
+    by_sorting = _SORT_INSTRUCTIONS * max(_sort_stages(equation, "axis"), 1)
+    return equation.params["k"] * _TOP_K_INSTRUCTIONS, by_sorting
 
 
 @rule(
@@ -96,8 +108,8 @@ def _sort(ctx: LoweringContext, *xs: Array) -> list[Array]:
     return sorting.sort(xs, ctx.params["num_keys"], ctx.params["dimension"])
 
 
-def _sort_stages(equation: JaxprEqn) -> int:
-    bits = (avals_of(equation.invars)[0].shape[equation.params["dimension"]] - 1).bit_length()
+def _sort_stages(equation: JaxprEqn, axis: str = "dimension") -> int:
+    bits = (avals_of(equation.invars)[0].shape[equation.params[axis]] - 1).bit_length()
     return bits * (bits + 1) // 2
 
 

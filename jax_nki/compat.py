@@ -96,7 +96,8 @@ def called_jaxpr(equation: JaxprEqn) -> ClosedJaxpr:
     """Returns the jaxpr that one of JAX's call primitives passes its operands to."""
     params = equation.params
     if equation.primitive.name == HIGH_LEVEL_CALL:
-        expansion = functools.partial(equation.primitive.to_lojax, **params)
+        primitive: Any = equation.primitive  # In JAX 0.10, `to_lojax` is optional.
+        expansion = functools.partial(primitive.to_lojax, **params)
         return jax.make_jaxpr(expansion)(*(variable.aval for variable in equation.invars))
     return as_closed(next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params))
 

@@ -11,4 +11,4 @@ with sdk.importing_our_kernels():
     for module in pkgutil.walk_packages(kernels.__path__, f"{kernels.__name__}."):
         importlib.import_module(module.name)
 sdk.install_nki(importlib.import_module("jax_nki.nki_package").MODULES)
-sdk.install_neuronxcc_typing()
+sdk.install_neuronxcc()

@@ -31,6 +31,7 @@ class Mode:
     check_uninitialized: bool = False
     check_races: bool = False
     max_trips: int | None = None
+    chip_accuracy: bool = False
     nki_version: str | None = None
     # What `on_chip` found unsupported in any loop of its function, so that one error lists it all.
     unsupported: tuple[tuple[str, Location | None], ...] = ()
@@ -100,6 +101,7 @@ def simulate(
     check_uninitialized: bool = False,
     check_races: bool = False,
     max_trips: int | None = None,
+    chip_accuracy: bool = False,
 ) -> Iterator[None]:
     """On CPU, runs every op's NKI kernel on the executor, instead of its JAX reference.
 
@@ -115,20 +117,22 @@ def simulate(
       check_races: Makes it a fault for one core to write shared HBM that the other reads, or
         writes differently, with no barrier, `sendrecv` or collective in between.
       max_trips: Makes it a fault for an on-chip loop to take more trips than this.
+      chip_accuracy: Makes the Scalar engine's functions err as much as the chip's may, in the same
+        way on every run, and makes an input outside a function's valid range a fault.
     """
     if ring_seed is not None and not isinstance(ring_seed, numbers.Integral):
         raise TypeError(f"ring_seed is {ring_seed!r}; pass an int, or None for rings in order")
     seed = None if ring_seed is None else int(ring_seed)
-    for name, flag in (("check_uninitialized", check_uninitialized), ("check_races", check_races)):
+    flags: dict[str, Any] = {
+        "check_uninitialized": check_uninitialized,
+        "check_races": check_races,
+        "chip_accuracy": chip_accuracy,
+    }
+    for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}; pass True or False")
     mode = dataclasses.replace(
-        _settings.value,
-        simulate=True,
-        ring_seed=seed,
-        check_uninitialized=check_uninitialized,
-        check_races=check_races,
-        max_trips=_as_trip_limit(max_trips),
+        _settings.value, simulate=True, ring_seed=seed, max_trips=_as_trip_limit(max_trips), **flags
     )
     with raising_faults(), _settings(mode):
         yield

@@ -46,7 +46,7 @@ class Double:
 
     Attributes:
       nki: The package.
-      calls: For each kernel call that reached it: `.function`, `.statics` and `.program`.
+      calls: For each kernel call that reached it: `.function`, `.statics`, `.options`, `.program`.
     """
 
     def __init__(self):

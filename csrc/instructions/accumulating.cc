@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "instructions/stages.h"
+#include "numerics/approximation.h"
 #include "program/instruction.h"
 #include "support/simd.h"
 
@@ -91,24 +92,37 @@ Handler Fused(const View& dst, const View& data, const Accumulation& accumulatio
   };
 }
 
-// Applies up to two binary operators, and then the activation named `function`, if any.
-Handler Pipeline(const View& dst, const View& data, const std::vector<Stage<float>>& stages,
+// An instruction has `bands` only under `simulate(chip_accuracy=True)`.
+std::vector<Band> BandsOf(const Arguments& args) {
+  std::vector<Band> bands;
+  if (const Value* listed = args.find("bands")) {
+    for (const Value& band : listed->list()) {
+      const Value::List& fields = band.list(3);
+      bands.push_back({fields[0].number(), fields[1].number(), fields[2].number()});
+    }
+  }
+  return bands;
+}
+
+// Applies up to two binary operators to `data`, and then the activation named `function`.
+Handler Pipeline(const Arguments& args, const View& data, const std::vector<Stage<float>>& stages,
                  std::string_view function, const Accumulation& accumulation,
                  const Value& slope = {}) {
-  const bool is_copy = function.empty() || (function == "copy" && !stages.empty());
-  const Activation activate = is_copy ? nullptr : ActivationNamed(function);
+  const View dst = args.view("dst");
+  const bool is_done = function == "prelu" || (function == "copy" && !stages.empty());
+  const Approximation activate(function, BandsOf(args));
   const PerRow<float> slope_operand(slope, dst.rows());
   const bool has_slope = function == "prelu";
   return Fused(dst, data, accumulation, [=](Core& core, const MemRef&, RowChunks&) {
     const Chain<float> chain(stages, core);
     const float* slopes = has_slope ? slope_operand.Load(core) : nullptr;
-    return [chain, activate, slopes](const RowChunk& chunk, const float* in, float* out) {
+    return [chain, &activate, is_done, slopes](const RowChunk& chunk, const float* in, float* out) {
       in = chain.Apply(chunk, in, out);
       for (int64_t row = 0; slopes && row < chunk.rows; ++row) {
         const auto leak = [by = slopes[chunk.row + row]](float x) { return x < 0 ? x * by : x; };
         Map(chunk.columns, leak, out + row * chunk.columns, in + row * chunk.columns);
       }
-      if (activate && !slopes) activate(in, out, chunk.size);
+      if (!is_done) activate(in, out, chunk.size);
     };
   });
 }
@@ -121,7 +135,7 @@ Handler Activate(const Arguments& args, std::string_view command) {
   }
   if (!args["bias"].is_none()) stages.emplace_back("add", args["bias"], dst.rows());
   const std::string_view op = args["reduce_op"].is_none() ? "add" : args["reduce_op"].text();
-  return Pipeline(dst, args.view("data"), stages, args["op"].text(),
+  return Pipeline(args, args.view("data"), stages, args["op"].text(),
                   {kScalarEngine, dst.rows(), op, command, args["reduce_res"]});
 }
 
@@ -136,13 +150,13 @@ NKI_INSTRUCTION(activate2) {
     if (op == "bypass") continue;
     stages.emplace_back(op, args[Concat("imm", n)], dst.rows(), args[Concat("reverse", n)].flag());
   }
-  return Pipeline(dst, args.view("data"), stages, args["op"].text(), {kScalarEngine, args, "add"},
+  return Pipeline(args, args.view("data"), stages, args["op"].text(), {kScalarEngine, args, "add"},
                   args["relu_param"]);
 }
 
 NKI_INSTRUCTION(exponential) {
   const View dst = args.view("dst");
-  return Pipeline(dst, args.view("src"), {{"subtract", args["max_value"], dst.rows()}}, "exp",
+  return Pipeline(args, args.view("src"), {{"subtract", args["max_value"], dst.rows()}}, "exp",
                   {kVectorEngine, dst.rows(), "add", args["reduce_cmd"].text(), args["reduce_res"],
                    args["reduce_init"]});
 }
@@ -151,7 +165,7 @@ NKI_INSTRUCTION(tensor_scalar_reduce) {
   const View dst = args.view("dst");
   const Stage<float> stage(args["op0"].text(), args["operand0"], dst.rows(),
                            args["reverse0"].flag());
-  return Pipeline(dst, args.view("data"), {stage}, "",
+  return Pipeline(args, args.view("data"), {stage}, "copy",
                   {kVectorEngine, dst.rows(), args["reduce_op"].text(), args["reduce_cmd"].text(),
                    args["reduce_res"], args["reduce_init"], args["reduce_res_negate"].flag()});
 }

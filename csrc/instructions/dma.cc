@@ -42,8 +42,9 @@ std::vector<Dim> RowMajor(std::vector<Dim> dims) {
   return dims;
 }
 
-// A gathering transpose reads its index tile down each column in turn.
+// A DMA reads a `vector_offset` down each column in turn.
 View WithIndicesByColumn(View view) {
+  if (!view.has_index_per_row()) return view;
   Addressing addressing = *view.addressing;
   if (View* tile = std::get_if<View>(&addressing.index->source)) {
     std::vector<Dim> dims = tile->Transposed().layout->dims;
@@ -54,7 +55,10 @@ View WithIndicesByColumn(View view) {
   return view;
 }
 
-NKI_INSTRUCTION(dma_copy) { return CopyHandler(args.view("dst"), args.view("src"), Mode(args)); }
+NKI_INSTRUCTION(dma_copy) {
+  const View dst = WithIndicesByColumn(args.view("dst"));
+  return CopyHandler(dst, WithIndicesByColumn(args.view("src")), Mode(args));
+}
 
 NKI_INSTRUCTION(dma_transpose) {
   const View dst = args.view("dst");

@@ -77,10 +77,15 @@ struct Arguments {
 
   const View& view(std::string_view name) const { return (*this)[name].view(); }
 
-  const Value& operator[](std::string_view name) const {
+  const Value* find(std::string_view name) const {
     for (const Value& value : values) {
-      if (value.name == name) return value;
+      if (value.name == name) return &value;
     }
+    return nullptr;
+  }
+
+  const Value& operator[](std::string_view name) const {
+    if (const Value* value = find(name)) return *value;
     Throw<Malformed>(name, " is missing");
   }
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 
+#include "program/run_time_dims.h"
 #include "support/simd.h"
 
 namespace jax_nki {
@@ -14,7 +15,7 @@ constexpr int64_t kFormatVersion = 3;
 
 // These are stated in `docs/faults.md`. The recorder's own limits are lower.
 constexpr int64_t kMaxProgramBytes = int64_t{1} << 30;
-constexpr int64_t kMaxInstructions = int64_t{1} << 23;  // On each core.
+constexpr int64_t kMaxInstructions = int64_t{1} << 24;  // On each core.
 constexpr int64_t kMaxMemory = int64_t{1} << 40;        // A buffer's bytes, or a view's elements.
 constexpr int kMaxNesting = 16;
 
@@ -168,7 +169,9 @@ class Decoder {
         args.position = ops.size();
         args.values.clear();
         for (std::string_view name : opcode.parameters) args.values.push_back(NextValue(name, 0));
-        ops.push_back({opcode.prepare(args), opcode.name, &location});
+        const bool is_static = args.find("run_time_dims") == nullptr;
+        ops.push_back({is_static ? opcode.prepare(args) : WithRunTimeDims(opcode.prepare, args),
+                       opcode.name, &location});
       } catch (const std::runtime_error& error) {
         Throw<Malformed>(opcode.name, " at ", location, ": ", error.what());
       }

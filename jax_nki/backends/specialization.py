@@ -30,6 +30,7 @@ class Specialization:
 
     Attributes:
       tree, leaves: The call's `(args, kwargs)`, with `TensorSlot` in each tensor's place.
+      original: `function` as the user gave it, under any `@nki.jit` and its options.
       reference: A JAX function of the same signature.
       out_shape: The results' types, if declared. The kernel is then recorded only when needed.
       is_generated: Whether AWS's compiler must be given the printed program, because the function
@@ -49,6 +50,7 @@ class Specialization:
     check: Check = "error"
     reference: Callable[..., Any] | None = None
     out_shape: Any = None
+    original: object = None
     is_generated: bool = False
     leaves_rows_undefined: bool = False
     effects: frozenset[Any] = frozenset()

@@ -9,7 +9,6 @@ from jax_nki.codegen import tuning
 from jax_nki.codegen.lower.limits import own_instructions
 from jax_nki.codegen.lower.narrowing import has_wide_values
 from jax_nki.codegen.lower.registry import Trait, has_trait
-from jax_nki.ir.checks.limits import MAX_STATEMENTS
 from jax_nki.ir.chips import PARTITIONS, Target
 from jax_nki.jaxpr.control_flow import constant_count, loop_p
 from jax_nki.jaxpr.flattening import Nest
@@ -27,7 +26,7 @@ def should_unroll(loop: JaxprEqn) -> bool:
     size, has_loops = _unrolled_size(loop, count)
     # A 64-bit counter compiles only unrolled, where each of its values is seen to fit 32 bits.
     if has_wide_values(loop) or count <= max(loop.params["unroll"], 1):
-        return count <= 1 or size <= MAX_STATEMENTS
+        return count <= 1 or size <= tuning.MOST_INSTRUCTIONS
     return size <= tuning.UNROLLED_INSTRUCTIONS and count <= tuning.UNROLLED_STEPS and not has_loops
 
 
@@ -63,7 +62,7 @@ def _work(equations: Iterable[JaxprEqn]) -> float:
 
 def should_skip(target: Target, cond: JaxprEqn) -> bool:
     """Whether a nested `cond` should really branch, rather than run all its branches."""
-    return target.has_branches and _work(_inside(bodies(cond))) >= tuning.COSTLY_WORK
+    return target.has_nki_08 and _work(_inside(bodies(cond))) >= tuning.COSTLY_WORK
 
 
 def should_flatten(target: Target, nest: Nest) -> bool:
@@ -73,6 +72,6 @@ def should_flatten(target: Target, nest: Nest) -> bool:
     tests = [each.params["cond"] for each in (nest.outer, nest.inner) if each.params["cond"]]
     state = sum(aval.size for each in (nest.outer, nest.inner) for aval in avals_of(each.outvars))
     after = _work(nest.after.eqns)
-    after = min(after, tuning.COSTLY_WORK / 2) if target.has_branches else after
+    after = min(after, tuning.COSTLY_WORK / 2) if target.has_nki_08 else after
     added = _work(_inside([nest.before, *tests])) + after + state
     return added <= max(_work(nest.inner.params["body"].eqns), 2 * tuning.COSTLY_WORK)

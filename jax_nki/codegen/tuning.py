@@ -52,6 +52,10 @@ DENSE_SHARE = 16  # To change one element in so many, a pass over a large array 
 TRANSPOSING_SHARE = 256  # To change one in so many, so is transposing it to have longer rows.
 
 
+# One operation, or one unrolled loop, of more instructions would take minutes to compile.
+MOST_INSTRUCTIONS = 400_000
+
+
 class Budget(NamedTuple):
     """The thresholds that are shares of the chip's SBUF.
 

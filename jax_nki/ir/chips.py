@@ -58,8 +58,8 @@ class Target(NamedTuple):
     nki_version: str = NKI_VERSIONS[-1]
 
     @property
-    def has_branches(self) -> bool:
-        """Whether there is `nl.if_else`. Without it, a branch is a loop of one trip or none."""
+    def has_nki_08(self) -> bool:
+        """Whether kernels may use what came with NKI 0.8, such as `nl.if_else` and `nki.lnc`."""
         return self.nki_version != "0.7"
 
     def ring_channels(self, group_size: int) -> int:

@@ -13,6 +13,7 @@ class Severity(enum.Enum):
     INVALID = enum.auto()  # Nothing could run it, so it is an error whatever `check` says.
     UNSUPPORTED = enum.auto()  # The chip's rules forbid it; `check` decides what happens.
     HAZARD = enum.auto()  # It may go wrong on the chip: a warning, unless `check="off"`.
+    DOUBTFUL = enum.auto()  # AWS's sources disagree on it: a hazard only in our own kernels.
     NEEDS_NKI_08 = enum.auto()  # An error only when lowering with NKI 0.7.
 
 
@@ -50,6 +51,10 @@ def unsupported(message: str, *, before: int | None = None) -> Finding:
 
 def hazard(message: str, *, before: int | None = None, topic: Topic | None = None) -> Finding:
     return Finding(Severity.HAZARD, message, before, topic)
+
+
+def doubtful(message: str) -> Finding:
+    return Finding(Severity.DOUBTFUL, message)
 
 
 def needs_nki_08(feature: str) -> Finding:

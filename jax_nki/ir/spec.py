@@ -23,7 +23,7 @@ from jax_nki.ir import dtypes, enums
 from jax_nki.ir.chips import Target
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
+from jax_nki.ir.findings import Findings, Severity, invalid, needs_generation, unsupported
 from jax_nki.ir.kinds import Argument, ArgumentKind, KindError, Many, Operand, kind_of
 from jax_nki.ir.transfers import RankQuery, Transfer
 from jax_nki.ir.values import View
@@ -138,14 +138,21 @@ class Spec:
                 yield from ((name, kind, view) for view in _flatten(value))
 
     def check(self, arguments: Mapping[str, Argument], target: Target) -> Findings:
+        knows_sizes = True
         for name, kind, view in self.operands(arguments):
             yield from kind.check(name, view)
+            if view.run_time_dims:
+                knows_sizes &= not view.has_run_time_size
+                if self.transfers or self.effects in (Effect.BARRIER, Effect.CORE_EXCHANGE):
+                    yield invalid(f"{name} has a run-time stride or count; copy it to a tile first")
             if view.is_indirect:
                 unit = chosen_engine(arguments.get("engine"), self.engine)
                 yield from self._check_indirect(name, view, unit)
         described = dict(arguments)
         described.pop("name", None)
-        yield from self.describe(**described)
+        for finding in self.describe(**described):
+            if knows_sizes or finding.severity is not Severity.INVALID:  # The executor checks.
+                yield finding
         if self.limits is not None:
             yield from self.limits(target, **arguments)
 

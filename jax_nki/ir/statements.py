@@ -94,6 +94,7 @@ class Instruction(Statement):
         for _, _, view in self.operands():
             if view.index is not None and isinstance(view.index.source, Register):
                 yield view.index.source, Access.READ
+            yield from ((each.register, Access.READ) for each in view.run_time_dims)
         if self.result is not None:
             yield self.result, Access.WRITE
 

@@ -66,18 +66,35 @@ class Register:
     kind: RegisterKind
 
 
-class Index(NamedTuple):
+class RunTimeDim(NamedTuple):
+    """The stride, or else the count, of one dimension of a view, held in a register."""
+
+    dim: int
+    is_stride: bool
+    register: Register
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Index:
     """The run-time part of a view's address: `stride` elements for each unit of `source`.
 
     With `per_row`, `source` holds an index for each position of the view's first dimension, and
     that dimension's own stride is ignored. With `columns`, it is the tile of `NkiTensor.indirect`,
     which picks each column of the view from that many.
+
+    `extent` is the size of the dimension that it counts along, if it came from one. AWS may check
+    the index against that, so a print must name a dimension that is no shorter.
+
+    With `dims`, it is the view's strides or counts that are read at run time, and `stride` is 0.
+    The view's own then stand in for them, and are as large as its tensor allows.
     """
 
     source: Register | View
     stride: int
     per_row: bool = False
     columns: int = 0
+    dims: tuple[RunTimeDim, ...] = ()
+    extent: int | None = dataclasses.field(default=None, compare=False)
 
 
 class Guard(NamedTuple):
@@ -153,6 +170,14 @@ class View:
     def has_index_per_row(self) -> bool:
         """Whether each row has its own run-time index, as with a `vector_offset`."""
         return self.index is not None and self.index.per_row
+
+    @property
+    def run_time_dims(self) -> tuple[RunTimeDim, ...]:
+        return self.index.dims if self.index else ()
+
+    @property
+    def has_run_time_size(self) -> bool:
+        return not all(each.is_stride for each in self.run_time_dims)
 
     def span(self) -> tuple[int, int]:
         """The lowest and highest element reached when every run-time index is zero."""

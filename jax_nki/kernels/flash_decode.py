@@ -22,6 +22,7 @@ from .lib.dtypes import DType, Tensor, itemsize, matmul_dtype
 from .lib.hbm import Pointer, full, indexed_rows, load_row
 from .lib.matmul import Blocks, matmul, matmul_tiles
 from .lib.panels import panel_tiles
+from .lib.portable import dma_copy
 from .lib.ranges import BANK_COLUMNS, PARTITIONS, ceil_div, split
 
 _DEPTH_CHUNK = 2048
@@ -116,7 +117,7 @@ class _OnlineSoftmax:
         runs, run, _ = self._shape
         src = indexed_rows(cache, rows, range(depth.start, depth.start + run * len(depth)))
         tile = self._cache_tiles((runs, run * len(depth)))
-        nisa.dma_copy(dst=tile, src=src, oob_mode=nisa.oob_mode.skip)
+        dma_copy(dst=tile, src=src, oob_mode=nisa.oob_mode.skip)
         positions = chip.column_tiles(tile, len(depth))
         if mask is not None:
             for i, position in enumerate(positions):
@@ -273,6 +274,6 @@ def flash_decode(
     results = []
     for table in (maxima, totals):
         out = nl.ndarray((nl.num_programs(), *table.storage.shape), nl.float32, nl.shared_hbm)
-        nisa.dma_copy(dst=out[core], src=table.storage)
+        dma_copy(dst=out[core], src=table.storage)
         results.append(out)
     return tuple(results)

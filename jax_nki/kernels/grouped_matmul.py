@@ -30,6 +30,7 @@ from .lib.dtypes import Shape, Tensor, itemsize, matmul_dtype
 from .lib.hbm import Pointer, as_matrix, fill_columns, full, indexed_rows, load_entry, load_row
 from .lib.matmul import Blocks, Operand, Output, matmul, reused, to_hbm
 from .lib.panels import panel_shape, panel_tiles
+from .lib.portable import dma_copy
 from .lib.ranges import BANK_COLUMNS, PARTITIONS, PSUM_BANKS, as_slice, ceil_div, core_share, split
 
 _FIRST, _SECOND, _MASK = range(3)  # A strip's three columns in the work list.
@@ -77,7 +78,7 @@ def _as_output(stored: Tensor) -> Tensor:
         return stored
     out = nl.ndarray(stored.shape, stored.dtype, nl.shared_hbm)
     if own := core_share(stored.shape[-1]):
-        nisa.dma_copy(dst=as_matrix(out)[:, as_slice(own)], src=as_matrix(stored)[:, as_slice(own)])
+        dma_copy(dst=as_matrix(out)[:, as_slice(own)], src=as_matrix(stored)[:, as_slice(own)])
     return out
 
 
@@ -238,9 +239,9 @@ def _adding_to_group(tile: _RowTile, running: Tensor, out: Tensor, width: int) -
         chip.mask_rows(total, tile.continues_group)  # A new group starts from zero.
         yield total
         if in_hbm:
-            nisa.dma_copy(dst=stored, src=total)
+            dma_copy(dst=stored, src=total)
         chip.copy_on_scalar_engine(result := results(total.shape), total)
-        nisa.dma_copy(dst=tile.group_matrix(out).window(rows, columns), src=result)
+        dma_copy(dst=tile.group_matrix(out).window(rows, columns), src=result)
 
     return Output(total_of, width, lambda total, new: nisa.tensor_tensor(total, total, new, nl.add))
 

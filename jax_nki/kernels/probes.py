@@ -8,13 +8,14 @@ import nki.language as nl
 
 from .lib.dtypes import Tensor
 from .lib.hbm import Pointer
-from .lib.sbuf import load
+from .lib.portable import dma_copy
+from .lib.sbuf import load, sbuf
 from .ring import Groups, Ring
 
 
 def _output(tensor: Tensor) -> Tensor:
     out = nl.ndarray(tensor.shape, dtype=tensor.dtype, buffer=nl.shared_hbm)
-    nisa.dma_copy(dst=out, src=tensor)
+    dma_copy(dst=out, src=tensor)
     return out
 
 
@@ -42,7 +43,7 @@ def copy_rows(x: Tensor, count: Tensor) -> Tensor:
     out = _output(zeros)
 
     def copy_row(i: nisa.NkiScalar) -> None:
-        nisa.dma_copy(dst=_rows(out, i), src=load(_rows(x, i)))
+        dma_copy(dst=_rows(out, i), src=load(_rows(x, i)))
 
     nl.fori_loop(0, nisa.scalar_load(load(count)), copy_row)
     return out
@@ -50,7 +51,7 @@ def copy_rows(x: Tensor, count: Tensor) -> Tensor:
 
 def overwrite_first_row(x: Tensor, row: Tensor) -> Tensor:
     """Writes to its input, and returns it."""
-    nisa.dma_copy(dst=x[0:1], src=load(row))
+    dma_copy(dst=x[0:1], src=load(row))
     return x
 
 
@@ -58,7 +59,7 @@ def skipping_window(x: Tensor, start: Tensor) -> Tensor:
     """Two rows of `x` from `start`, under `oob_mode.skip`, over a tile of -1."""
     tile = nl.ndarray((2, x.shape[1]), dtype=x.dtype, buffer=nl.sbuf)
     nisa.memset(dst=tile, value=-1)
-    nisa.dma_copy(dst=tile, src=_rows(x, load(start), 2), oob_mode=nisa.oob_mode.skip)
+    dma_copy(dst=tile, src=_rows(x, load(start), 2), oob_mode=nisa.oob_mode.skip)
     return _output(tile)
 
 
@@ -76,7 +77,52 @@ def ring_add(x: Tensor, y: Tensor, groups: Groups) -> Tensor:
     """The predecessor's `x + y`, reduced by the ring itself, in their own dtype."""
     ring = Ring(groups)
     first, second, received = (ring.buffer(x.shape, x.dtype) for _ in range(3))
-    nisa.dma_copy(dst=first, src=x)
-    nisa.dma_copy(dst=second, src=y)
+    dma_copy(dst=first, src=x)
+    dma_copy(dst=second, src=y)
     ring.reducing_hop([first], [second], [received], "add")
     return _output(received)
+
+
+def filled(like: Tensor, value: float) -> Tensor:
+    nisa.memset(dst=(tile := sbuf(like.dtype)(like.shape)), value=value)
+    return _output(tile)
+
+
+def repartitioned(x: Tensor, rows: int) -> Tensor:
+    """`x` as `rows` rows, by a DMA from SBUF to SBUF."""
+    dma_copy(dst=(tile := sbuf(x.dtype)((rows, x.size // rows))), src=load(x))
+    return _output(tile)
+
+
+def rounded_by_each_core(x: Tensor) -> Tensor:
+    out = nl.ndarray((2, *x.shape), dtype=nl.bfloat16, buffer=nl.shared_hbm)
+    nisa.tensor_copy(dst=(tile := sbuf(nl.bfloat16)(x.shape)), src=load(x))
+    dma_copy(dst=out[nl.program_id(0)], src=tile)
+    return out
+
+
+def gathered(table: Tensor, indices: Tensor, in_software: bool) -> Tensor:
+    """The rows of `table` that `indices` names, by one DMA."""
+    width = table.shape[1]
+    tile = sbuf(table.dtype)((indices.shape[0], indices.shape[1] * width))
+    rows = table.ap([[width, indices.size], [1, width]], vector_offset=load(indices))
+    mode = nisa.dge_mode.swdge if in_software else nisa.dge_mode.unknown
+    nisa.dma_copy(dst=tile, src=rows, dge_mode=mode)
+    return _output(tile)
+
+
+def along_a_row(x: Tensor, index: Tensor) -> Tensor:
+    """The element `index` places into `x`, counted along its last dimension."""
+    return _output(load(x.ap([[1, 1], [1, 1]], scalar_offset=load(index), indirect_dim=1)))
+
+
+def larger(x: Tensor, y: Tensor) -> Tensor:
+    nisa.tensor_tensor(
+        dst=(tile := sbuf(x.dtype)(x.shape)), data1=load(x), data2=load(y), op=nl.maximum
+    )
+    return _output(tile)
+
+
+def activated(x: Tensor, function: str) -> Tensor:
+    nisa.activation(dst=(tile := sbuf(x.dtype)(x.shape)), op=getattr(nl, function), data=load(x))
+    return _output(tile)

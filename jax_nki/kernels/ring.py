@@ -15,6 +15,7 @@ import nki.language as nl
 
 from .lib.dtypes import DType, Shape, Tensor
 from .lib.hbm import Pointer, combine, copy, nki_operator
+from .lib.portable import core_barrier
 
 Groups = tuple[tuple[int, ...], ...]
 # Takes a count of hops, a channel and a spare buffer, which it may fill. Returns this rank's
@@ -59,7 +60,7 @@ class Ring:
         """Waits until the other core has finished with those of `buffers` that it shares."""
         for buffer in buffers:
             if self._two_cores and buffer.buffer == nl.shared_hbm:
-                nisa.core_barrier(buffer, (0, 1))
+                core_barrier(buffer)
 
     def hop(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
         self.barrier(*sent, *received)

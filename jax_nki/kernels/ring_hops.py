@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import nki
-import nki.isa as nisa
 import nki.language as nl
 
 from .lib.dtypes import DType, Tensor, is_float, itemsize
 from .lib.hbm import Pointer, combine, copy
+from .lib.portable import dma_copy
 from .lib.ranges import core_share
 from .ring import Groups, Ring
 
@@ -104,5 +104,5 @@ def ring_source(table: Tensor, hops: Sequence[int], channel: int, groups: Groups
     sources = [ring.source(count, channel) for count in hops]
     for i in core_share(len(hops)):
         row = table.ap(pattern=[[1, 1], [1, 1]], scalar_offset=sources[i], indirect_dim=0)
-        nisa.dma_copy(dst=out[i : i + 1, :], src=row)
+        dma_copy(dst=out[i : i + 1, :], src=row)
     return out

@@ -21,6 +21,7 @@ from .lib.dtypes import Tensor, itemsize
 from .lib.hbm import Pointer, combine, copy
 from .lib.matmul import Operand, matmul, reused, to_hbm
 from .lib.panels import load_stacked, load_transposed, panel_shape, panel_tiles
+from .lib.portable import dma_copy
 from .lib.ranges import PARTITIONS, as_slice, ceil_div, core_share, split
 from .lib.sbuf import load, sbuf
 from .ring import Groups, Ring, channel_spans
@@ -78,7 +79,7 @@ def _copy_to_ring(ring: Ring, x: Tensor, rows: range, columns: range) -> Tensor:
     buffer = ring.buffer((x.shape[0], len(rows), len(columns)), x.dtype)
     if own := core_share(len(rows)):
         for batch in range(x.shape[0]):
-            nisa.dma_copy(
+            dma_copy(
                 dst=_matrix(buffer, batch).window(own, range(len(columns))),
                 src=_matrix(x, batch, row=rows.start).window(own, columns),
             )
@@ -127,7 +128,7 @@ class _TransposedChunk:
             for part in split(depth, _TRANSPOSED_BLOCK):
                 dst = self._view(self.buffer, batch, part, rows)
                 load_transposed(panel := sbuf(dst.dtype)(dst.shape), src, part, rows)
-                nisa.dma_copy(dst=dst, src=panel)
+                dma_copy(dst=dst, src=panel)
 
     def _view(self, buffer: Tensor, batch: int, depth: range, rows: range) -> Tensor:
         first = batch * self._tiles + depth.start // PARTITIONS

@@ -8,6 +8,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .lib.dtypes import Tensor
+from .lib.portable import core_barrier, dma_copy
 
 
 @nki.jit
@@ -25,13 +26,13 @@ def ring_tile_sum(tiles: Tensor, count: Tensor, groups: tuple[tuple[int, ...], .
     _, rows, columns = tiles.shape
     shape = (rows, columns)
     trips = nl.ndarray((1, 1), dtype=nl.int32, buffer=nl.sbuf)
-    nisa.dma_copy(dst=trips, src=count)
+    dma_copy(dst=trips, src=count)
     total = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
     nisa.memset(dst=total, value=0.0)
 
     def add_tile(i: nisa.NkiScalar) -> None:
         tile = nl.ndarray(shape, dtype=tiles.dtype, buffer=nl.sbuf)
-        nisa.dma_copy(dst=tile, src=tiles.ap([[columns, rows], [1, columns]], scalar_offset=i))
+        dma_copy(dst=tile, src=tiles.ap([[columns, rows], [1, columns]], scalar_offset=i))
         nisa.tensor_tensor(dst=total, data1=total, data2=tile, op=nl.add)
 
     nl.fori_loop(0, nisa.scalar_load(trips), add_tile)
@@ -43,9 +44,9 @@ def ring_tile_sum(tiles: Tensor, count: Tensor, groups: tuple[tuple[int, ...], .
         nl.ndarray(shape, dtype=nl.float32, buffer=space, name=name)
         for name in ("own", "received", "spare")
     )
-    nisa.dma_copy(dst=own, src=total)
+    dma_copy(dst=own, src=total)
     if two_cores:
-        nisa.core_barrier(own, (0, 1))
+        core_barrier(own)
 
     # After k hops, `received` is the sum over this rank's k predecessors, in any ring order.
     group = ncc.ReplicaGroup(groups)
@@ -56,9 +57,9 @@ def ring_tile_sum(tiles: Tensor, count: Tensor, groups: tuple[tuple[int, ...], .
             ncc.collective_permute_implicit_reduce([[own]], [[received]], [[spare]], group, nl.add)
             received, spare = spare, received
         others = nl.ndarray(shape, dtype=nl.float32, buffer=nl.sbuf)
-        nisa.dma_copy(dst=others, src=received)
+        dma_copy(dst=others, src=received)
         nisa.tensor_tensor(dst=total, data1=total, data2=others, op=nl.add)
 
     out = nl.ndarray(shape, dtype=nl.float32, buffer=nl.shared_hbm)
-    nisa.dma_copy(dst=out, src=total)
+    dma_copy(dst=out, src=total)
     return out

@@ -16,6 +16,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .lib.dtypes import Shape, Tensor
+from .lib.portable import dma_copy
 from .lib.ranges import PARTITIONS
 from .tiles_blocks import Block, block_view, read_in_bounds, write_in_bounds
 from .tiles_indices import Index, IndexLike, Indices, add, as_index, clip, subtract
@@ -72,7 +73,7 @@ def store_clamped(
     start, limits = _clamp_indices(x, start, bounds, block.shape, block.partitions)
     # Partitions cannot be shifted on chip, so the tile goes through HBM.
     in_hbm = nl.ndarray((1, *block.shape), dtype=x.dtype, buffer=nl.private_hbm)
-    nisa.dma_copy(dst=in_hbm.reshape(tuple(tile.shape)), src=tile)
+    dma_copy(dst=in_hbm.reshape(tuple(tile.shape)), src=tile)
     window = Block(_clipped_shape(block.shape, x), block.axis)
     _store_blocks(x, in_hbm, 0, start, limits, [((0,) * len(x.shape), window)], accumulate=False)
 
@@ -108,7 +109,7 @@ def load_tiles(
                 _fill(tile.view(getattr(nl, word_type))[:, i :: len(words)], word)
             read_in_bounds(tile, x, list(map(add, start, origin)), limits, block)
             in_out = Block((1, *block.shape), 1 + block.axis)
-            nisa.dma_copy(dst=block_view(tiles, (lane, *origin), in_out), src=tile)
+            dma_copy(dst=block_view(tiles, (lane, *origin), in_out), src=tile)
     return out
 
 

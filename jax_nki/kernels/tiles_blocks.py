@@ -14,6 +14,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .lib.dtypes import DType, Shape, Tensor
+from .lib.portable import dma_copy
 from .lib.sbuf import partition_iota
 from .tiles_indices import Index, Indices, add, as_column, clip, scale, subtract
 
@@ -84,7 +85,7 @@ def read_in_bounds(dst: Tensor, x: Tensor, start: Indices, limits: Indices, bloc
     """
     keep = _in_bounds(start, limits, block)
     if keep is None:
-        nisa.dma_copy(dst=dst, src=block_view(x, start, block))
+        dma_copy(dst=dst, src=block_view(x, start, block))
     else:
         nisa.tensor_copy_predicated(dst=dst, src=_read_inside(x, start, block), predicate=keep)
 
@@ -116,7 +117,7 @@ def _read_inside(x: Tensor, start: Indices, block: Block) -> Tensor:
     width = columns + 2 * margin
     padded = nl.ndarray((partitions, width), dtype=x.dtype, buffer=nl.sbuf)
     free = [[block.column_stride(dim), sizes[dim]] for dim in window.free_dims] or [[1, 1]]
-    nisa.dma_copy(dst=padded.ap([[width, partitions], *free], offset=margin), src=source)
+    dma_copy(dst=padded.ap([[width, partitions], *free], offset=margin), src=source)
     if not margin:
         return padded
     first = clip(add(shift, margin), 0, 2 * margin)  # Beyond that, nothing is in bounds.
@@ -190,7 +191,7 @@ def write_in_bounds(
     """
     window = block_view(x, corner, block)
     values = block.allocate(x.dtype)
-    nisa.dma_copy(dst=values, src=window)
+    dma_copy(dst=values, src=window)
     extra = len(tiles.shape) - len(x.shape)
     source = Block((1,) * extra + block.shape, extra + block.axis)
     if accumulate:
@@ -200,4 +201,4 @@ def write_in_bounds(
         nisa.tensor_tensor(dst=values, data1=values, data2=addend, op=nl.add)
     else:
         read_in_bounds(values, tiles, start, limits, source)
-    nisa.dma_copy(dst=window, src=values)
+    dma_copy(dst=window, src=values)

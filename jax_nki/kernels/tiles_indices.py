@@ -1,7 +1,6 @@
 """Exact arithmetic on indices, each a Python int or an `int32[partitions, 1]` tile.
 
-Python ints are folded while tracing. Tiles go only through `tensor_tensor` and `iota`, the
-instructions that AWS documents as exact at 32 bits: the others round through float32.
+Python ints are folded while tracing.
 """
 
 from __future__ import annotations
@@ -14,7 +13,9 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .lib.dtypes import Tensor
-from .lib.sbuf import load, partition_iota
+from .lib.integers import EXACT, extremum
+from .lib.portable import dma_copy
+from .lib.sbuf import load, partition_iota, sbuf
 
 Index: TypeAlias = "int | Tensor"
 Indices = Sequence[Index]  # One for each dimension.
@@ -31,7 +32,7 @@ def as_index(value: IndexLike, partitions: int) -> Index:
         raise ValueError(f"an index is {value}; pass an int32 tensor of one element")
     if not nl.is_hbm(value.buffer):  # Only HBM can be read with a stride of 0 over partitions.
         in_hbm = nl.ndarray((1, 1), dtype=nl.int32, buffer=nl.private_hbm)
-        nisa.dma_copy(dst=in_hbm, src=value)
+        dma_copy(dst=in_hbm, src=value)
         value = in_hbm
     return load(value.reshape((1, 1)).broadcast(0, partitions))
 
@@ -82,4 +83,12 @@ def scale(a: Index, factor: int) -> Index:
 def clip(a: Index, low: int, high: int) -> Index:
     if isinstance(a, int):
         return min(max(a, low), high)
-    return low if low == high else _compute(nl.minimum, _compute(nl.maximum, a, low), high)
+    if low == high:
+        return low
+    result = sbuf(nl.int32)(a.shape)
+    if low >= -EXACT and high <= EXACT:  # Whatever float32 rounds is then replaced by a bound.
+        nisa.tensor_scalar(result, a, op0=nl.maximum, operand0=low, op1=nl.minimum, operand1=high)
+    else:
+        extremum(result, a, as_column(low, a.shape[0]), "max")
+        extremum(result, as_column(high, a.shape[0]), result, "min")
+    return result

@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from jax_nki.ir import instructions  # noqa: F401 (it fills SPECS)
+from jax_nki.ir.chips import NKI_VERSIONS
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.findings import hazard
+from jax_nki.ir.instructions import cores  # Importing the package fills SPECS.
 from jax_nki.ir.spec import SPECS, Spec
 from jax_nki.lang.operations import OPERATIONS
-from jax_nki.lang.recorder import current, user_location
+from jax_nki.lang.recorder import current, is_recording, user_location
 
 _OPEN_REGION = "this profiler region is never closed; call nl.profiler_region_close()"
 _UNTRIGGERED = "this prepare has no trigger; pass what it returns to its _trigger function"
@@ -44,6 +44,7 @@ def recording(
     """Returns a function that records `spec`. `before` may check or rewrite its keywords."""
 
     def call(*args: object, **kwargs: object) -> NkiInstruction:
+        _drop_older_keywords(spec, kwargs)
         before(kwargs)
         current().emit(spec, *args, **kwargs)
         return _HANDLE
@@ -51,13 +52,14 @@ def recording(
     return described_by(spec, call)
 
 
-def drop_dtype(kwargs: dict[str, object]) -> None:
-    """Accepts NKI 0.1's `dtype=`, which AWS's library still passes to `scalar_tensor_tensor`."""
-    if "dtype" in kwargs:
+def _drop_older_keywords(spec: Spec, kwargs: dict[str, object]) -> None:
+    """Accepts the `dtype=` and `mask=None` that every instruction took in NKI 0.1."""
+    if "dtype" in kwargs and "dst" in spec.parameters and "dtype" not in spec.parameters:
         del kwargs["dtype"]
-        current().rewritten = True
-        message = "scalar_tensor_tensor: dtype= is ignored, since dst decides it; omit it"
-        current().report(hazard(message))
+        current().rewrite(f"{spec.name}: dtype= is ignored, since dst decides it; omit it")
+    if kwargs.get("mask", True) is None:
+        del kwargs["mask"]
+        current().rewrite(f"{spec.name}: mask= is gone from NKI; omit it")
 
 
 def bypass_missing_op(kwargs: dict[str, object]) -> None:
@@ -65,6 +67,13 @@ def bypass_missing_op(kwargs: dict[str, object]) -> None:
     if "op0" in kwargs and kwargs["op0"] is None:
         kwargs["op0"] = OPERATIONS["bypass"]
         current().rewritten = True
+
+
+def sendrecv(*args: object, **kwargs: object) -> NkiInstruction:
+    call = current().emit(cores.sendrecv, *args, **kwargs)
+    if current().target.has_nki_08:  # It ignores `pipe_id`, and its prints have none.
+        call.arguments["pipe_id"] = 0
+    return _HANDLE
 
 
 def export_instructions(module: str, namespace: dict[str, Any]) -> None:
@@ -133,6 +142,8 @@ def missing_name_handler(module: str) -> Callable[[str], Any]:
     """A `__getattr__` for one of the `nki` modules."""
 
     def refuse(name: str) -> Any:
+        if (module, name) == ("nki", "__version__"):  # A kernel sees its target's release.
+            return f"{current().target.nki_version if is_recording() else NKI_VERSIONS[-1]}.0"
         raise MissingNameError(
             f"jax_nki has no {module}.{name}; check its spelling, or pass out_shape= to "
             "jax_nki.kernel to leave this kernel to AWS's compiler"

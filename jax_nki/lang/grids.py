@@ -13,8 +13,10 @@ from jax_nki.ir.dtypes import DType, DTypeLike
 from jax_nki.ir.enums import SBUF, RegionLike
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import TRANSPOSE_AXES
-from jax_nki.ir.values import Shape
-from jax_nki.lang import memory
+from jax_nki.ir.values import Guard, Index, Shape, View
+from jax_nki.lang import indexing, memory
+from jax_nki.lang.recorder import current
+from jax_nki.lang.scalars import RunTimeInteger
 from jax_nki.lang.tensor import NkiTensor
 
 
@@ -145,22 +147,65 @@ class NkiGrid:
             keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (len(open_axes) - len(keys) + 1)
         if len(keys) > len(open_axes):
             raise KernelIndexError(f"{len(keys)} indices for {self!r}; give one for each dimension")
-        axes = list(self._axes)
+        source, axes = self._source._ir, list(self._axes)
         for i, each in zip(open_axes, keys, strict=False):
-            cells = axes[i].cells
-            if isinstance(each, slice):
-                chosen = cells[each] if (each.step or 1) > 0 else []
-            elif isinstance(each, numbers.Integral):
-                chosen = [cells[int(each)]] if -len(cells) <= int(each) < len(cells) else []
+            if isinstance(each, NkiTensor) and each.size > 1:
+                source, axes[i] = self._gathering(source, i, each)
+            elif isinstance(each, NkiTensor | RunTimeInteger):
+                source, axes[i] = self._at_run_time(source, i, each)
             else:
-                raise GridError(
-                    f"a grid's index is {each!r}; pass an int or a slice, or give the tensor "
-                    "itself a run-time index with nl.ds"
-                )
-            if not chosen:
-                raise KernelIndexError(f"{each!r} picks nothing of {self!r}; stay inside its shape")
-            axes[i] = axes[i]._replace(selected=sum(chosen, ()), is_open=isinstance(each, slice))
-        return type(self)(self._source, tuple(axes))
+                axes[i] = self._selecting(axes[i], each)
+        return type(self)(NkiTensor._of(source), tuple(axes))
+
+    def _selecting(self, axis: _Axis, key: object) -> _Axis:
+        cells = axis.cells
+        if isinstance(key, slice):
+            chosen = cells[key] if (key.step or 1) > 0 else []
+        elif isinstance(key, numbers.Integral):
+            chosen = [cells[int(key)]] if -len(cells) <= int(key) < len(cells) else []
+        else:
+            raise GridError(
+                f"a grid's index is {key!r}; pass an int, a slice, an NkiScalar or an integer tile"
+            )
+        if not chosen:
+            raise KernelIndexError(f"{key!r} picks nothing of {self!r}; stay inside its shape")
+        return axis._replace(selected=sum(chosen, ()), is_open=isinstance(key, slice))
+
+    def _at_run_time(self, source: View, dim: int, key: object) -> tuple[View, _Axis]:
+        """Selects the first coordinate of `dim`, and moves the source on by `key` of them.
+
+        One pattern serves every coordinate, so a last one that is cut short is out of bounds.
+        """
+        axis = self._axes[dim]
+        sizes = [axis._replace(selected=cell).sizes for cell in axis.cells]
+        cells = axis.cells[: sizes.count(sizes[0])]
+        gaps = {b - a for pair in itertools.pairwise(cells) for a, b in zip(*pair, strict=True)}
+        if len(gaps) > 1:
+            raise GridError(f"the tiles of {self!r} are unevenly spaced; index it with an int")
+        stride = max(gaps, default=1) * axis.tile_step
+        if source.tensor.on_chip and stride >= source.strides[0] and len(cells) > 1:
+            current().forbid(indexing.DYNAMIC_PARTITION)
+        position = indexing.index_source(key, "a grid's index")
+        index = indexing.with_index(source, Index(position, stride))
+        guards = (*source.guards, Guard(position, dim, 1, len(cells)))
+        moved = dataclasses.replace(source, index=index, guards=guards)
+        return moved, axis._replace(selected=cells[0], is_open=False)
+
+    def _gathering(self, source: View, dim: int, key: NkiTensor) -> tuple[View, _Axis]:
+        """Selects one tile, made of the rows of the source that a column of indices names."""
+        axis, rows = self._axes[dim], key.shape[0]
+        if dim != len(self._axes) - len(self.tile_shape) or key.size != rows:
+            raise GridError(
+                f"index {dim} of {self!r} is {key!r}; a tile of several indices must be one "
+                "column, and can pick only rows"
+            )
+        like = dataclasses.replace(source, shape=(rows,), strides=(axis.step,))
+        index = indexing.pattern_index(like, None, key, 0, axis.step, axis.extent)
+        first = axis.selected[0] * axis.tile_step
+        indexed = dataclasses.replace(
+            source, offset=source.offset + first, index=indexing.with_index(source, index)
+        )
+        return indexed, _Axis.whole(rows, rows, axis.step)._replace(is_open=False)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {list(self.shape)} of {list(self.tile_shape)} tiles>"

@@ -13,8 +13,11 @@ from jax_nki.lang import scalars
 from jax_nki.lang.recorder import current
 from jax_nki.lang.scalars import NkiScalar, RunTimeInteger
 
-_DYNAMIC_PARTITION = (
+DYNAMIC_PARTITION = (
     "the partition dimension cannot have a run-time index; index the HBM tensor instead"
+)
+PATTERN_AND_INDEX = (
+    "a pattern with a run-time stride or count cannot also have a run-time index; use one of them"
 )
 
 
@@ -69,12 +72,19 @@ def index_tile(view: View, role: str) -> View:
 def refuse_indirect(view: View) -> None:
     if view.is_indirect:
         raise KernelError("an .indirect() view cannot be viewed again; take the view before it")
+    if view.run_time_dims:
+        raise KernelError(
+            "a pattern with a run-time stride or count cannot be viewed again; pass it to an "
+            "instruction as it is"
+        )
 
 
 def with_index(view: View, added: Index) -> Index:
     """`view`'s run-time index plus `added`. The chip takes one, so two are folded together."""
     if view.index is None:
         return added
+    if view.run_time_dims:
+        raise KernelError(PATTERN_AND_INDEX)
     if view.index.per_row or added.per_row:
         raise KernelError("a vector_offset cannot be combined with another run-time index")
     current().rewritten = True
@@ -120,8 +130,8 @@ def index_view(view: View, key: object) -> View:
         else:
             source = index_source(start, f"the index for dimension {dim}")
             if on_chip and dim == 0:
-                current().forbid(_DYNAMIC_PARTITION)
-            result.index = with_index(result, Index(source, stride))
+                current().forbid(DYNAMIC_PARTITION)
+            result.index = with_index(result, Index(source, stride, extent=extent))
             result.guards += (Guard(source, dim, (length - 1) * step + 1, extent),)
         if keeps_dimension or (on_chip and dim == 0):
             shape.append(length)
@@ -194,11 +204,13 @@ def check_partition_stride(view: View) -> None:
         )
 
 
-def pattern_index(view: View, scalar: object, vector: object, dim: int, stride: int) -> Index:
+def pattern_index(
+    view: View, scalar: object, vector: object, dim: int, stride: int, extent: int
+) -> Index:
     if vector is None:
         if view.tensor.on_chip and dim == 0:
-            current().forbid(_DYNAMIC_PARTITION)
-        return Index(index_source(scalar, "ap: scalar_offset"), stride)
+            current().forbid(DYNAMIC_PARTITION)
+        return Index(index_source(scalar, "ap: scalar_offset"), stride, extent=extent)
     if scalar is not None:
         raise KernelError("ap: pass scalar_offset or vector_offset, not both")
     tile = as_view(vector)
@@ -212,7 +224,7 @@ def pattern_index(view: View, scalar: object, vector: object, dim: int, stride: 
             f"ap: vector_offset indexes dimension {dim} of {view.tensor}; "
             "it works only on dimension 0 of an HBM tensor"
         )
-    return Index(index_tile(tile, "ap: vector_offset"), stride, per_row=True)
+    return Index(index_tile(tile, "ap: vector_offset"), stride, per_row=True, extent=extent)
 
 
 def as_shape(value: object, size: int | None = None) -> Shape:

@@ -49,7 +49,9 @@ def ndarray(
     """A new tensor, whose contents are undefined. On chip, `shape[0]` counts partitions."""
     recorder, dims, space = current(), as_shape(shape), as_region(buffer)
     if space is SBUF or space is PSUM:
-        dims = (*dims, 1) if len(dims) == 1 else dims
+        if len(dims) == 1:
+            dims = (*dims, 1)
+            recorder.rewrite(f"NKI 0.7 refuses a tile of one dimension; give it the shape {dims}")
         if dims[0] > PARTITIONS:
             recorder.forbid(
                 f"a tile of shape {list(dims)} needs {dims[0]} partitions, but there are "
@@ -78,6 +80,11 @@ def full(
 ) -> NkiTensor:
     """A new tensor filled with `fill_value`."""
     tensor = ndarray(shape, dtype, buffer, name)
+    if is_hbm(buffer):
+        current().rewrite(
+            "NKI 0.7 refuses to fill a new tensor in HBM; allocate it with nl.ndarray, and copy "
+            "a filled tile to it"
+        )
     tensor[...] = fill_value
     return tensor
 

@@ -131,13 +131,20 @@ def broadcast_to(x: NkiTensor, shape: Sequence[int], dtype: DTypeLike | None = N
 
 
 def _row_times_ones(row: NkiTensor, rows: int, dtype: DTypeLike | None) -> NkiTensor:
-    """A broadcast across partitions on the tensor engine, where AWS says that it runs."""
+    """A broadcast across partitions on the tensor engine, where AWS says that it runs.
+
+    `profiling.model.broadcasts` recognises this sequence.
+    """
     recorder, columns = current(), row.shape[1]
     ones, result = ndarray((1, rows), row.dtype), ndarray((rows, columns), dtype or row.dtype)
     recorder.emit(elementwise.memset, ones, 1)
     for left in range(0, columns, MOVING_COLUMNS):
         part = slice(left, min(left + MOVING_COLUMNS, columns))
-        recorder.emit(elementwise.tensor_copy, result[:, part], matmul(ones, row[:, part], True))
+        product = ndarray((rows, part.stop - left), dtypes.float32, PSUM)
+        recorder.emit(
+            tensor_engine.nc_matmul, product, ones, row[:, part], is_stationary_onezero=True
+        )
+        recorder.emit(elementwise.tensor_copy, result[:, part], product)
     return result
 
 
@@ -191,7 +198,7 @@ def _define_reduction(name: str, op: str) -> None:
         x = as_tensor(x, f"{name}: x")
         kept = max(1, x.ndim - len(integers(axis)))
         shape = x.shape[:kept] + (1,) * (x.ndim - kept) * keepdims
-        result = ndarray(shape, dtype or x.dtype)
+        result = ndarray(shape if len(shape) > 1 else (*shape, 1), dtype or x.dtype)
         current().emit(reductions.tensor_reduce, result, OPERATIONS[op], x, axis, keepdims=keepdims)
         return result
 
@@ -285,5 +292,10 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
     stationary = as_tensor(x, "matmul: x") if transpose_x else copy(transpose(x))
     shape = (math.prod(stationary.shape[1:]), *as_tensor(y, "matmul: y").shape[1:])
     result = ndarray(shape, dtypes.float32, PSUM)
+    if y.dtype.itemsize < 4 and current().target.chip.generation < 4:
+        current().rewrite(
+            f"NKI 0.7 refuses nl.matmul of {y.dtype} before trn3, since it gives the result that "
+            "dtype; use nisa.nc_matmul into a float32 tile"
+        )
     current().emit(tensor_engine.nc_matmul, result, stationary, y)
     return result

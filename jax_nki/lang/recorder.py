@@ -19,7 +19,7 @@ from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.enums import SHARED_HBM, MemoryRegion
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
-from jax_nki.ir.findings import Finding, Severity, Topic, unsupported
+from jax_nki.ir.findings import Finding, Severity, Topic, hazard, unsupported
 from jax_nki.ir.spec import Spec
 from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder, Statement
 from jax_nki.ir.values import Register, RegisterKind, Shape, Tensor, View
@@ -28,6 +28,7 @@ Check = Literal["error", "warn", "off"]
 TensorType = tuple[Shape, DType]
 
 LANGUAGE_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (__file__, errors.__file__))
+_OUR_KERNELS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "kernels", "")
 _active = threading.local()
 
 
@@ -64,6 +65,17 @@ def user_location() -> Location:
     while frame.f_code.co_filename.startswith(LANGUAGE_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_our_call() -> bool:
+    """Whether this package's kernels or its compiler are making the current NKI call.
+
+    Where AWS's word can be read two ways, they are held to the stricter reading. The self-test's
+    probes are not, since they exist to ask the chip which is right.
+    """
+    file = user_location().file
+    is_library = file.startswith(_OUR_KERNELS) and not file.endswith("probes.py")
+    return is_library or current().location is not None
 
 
 class OpenBlock(NamedTuple):
@@ -172,6 +184,8 @@ class Recorder:
         if type(value) is View:
             if value.index is not None:
                 self.use(value.index.source, f"the index of {role}")
+            for each in value.run_time_dims:
+                self.use(each.register, f"a stride or count of {role}")
             for guard in value.guards:
                 self.use(guard.source, f"the index of {role}")
             value = value.tensor
@@ -212,6 +226,8 @@ class Recorder:
         severity, message, before, topic, location = finding
         if topic in self.accepted or (before is not None and self.target.chip.generation >= before):
             return
+        if severity is Severity.DOUBTFUL and not is_our_call():
+            return
         location = location or user_location()
         if severity is Severity.NEEDS_NKI_08:
             self.needs_nki_08.setdefault(message, location)
@@ -229,6 +245,11 @@ class Recorder:
     def forbid(self, message: str) -> None:
         """Reports that the current line breaks one of the chip's rules."""
         self.report(unsupported(message))
+
+    def rewrite(self, message: str) -> None:
+        """Warns of a spelling that AWS's package refuses. It will be given the print instead."""
+        self.rewritten = True
+        self.report(hazard(message))
 
     def open(self, owner: Statement, block: Block) -> OpenBlock:
         """Sends what is recorded next to `block`, which belongs to `owner`."""

@@ -16,11 +16,12 @@ from jax_nki.ir.enums import SBUF, SHARED_HBM, InputRegion, MemoryRegion, Region
 from jax_nki.ir.errors import KernelError, KernelIndexError
 from jax_nki.ir.instructions.dma import dma_copy
 from jax_nki.ir.instructions.elementwise import memset, tensor_copy
-from jax_nki.ir.kinds import KindError, Many, integer, member
-from jax_nki.ir.values import Index, Shape, Tensor, View, is_row_major
+from jax_nki.ir.kinds import KindError, member
+from jax_nki.ir.values import Guard, Index, Shape, Tensor, View, is_row_major
 from jax_nki.lang import indexing
 from jax_nki.lang.indexing import as_shape, reshaped_strides
-from jax_nki.lang.recorder import current, is_recording
+from jax_nki.lang.patterns import with_pattern
+from jax_nki.lang.recorder import current, is_our_call, is_recording
 from jax_nki.lang.scalars import IntegerLike
 
 _FILL_COLUMNS = 2048
@@ -51,10 +52,8 @@ class NkiTensor:
 
     __slots__ = ("_ir",)
     _ir: View
-    shape: Shape = _forwarded("_ir.shape")
     strides: Shape = _forwarded("_ir.strides")
     offset: int = _forwarded("_ir.offset")
-    size: int = _forwarded("_ir.size")
     dtype: DType = _forwarded("_ir.dtype")
     name: str = _forwarded("_ir.tensor.name")
 
@@ -85,6 +84,20 @@ class NkiTensor:
     def _with(self, **changes: Any) -> NkiTensor:
         indexing.refuse_indirect(self._ir)
         return self._of(dataclasses.replace(self._ir, **changes))
+
+    @property
+    def shape(self) -> Shape:
+        view = self._ir
+        if view.index is not None and view.has_run_time_size:
+            raise KernelError(
+                "a pattern with a run-time count has no shape until the kernel runs; allocate the "
+                "other operand yourself, and give it the same count"
+            )
+        return view.shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def buffer(self) -> RegionLike:
@@ -287,7 +300,7 @@ class NkiTensor:
 
     def ap(
         self,
-        pattern: Sequence[Sequence[int]],
+        pattern: Sequence[Sequence[IntegerLike]],
         offset: int | None = None,
         scalar_offset: IntegerLike | NkiTensor | None = None,
         vector_offset: NkiTensor | None = None,
@@ -297,34 +310,23 @@ class NkiTensor:
         """An explicit access pattern, `[[stride, count], ...]`, over the flattened storage.
 
         `offset` adds to this view's own. `scalar_offset` (one run-time index) and `vector_offset`
-        (one for each row of the pattern) count along this view's `indirect_dim`.
+        (one for each row of the pattern) count along this view's `indirect_dim`. Without
+        them, any stride or count may be a run-time integer.
         """
-        try:
-            strides, counts = zip(*Many(Many(integer))(pattern), strict=True)
-            added = 0 if offset is None else integer(offset)
-        except (KindError, ValueError):
-            raise KernelError(
-                f"ap: pattern is {pattern!r} and offset is {offset!r}; give [[stride, count], ...] "
-                "and an offset in Python ints, and any run-time index as scalar_offset (jax_nki "
-                "lacks NKI 0.8's run-time strides and counts; loop with nl.fori_loop instead)"
-            ) from None
         indexing.refuse_indirect(self._ir)
         base = self if dtype is None else self._retyped(as_dtype(dtype))
-        view = dataclasses.replace(
-            base._ir, offset=base.offset + added, shape=as_shape(counts), strides=strides
-        )
-        if view.tensor.on_chip:
-            indexing.check_partition_stride(view)
-            if len(counts) == 1:
-                view.shape, view.strides = (*view.shape, 1), (*strides, 1)
+        view = with_pattern(base._ir, pattern, offset)
         if scalar_offset is not None or vector_offset is not None:
             dim = self._dim(indirect_dim)
             stride = self._rescaled(self.strides[dim], view.dtype)
             if isinstance(scalar_offset, numbers.Integral) and vector_offset is None:
                 view.offset += int(scalar_offset) * stride
             else:
-                index = indexing.pattern_index(view, scalar_offset, vector_offset, dim, stride)
+                offsets, extent = (scalar_offset, vector_offset), self.shape[dim]
+                index = indexing.pattern_index(view, *offsets, dim, stride, extent)
                 view.index = indexing.with_index(view, index)
+                if is_our_call():  # AWS does not say whether it checks the index or the address.
+                    view.guards += (Guard(index.source, dim, 1, extent),)
         return self._of(view)
 
     def indirect(self, index: NkiTensor, num_elem: int | None = None) -> NkiTensor:
@@ -357,7 +359,7 @@ class NkiTensor:
         return self._with(
             dtype=dtype,
             offset=self._rescaled(self.offset, dtype),
-            index=index and index._replace(stride=self._rescaled(index.stride, dtype)),
+            index=index and dataclasses.replace(index, stride=self._rescaled(index.stride, dtype)),
         )
 
 

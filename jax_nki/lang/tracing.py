@@ -78,7 +78,7 @@ def as_output(result: object) -> View:
         )
     recorder, view = current(), result._ir
     recorder.use(view, "a returned tensor")
-    if 0 in view.shape:
+    if 0 in result.shape:
         raise KernelError(f"it returned {view}, which is empty; return None instead")
     if view.tensor.on_chip:
         message = f"it returned {view}; copy it to a tensor in nl.shared_hbm and return that"

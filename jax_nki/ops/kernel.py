@@ -1,6 +1,7 @@
 """`kernel_p`: one call of an NKI kernel, repeated over the lanes that `vmap` has added."""
 
 import functools
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from jax_nki.ops import sharding
 from jax_nki.ops.lowering import new_primitive, register_lowering, runs_kernel
 
 kernel_p = new_primitive("nki_kernel", multiple_results=True)
+logger = logging.getLogger(__name__)
 
 
 def call(kernel: Specialization, operands: Sequence[Array], mode: Mode) -> Any:
@@ -153,7 +155,7 @@ def _on_cpu(
         lanes=lanes,
         world=World.current(),
         ring_seed=mode.ring_seed,
-        checks=cpu.Checks(uninitialized, mode.check_races, mode.max_trips),
+        checks=cpu.Checks(uninitialized, mode.check_races, mode.max_trips, mode.chip_accuracy),
         faults_raise=is_alone,
     )
 
@@ -199,6 +201,7 @@ def _choose(
         return functools.partial(_no_lanes, ctx.avals_out)
     if kernel.reference is not None and not runs_kernel(platform, mode):
         return _lowered_reference
+    logger.debug("Lowering the kernel %s for %s", kernel, platform)
     if platform == "cpu":
         if kernel.has_out_shape:
             _check_declared_axes(kernel, ctx.avals_out)

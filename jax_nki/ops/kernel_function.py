@@ -102,7 +102,7 @@ def kernel(
             kernel, lnc=lnc, reference=reference, check=check, out_shape=out_shape
         )
     function, bracketed_lnc = sdk.unwrap(fn)
-    recordings = _Recordings(function, check, reference, out_shape)
+    recordings = _Recordings(function, fn, check, reference, out_shape)
 
     @functools.wraps(function)
     def jax_function(*args: Any, **kwargs: Any) -> Any:
@@ -166,6 +166,7 @@ class _Recordings:
     """A cache of one kernel's specializations, which evicts the least recently used."""
 
     function: Function
+    original: Function
     check: Check
     reference: Function | None
     out_shape: Any
@@ -215,6 +216,7 @@ class _Recordings:
             self.check,
             self.reference,
             self.out_shape,
+            self.original,
             is_generated=self._was_redefined or not inspect.isfunction(self.function),
             running=bindings.ignoring_changes,
         )

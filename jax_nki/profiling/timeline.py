@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax_nki.backends.cpu import Run
 from jax_nki.ir.errors import Location
-from jax_nki.profiling.model import cost
+from jax_nki.profiling.model import broadcasts, cost
 from jax_nki.profiling.model.basic_blocks import basic_blocks
 from jax_nki.profiling.model.events import Track
 from jax_nki.profiling.model.scheduler import EngineSchedule, schedule
@@ -53,6 +53,9 @@ class _ProgramModel:
             where = {id(each): at for at, each in enumerate(run.code(core))}
             self._numbers.append([i for i, each in enumerate(cut) if each.steps])
             self._starts.append([where[id(x.steps[0].instruction)] for x in cut if x.steps])
+        if not run.program.rewritten:  # Otherwise AWS's compiler is given the recording itself.
+            for cut in self._blocks:
+                cut[:] = [broadcasts.as_compiled(each, self._target.chip) for each in cut]
 
     def _schedule(self, number: int, cores: tuple[int, ...]) -> EngineSchedule:
         if (number, cores) not in self._schedules:

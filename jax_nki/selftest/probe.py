@@ -9,15 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from jax_nki.selftest import suspects
+
 
 class Probe(NamedTuple):
     """`run` returns what it found, or raises.
 
     If `is_question`, AWS does not promise that it works, so a chip's refusal only means "no".
+    `variables` are added to the environment of its process.
     """
 
     run: Callable[[], str]
     is_question: bool = False
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 class Skip(Exception):
@@ -58,6 +62,7 @@ def expect(found: Any, expected: Any, what: str, tolerance: float = 0) -> float:
         if not error <= tolerance:
             raise WrongResult(f"{what} is off by {error:.1e} of its largest value")
         worst = max(worst, float(error))
+    suspects.clear()
     return worst
 
 

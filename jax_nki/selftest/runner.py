@@ -22,22 +22,33 @@ _FAILURES = ("failed", "wrong")
 
 def _in_own_process(name: str, seconds: float) -> dict[str, Any]:
     command = [sys.executable, "-m", worker.__name__, name]
-    pipe = subprocess.PIPE
+    variables = os.environ | dict(worker.PROBES[name].variables if name in worker.PROBES else ())
+    pipe, timed_out = subprocess.PIPE, False
     with subprocess.Popen(
-        command, stdout=pipe, stderr=pipe, text=True, errors="replace", start_new_session=True
+        command, stdout=pipe, stderr=pipe, env=variables, start_new_session=True
     ) as process:
         try:
             out, errors = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
-            return {"status": "failed", "finding": f"no answer within {seconds:g} s"}
+        except subprocess.TimeoutExpired as expiry:
+            out, errors, timed_out = expiry.stdout or b"", b"", True
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any compiler that it started.
-    answers = [line for line in out.splitlines() if line.startswith('{"')]
-    if process.returncode == 0 and answers:
-        return json.loads(answers[-1])
-    last_words = errors.strip().splitlines()[-1:]
-    return {"status": "failed", "finding": " ".join([f"exit {process.returncode}.", *last_words])}
+    outcome: dict[str, Any] = {}
+    for line in out.splitlines():
+        if line.startswith(b'{"') and line.endswith(b"}"):
+            outcome |= json.loads(line)
+    if timed_out:
+        outcome |= {"status": "failed", "finding": f"no answer within {seconds:g} s"}
+    elif process.returncode or outcome.keys() <= {"kernels"}:
+        words = [
+            f"exit {process.returncode}.",
+            *errors.decode(errors="replace").strip().splitlines()[-1:],
+        ]
+        outcome |= {"status": "failed", "finding": " ".join(words)}
+    if outcome.get("status") not in _FAILURES:
+        outcome.pop("kernels", None)
+    return outcome
 
 
 def _describe(environment: dict[str, Any]) -> str:
@@ -94,6 +105,9 @@ def run(names: Sequence[str], *, as_json: bool, seconds: float) -> int:
     else:
         where = "simulated on the CPU" if simulated else "on Neuron"
         print(f"\n{_describe(environment)}\n\n{_table(results)}")
+        for each in results:
+            for source in each.get("kernels", ()) if each["status"] in _FAILURES else ():
+                print(f"\nWhen {each['probe']} failed, it ran:\n\n```python\n{source}```")
         skipped = sum(each["status"] == "skipped" for each in results)
         print(f"\n{failed} of {len(results)} probes failed and {skipped} were skipped, {where}.")
     return int(failed > 0)

@@ -119,6 +119,18 @@ def _stores_from_two_loops() -> str:
     return "two such kernels compile in one module"
 
 
+def _two_gradients() -> str:
+    """Each saves its states in a loop, which at LNC2 must not store to an output."""
+
+    def power(x: Any, n: Any) -> Any:
+        return jax_nki.fori_loop(0, n, lambda _, p: p * x, x, max_steps=4).sum()
+
+    x, gradient = normal(3, 4), jax.grad(power)
+    found = jax.jit(lambda x, m, n: gradient(x, m) + gradient(x, n))(x, 2, 3)
+    expect(found, 3 * x**2 + 4 * x**3, "the gradient", 1e-6)
+    return "the gradients of two loops compile in one module"
+
+
 def _aliasing() -> str:
     original, row = normal(4, 8), normal(1, 8)
     x = jnp.asarray(original)
@@ -181,7 +193,6 @@ def _question(run: Any, *args: Any, **kwargs: Any) -> Probe:
     return Probe(functools.partial(run, *args, **kwargs), is_question=True)
 
 
-# The questions come last, since a refusal may leave a runtime unfit for the next probe.
 PROBES = {
     "rank-numbering": Probe(_rank_numbering),
     "rank-query": Probe(_rank_query),
@@ -189,6 +200,7 @@ PROBES = {
     "independent-rings": Probe(_independent_rings),
     "zero-trips": Probe(_zero_trips),
     "stores-from-two-loops": Probe(_stores_from_two_loops),
+    "two-gradients": Probe(_two_gradients),
     "written-input": Probe(_aliasing),
     "compile-cache": Probe(_compile_cache),
     "rank-numbering-permuted": _question(_permuted_rank_numbering),

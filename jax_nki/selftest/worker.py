@@ -1,4 +1,7 @@
-"""Runs one probe in this process, and prints its outcome as the last line, in JSON."""
+"""Runs one probe in this process, and prints its outcome as the last line, in JSON.
+
+Earlier lines name the kernels that are about to run, so that they are known after a crash too.
+"""
 
 import importlib.metadata
 import json
@@ -15,10 +18,15 @@ from jax_nki.backends import sdk
 from jax_nki.backends.cpu.library import cpu_level
 from jax_nki.demo import CPU_DEVICES
 from jax_nki.modes import current_mode
-from jax_nki.selftest import ops, unknowns
+from jax_nki.selftest import arithmetic, generated, ops, suspects, unknowns
 from jax_nki.selftest.probe import Skip, WrongResult, devices
 
-PROBES = ops.PROBES | unknowns.PROBES
+PROBES = dict(  # The questions come last, since a refusal may leave a runtime unfit for the next.
+    sorted(
+        (ops.PROBES | generated.PROBES | arithmetic.PROBES | unknowns.PROBES).items(),
+        key=lambda item: item[1].is_question,
+    )
+)
 ENVIRONMENT = "environment"
 _PACKAGES = ("jax_nki", "jax", "jaxlib", "nki", "jax-neuronx", "libneuronxla", "neuronx-cc")
 _VARIABLES = (
@@ -64,7 +72,7 @@ def run_probe(name: str) -> dict[str, str]:
     # The probes go on purpose where the warnings advise against going.
     warnings.simplefilter("ignore", jax_nki.KernelWarning)
     try:
-        with jax_nki.simulate(ring_seed=0):
+        with jax_nki.simulate(ring_seed=0, chip_accuracy=True):
             return {"status": "ok", "finding": PROBES[name].run()}
     except Skip as reason:
         return {"status": "skipped", "finding": str(reason)}
@@ -79,4 +87,5 @@ if __name__ == "__main__":
     if (platforms := os.environ.get("JAX_PLATFORMS")) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # The references run there.
     (wanted,) = sys.argv[1:]
-    print(json.dumps(describe_environment() if wanted == ENVIRONMENT else run_probe(wanted)))
+    with suspects.watching(lambda sources: print(json.dumps({"kernels": sources}), flush=True)):
+        print(json.dumps(describe_environment() if wanted == ENVIRONMENT else run_probe(wanted)))

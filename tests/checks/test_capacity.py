@@ -42,7 +42,9 @@ def test_one_op_on_two_large_tiles_is_refused_for_trn1_and_runs_on_trn3():
 
 @pytest.mark.parametrize("chip, kib", [("trn1", 192), ("trn2", 224), ("trn3", 256)])
 def test_a_tile_may_fill_sbuf_but_no_more(chip, kib):
-    recorded(lambda: together(tile(kib)), chip=chip)
+    recorded(lambda: together(tile(kib - 17)), chip=chip)
+    (message,) = warnings_of(lambda: together(tile(kib)), chip=chip)
+    assert "leaves a kernel only" in message
     with pytest.raises(KernelError, match="split it into smaller tiles"):
         recorded(lambda: together(tile(kib + 1 / 256)), chip=chip)
 
@@ -91,10 +93,10 @@ def test_a_small_overflow_spills_and_a_large_one_is_refused():
     recorded(live(7))
     (message,) = warnings_of(live(8))
     assert "will spill" in message and "8 x float32[128, 8192]" in message
-    with pytest.raises(KernelError, match="327,680 bytes"):
-        recorded(live(10))
-    assert len(warnings_of(live(10), check="warn")) == 1
-    assert warnings_of(live(10), check="off") == []
+    with pytest.raises(KernelError, match="360,448 bytes"):
+        recorded(live(11))
+    assert len(warnings_of(live(11), check="warn")) == 1
+    assert warnings_of(live(11), check="off") == []
 
 
 def test_a_tile_that_a_loop_leaves_alone_can_be_spilled():
@@ -109,17 +111,17 @@ def test_a_tile_that_a_loop_leaves_alone_can_be_spilled():
 
 
 def test_short_tiles_share_columns_and_tall_ones_cannot():
-    recorded(lambda: together(*(tile(224, rows=32) for _ in range(4))))
+    recorded(lambda: together(*(tile(207, rows=32) for _ in range(4))))
     recorded(lambda: together(tile(200, rows=96), tile(200, rows=32)))
-    for rows, count in ((32, 7), (65, 2)):
+    for rows, count in ((32, 8), (65, 2)):
         with pytest.raises(KernelError, match="live here"):
             recorded(lambda r=rows, n=count: together(*(tile(200, rows=r) for _ in range(n))))
 
 
 def test_placed_tiles_may_alias_but_stay_inside():
     recorded(lambda: together(*(tile(200, address=(0, 1024 * i)) for i in range(4))))
-    with pytest.raises(KernelError, match="307,200 bytes"):
-        recorded(lambda: together(tile(150, address=(0, 0)), tile(150)))
+    with pytest.raises(KernelError, match="368,640 bytes"):
+        recorded(lambda: together(tile(180, address=(0, 0)), tile(180)))
     for address in ((0, 200 << 10), (96, 0), (0, -4)):
         with pytest.raises(KernelError, match="leave out address="):
             recorded(lambda at=address: together(tile(32, rows=64, address=at)))

@@ -28,6 +28,7 @@ def buffer(name, space=nl.private_hbm):
 
 
 def hop(src, dst, groups=PAIR):
+    nisa.dma_copy(src, nl.zeros(src.shape, src.dtype))
     return [[src]], [[dst]], ncc.ReplicaGroup(groups)
 
 

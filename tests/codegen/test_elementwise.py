@@ -9,6 +9,8 @@ import scipy.special
 from codegen_support import as_kernel, assert_same, check
 from jax import lax
 
+import jax_nki
+
 FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = ["int32", "uint32", "int16", "uint16", "int8", "uint8"]
 
@@ -96,6 +98,7 @@ FUNCTIONS = {
     "logistic": scipy.special.expit,
     "erf": scipy.special.erf,
 }
+OF_EXP = ("sinh", "cosh", "logistic")
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -105,6 +108,33 @@ def test_functions_against_float64(dtype):
     for (name, function), result in zip(FUNCTIONS.items(), results, strict=True):
         with np.errstate(all="ignore"):
             assert_same(result, function(x.astype(np.float64)).astype(x.dtype), name)
+
+
+def test_functions_with_the_chips_errors():
+    """Subnormals, infinities and NaN too must be brought into the engine's valid ranges."""
+    near_one = 1 + np.ldexp([[-1], [1]], -np.arange(1, 24)).ravel()
+    x = np.concatenate([floats("float32", 2000), near_one, near_one - 1]).astype(np.float32)
+    functions = FUNCTIONS | {name: getattr(np, name) for name in ("sin", "cos", "tan")}
+
+    def together(x):
+        return [getattr(lax, name)(x) for name in functions]
+
+    with jax_nki.simulate(chip_accuracy=True):
+        results = as_kernel(together, x)(x)
+        as_kernel(together, x[:2])(np.array([1e-42, -1e-42], np.float32))
+    for (name, function), result in zip(functions.items(), results, strict=True):
+        with np.errstate(all="ignore"):
+            expected = function(x.astype(np.float64)).astype(np.float32)
+        assert_same(result, expected, name, ulps=5 if "exp" in name or name in OF_EXP else 1)
+
+
+def test_functions_of_two_floats_with_the_chips_errors():
+    with jax_nki.simulate(chip_accuracy=True):
+        check(
+            named("div pow atan2 rem max"),
+            *pairs(floats("float32")),
+            ulps=5,
+        )
 
 
 def test_erfc_keeps_its_tail():

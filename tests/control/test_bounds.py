@@ -104,7 +104,7 @@ def too_large(c):
 
 
 def too_many_passes(c):
-    return lax.top_k(c, c.size)[0]  # here
+    return lax.top_k(jnp.tile(c, 128), c.size)[0]  # here
 
 
 @pytest.mark.parametrize("step", [too_long, too_long_together, too_large, too_many_passes])

@@ -194,7 +194,7 @@ def test_sendrecv_compute(name):
 def test_cores_that_send_different_sizes_fault():
     def kernel(x):
         other = 1 - nl.program_id()
-        nisa.sendrecv(tile(1, 1 + other), tile(1, 1 + other), other, other, 0)
+        nisa.sendrecv(nl.zeros((1, 1 + other), nl.float32), tile(1, 1 + other), other, other, 0)
         return returned(nl.load(x[0]))
 
     with pytest.raises(RuntimeError, match="expects 2 elements of float32, but the other sends 1"):

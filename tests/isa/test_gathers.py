@@ -103,7 +103,7 @@ def test_the_tensor_engine_shares_offsets_among_32_partitions():
     assert_array_equal(turned, x[:, picked].T)
 
 
-def test_a_wide_index_tile_is_read_by_column_for_a_transpose_and_by_row_for_a_copy():
+def test_a_wide_index_tile_is_read_down_its_columns():
     table = integers(50, 8, dtype=np.float16)
     indices = RNG.integers(50, size=(128, 2), dtype=np.uint32)
 
@@ -119,8 +119,28 @@ def test_a_wide_index_tile_is_read_by_column_for_a_transpose_and_by_row_for_a_co
 
     turned, batched, first = run(kernel, table, indices)
     assert_same(turned, table[indices.T.ravel()[:144]].T)
-    assert_same(batched, table[indices].reshape(128, 16))
+    assert_same(batched, table[indices.T.ravel()].reshape(128, 16))
     assert_same(first, table[indices[:, 0]])
+
+
+@pytest.mark.parametrize(
+    ("partitions", "step", "dtype", "scatters", "message"),
+    [
+        (128, 1, nl.float32, True, "can only gather"),
+        (64, 1, nl.float32, False, "needs all 128 partitions"),
+        (128, 2, nl.float32, False, "needs contiguous rows, but src"),
+        (128, 1, nl.bfloat16, False, "cannot cast float32 to bfloat16"),
+    ],
+)
+def test_the_limits_of_a_wide_index_tile(partitions, step, dtype, scatters, message):
+    def kernel(table, indices):
+        rows = table.ap([[8, 2 * partitions], [step, 4]], vector_offset=nl.load(indices))
+        held = nl.zeros((partitions, 8), dtype)
+        nisa.dma_copy(*((rows, held) if scatters else (held, rows)))
+        return table
+
+    with pytest.raises(jax_nki.KernelError, match=message):
+        run(kernel, np.zeros((50, 8), np.float32), np.zeros((partitions, 2), np.uint32))
 
 
 def test_dma_compute_adds_in_float32_and_rounds_once():

@@ -9,6 +9,8 @@ import nki.isa as nisa
 import nki.language as nl
 import nki.lnc
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*nothing in the kernel writes")
+
 CMD, ENGINE, DGE = nisa.reduce_cmd, nisa.engine, nisa.dge_mode
 GROUP = ncc.ReplicaGroup([[0, 1]])
 

@@ -170,7 +170,8 @@ def test_filling_hbm_and_constants():
     def make():
         return nl.full((130, 3, 5), 7, nl.int16, nl.shared_hbm), nl.shared_constant(A)
 
-    sevens, constant = jax_nki.kernel(make)()
+    with pytest.warns(jax_nki.KernelWarning, match="fill a new tensor in HBM"):
+        sevens, constant = jax_nki.kernel(make)()
     np.testing.assert_array_equal(sevens, np.full((130, 3, 5), 7, np.int16), strict=True)
     np.testing.assert_array_equal(constant, A)
 

@@ -1,5 +1,6 @@
 """Printing a program and recording the print gives the same program."""
 
+import functools
 import math
 import random
 
@@ -24,12 +25,12 @@ TILE = ((4, 8), nl.float32)
 COUNT = ((1, 1), nl.int32)
 
 
-def recorded(kernel, types, lnc=1, name="example", check="error"):
+def recorded(kernel, types, lnc=1, name="example", check="error", version="0.8"):
     def body(*tensors):
         results = kernel(*tensors)
         return [] if results is None else list(results) if type(results) is tuple else [results]
 
-    return record(name, body, types, Target(CHIPS["trn3"], lnc), check)
+    return record(name, body, types, Target(CHIPS["trn3"], lnc, version), check)
 
 
 def function_in(source, name="example"):
@@ -236,14 +237,15 @@ def test_cores_branch_only_where_they_differ():
 @pytest.mark.parametrize("kernel", [*ONE_CORE, two_cores])
 def test_the_print_uses_only_what_the_sdk_has(kernel, version):
     lnc = 2 if kernel is two_cores else 1
-    program = recorded(kernel, [TILE, COUNT], lnc)
+    record_for_it = functools.partial(recorded, version=version[:3])
+    program = record_for_it(kernel, [TILE, COUNT], lnc)
     with installed(version) as double, double.nki._tracer.tracing():
         function = function_in(print_program(program))
         if version == "0.7.0" and kernel is scalars_and_branches:
             with pytest.raises(TypeError):
-                recorded(function, [TILE, COUNT], lnc)
+                record_for_it(function, [TILE, COUNT], lnc)
         else:
-            assert recorded(function, [TILE, COUNT], lnc) == program
+            assert record_for_it(function, [TILE, COUNT], lnc) == program
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf, -math.inf, -0.0, 0.1, 5e-324, 7])

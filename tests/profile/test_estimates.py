@@ -223,7 +223,7 @@ def test_two_cores_run_side_by_side_until_they_meet(meet):
             nl.load(shared)
 
     move = DMA_WAIT + 128 * 960 * 4 / DMA
-    expected = 2 * move + 164 / SCALAR if meet else move
+    expected = 2 * move + 250 / SCALAR if meet else move  # GpSimd waits 100 and starts in 150.
     assert profiled(cores, lnc=2).estimated_seconds == approx(expected)
 
 
@@ -264,4 +264,4 @@ def test_a_row_is_broadcast_on_the_tensor_engine(dtype):
     report = jax_nki.profile(spread, row)
     found, expected = np.float32(report.result), np.float32(np.broadcast_to(row, (100, 700)))
     np.testing.assert_array_equal(found, expected)
-    assert report.busy_seconds["Tensor"] == approx(700 * (4 if dtype is np.float32 else 1) / TENSOR)
+    assert report.busy_seconds["Tensor"] == approx(700 * (2 if dtype is np.float32 else 1) / TENSOR)

@@ -6,15 +6,17 @@ import warnings
 
 import jax
 import pytest
-from neuron_double import assert_neuron_accepts, installed
+from neuron_double import assert_neuron_accepts, installed, lower_for_neuron
 from support import run_python
 
 import jax_nki
 from jax_nki.__main__ import main
-from jax_nki.selftest import ops, probe, runner, worker
+from jax_nki.ir import accuracy
+from jax_nki.selftest import generated, ops, probe, runner, suspects, worker
 
 needs_a_chip = pytest.mark.skipif(not glob.glob("/dev/neuron*"), reason="no Neuron device here")
 KNOWN_ON_CPU = {
+    "integer-maximum": "is 16777216",
     "negative-trips": "takes 0 trips",
     "partial-window": "faults",
     "rank-numbering-permuted": "mesh positions",
@@ -63,6 +65,41 @@ def test_a_wrong_result_or_a_nan_fails_a_probe():
             probe.compare(wrong, lambda x: x, x)
     with pytest.raises(probe.WrongResult, match="the gradient is off"):
         probe.compare(jax.lax.stop_gradient, lambda x: x, x)
+
+
+@pytest.mark.parametrize("name", generated.FAMILIES)
+def test_each_family_lowers_for_neuron(name, numpy_promotion):
+    family = generated.FAMILIES[name]()
+
+    def together(*arrays):
+        return generated._in_a_loop(lambda *xs: [f(*xs) for f in family.cases.values()], *arrays)
+
+    with installed(lnc=2), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*enable-nested-dynamic-loop")
+        assert_neuron_accepts(lower_for_neuron(together, family.x, family.y))
+
+
+def test_a_failing_family_is_shrunk_to_one_case_on_one_element(monkeypatch):
+    """It stands for a chip whose square root is far worse than AWS says."""
+    monkeypatch.setitem(accuracy.SCALAR_ENGINE, "rsqrt", (accuracy.Band(0.5, 2.0, 5000),))
+    shown = []
+    with suspects.watching(shown.append):
+        outcome = worker.run_probe("roots")
+    assert outcome["status"] == "wrong" and outcome["finding"].startswith("rsqrt of ")
+    (source,) = shown[-1]
+    assert "nl.rsqrt" in source and "nl.sqrt" not in source and "# float32[1]" in source
+
+
+def test_a_crash_shows_the_kernel_that_was_running(check, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def crash(frame, *_): frame.f_code.co_name == 'expect' and os._exit(7)\n"
+        "if sys.orig_argv[-1] == 'zero-trips': sys.settrace(crash)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    status, report, _ = check("zero-trips")
+    assert status == 1 and "| exit 7. |" in report
+    assert "When zero-trips failed, it ran:" in report and "def times_power(" in report
 
 
 def test_a_crash_fails_the_check_and_the_next_probe_still_runs(check, tmp_path, monkeypatch):

@@ -199,7 +199,14 @@ class CoreFlattener:
         if spec.rank_query is not None:
             number = self._numbering.rank_queries[spec.rank_query(**arguments)]
             return Op("rank_query", call.location, {"query": number}, call.result)
-        return Op(spec.name, call.location, arguments, call.result)
+        encoded = self._instrumentation.arguments(call)
+        if any(view.index and view.run_time_dims for view, _ in call.accesses):
+            # `csrc/program/run_time_dims.cc` meets the operands in this order too.
+            encoded = {
+                **encoded,
+                "run_time_dims": tuple(x.run_time_dims for *_, x in call.operands()),
+            }
+        return Op(spec.name, call.location, encoded, call.result)
 
     def _collective(
         self, transfers: list[Transfer], receive: Callable[[jax.Array], None] | None = None

@@ -4,13 +4,16 @@ The ops are defined in `csrc/instructions/instrumentation.cc`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jax_nki.backends.cpu.wire import Encodable, Op, Table
+from jax_nki.ir import accuracy
 from jax_nki.ir.effects import Effect
-from jax_nki.ir.enums import SHARED_HBM
+from jax_nki.ir.enums import SHARED_HBM, engine
+from jax_nki.ir.instructions.elementwise import ON_GPSIMD, tensor_tensor
 from jax_nki.ir.kinds import Access
+from jax_nki.ir.operators import Operator
 from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Allocate, Block, Instruction, NoReorder
 from jax_nki.ir.values import Tensor, View
@@ -22,6 +25,7 @@ class Checks(NamedTuple):
     uninitialized: bool = False
     races: bool = False
     max_trips: int | None = None
+    chip_accuracy: bool = False
 
 
 class Instrumentation:
@@ -44,6 +48,17 @@ class Instrumentation:
 
     def source(self, tensor: Tensor) -> int:
         return self.sources[self._allocations.get(tensor.id, str(tensor))]
+
+    def arguments(self, call: Instruction) -> Mapping[str, Encodable]:
+        """The arguments for the executor, which with `chip_accuracy` say how the chip errs."""
+        given = call.arguments
+        if not self.checks.chip_accuracy or not isinstance(op := given.get("op"), Operator):
+            return given
+        if call.spec.engine is engine.scalar:
+            return {**given, "bands": accuracy.bands(op, given.get("engine"))}
+        if call.spec is tensor_tensor and op not in ON_GPSIMD:  # It rounds integers to float32.
+            return {**given, "engine": engine.vector}
+        return given
 
     def race_ops(self, core: int, call: Instruction, *, of_writes: bool) -> Iterator[Op]:
         """The ops that tell the race detector what `call` reads, or what it writes."""

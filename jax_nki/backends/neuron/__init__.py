@@ -39,4 +39,4 @@ def run(
         call = direct.Call.of(specialization, operands)
         if call.shows_tensors and call.keyed_by_value:
             return direct.run_recorded(specialization, call)
-    return run_printed(program, operands, lanes)
+    return run_printed(program, specialization.original, operands, lanes)

@@ -49,6 +49,9 @@ class Call(NamedTuple):
         shown = len(args) + len(kwargs) - len(statics)
         return cls(args, kwargs, 0 < shown == len(operands), all(map(_is_keyed, statics)))
 
+    def launch(self, function: Callable[..., Any], kernel: Specialization) -> list[jax.Array]:
+        return sdk.launch(function, kernel.original, kernel.target, self.args, self.kwargs)
+
 
 def _translated(value: Any) -> Any:
     if isinstance(value, np.generic):  # AWS would key it by shape and dtype alone.
@@ -103,7 +106,7 @@ def has_plain_results(program: Program) -> bool:
 
 def run_recorded(specialization: Specialization, call: Call) -> list[jax.Array]:
     function = _never_stale(specialization, call)
-    results = sdk.launch(function, specialization.target, call.args, call.kwargs)
+    results = call.launch(function, specialization)
     outputs = specialization.program.outputs
     if len(results) == len(outputs):
         # AWS's SDK may give a reshaped output the shape that it was allocated with.
@@ -134,7 +137,7 @@ def run_unrecorded(
             )
         if not by_lane:
             function = _never_stale(specialization, call)
-        by_lane.append(sdk.launch(function, specialization.target, call.args, call.kwargs))
+        by_lane.append(call.launch(function, specialization))
         check_results(specialization.name, by_lane[-1], specialization.output_types, "out_shape")
     if not lanes.shape:
         return by_lane[0]

@@ -23,8 +23,10 @@ from jax_nki.ir.program import Program
 from jax_nki.ir.values import Tensor
 
 
-def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> list[jax.Array]:
-    """Runs `program` once for each lane, in one call.
+def run_printed(
+    program: Program, original: object, operands: Sequence[jax.Array], lanes: Lanes
+) -> list[jax.Array]:
+    """Runs `program` once for each lane, in one call, with the `nki.jit` options of `original`.
 
     AWS's SDK is asked only for what it documents: each tensor that the kernel makes or changes
     comes back once, as allocated. JAX does any repeating, reshaping or passing through.
@@ -39,12 +41,14 @@ def run_printed(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -
     returned = {tensor.id: tensor for tensor in wanted if tensor.id not in arrays}
     if returned:
         outputs = tuple(tensor.whole() for tensor in returned.values())
-        results = _launch(dataclasses.replace(program, outputs=outputs), operands, lanes)
+        results = _launch(dataclasses.replace(program, outputs=outputs), original, operands, lanes)
         arrays.update(zip(returned, results, strict=True))
     return [as_result(arrays[view.tensor.id], view, lanes) for view in program.outputs]
 
 
-def _launch(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> list[jax.Array]:
+def _launch(
+    program: Program, original: object, operands: Sequence[jax.Array], lanes: Lanes
+) -> list[jax.Array]:
     if not operands:  # Without a JAX argument, AWS would run the kernel at once, outside XLA.
         unused = Tensor(-1, (1, 1), dtypes.int32, SHARED_HBM)
         program = dataclasses.replace(program, inputs=(unused,))
@@ -53,7 +57,7 @@ def _launch(program: Program, operands: Sequence[jax.Array], lanes: Lanes) -> li
     with sdk.using_aws(program.target):
         module = _load_module(print_program(program, lanes))
     function, _ = sdk.unwrap(getattr(module, function_name(program.name)))
-    results = sdk.launch(function, program.target, operands, {})
+    results = sdk.launch(function, original, program.target, operands, {})
     expected = [(lanes.shape + view.shape, view.dtype) for view in program.outputs]
     check_results(program.name, results, expected)
     return results

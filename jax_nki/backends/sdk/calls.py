@@ -1,12 +1,14 @@
 """Calls AWS's `nki.jit` for a chip and LNC degree, and converts between its objects and ours."""
 
 import contextlib
+import dataclasses
+import enum
 import importlib
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -86,16 +88,38 @@ def unwrap(fn: Callable[..., Any]) -> tuple[Callable[..., Any], int | None]:
 
 
 def launch(
-    function: Callable[..., Any], target: Target, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    original: object,
+    target: Target,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
 ) -> list[jax.Array]:
-    """Calls a plain function through AWS's `nki.jit`, and flattens whatever that returns."""
+    """Calls a plain function through AWS's `nki.jit`, and flattens whatever that returns.
+
+    `original` is the kernel as the user gave it. If that is an `@nki.jit`, its options are kept.
+    """
     with using_aws(target):
-        kernel = importlib.import_module("nki").jit(function)
+        if belongs_to_aws(type(original)):
+            kernel = dataclasses.replace(cast(Any, original), func=function)
+        else:
+            options = original._options if isinstance(original, our_nki.Kernel) else {}
+            kernel = importlib.import_module("nki").jit(function, **_all_to_aws(options))
         return jax.tree.leaves(kernel[target.lnc](*args, **kwargs))
 
 
+def _all_to_aws(options: Mapping[str, object]) -> dict[str, Any]:
+    return {name: to_aws(value) for name, value in options.items()}
+
+
 def to_aws(value: Any) -> Any:
-    """AWS's counterpart of one of our dtypes, enumerators, operators or groups; else `value`."""
+    """AWS's counterpart of one of our dtypes, enumerators, operators, groups or configurations.
+
+    Anything else is returned as it is.
+    """
+    if type(value).__module__ == our_nki.compiler.__name__:
+        theirs = getattr(_module("compiler"), type(value).__name__)
+        is_member = isinstance(value, enum.Enum)
+        return theirs[value.name] if is_member else theirs(**_all_to_aws(vars(value)))
     if isinstance(value, DType):
         return getattr(_module("language"), "bool_" if value is bool_ else value)
     if isinstance(value, MemoryRegion):

@@ -11,7 +11,6 @@ from types import ModuleType
 from typing import Any
 
 from jax_nki.backends.sdk.redirection import Redirection, is_under_nki
-from jax_nki.lang import nki as our_nki
 
 # Held while `nki` means our `nki`, and while AWS's tracer runs, which needs it to mean theirs.
 nki_lock = threading.RLock()
@@ -73,16 +72,3 @@ def recording_with_our_nki(function: Callable[..., Any]) -> Iterator[Callable[[A
             _redirection = outer
             if outer is None:
                 current.restore()
-
-
-def install_neuronxcc_typing() -> None:
-    """Provides `neuronxcc.nki.typing`, which some of AWS's kernels import, if it is missing."""
-    if "neuronxcc" in sys.modules or importlib.util.find_spec("neuronxcc") is not None:
-        return
-    child: ModuleType = our_nki.typing
-    sys.modules["neuronxcc.nki.typing"] = child
-    for name, attribute in (("neuronxcc.nki", "typing"), ("neuronxcc", "nki")):
-        spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
-        package = sys.modules[name] = importlib.util.module_from_spec(spec)
-        setattr(package, attribute, child)
-        child = package

@@ -14,9 +14,11 @@ from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.plan import commands
 from jax_nki.ir.dtypes import DType, bool_
 from jax_nki.ir.findings import Topic
+from jax_nki.kernels.lib.portable import core_barrier
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 from jax_nki.lang.recorder import current
+from jax_nki.lang.scalars import RunTimeInteger
 from jax_nki.lang.tensor import NkiTensor
 from jax_nki.lang.tracing import as_output
 
@@ -67,10 +69,10 @@ class _Emitter:
         """Barriers keep a write to shared memory apart from the other core's reads of it."""
         matrix = self.memory.matrix(dst)
         if dst.is_shared:
-            nisa.core_barrier(matrix.tensor, (0, 1))
+            core_barrier(matrix.tensor)
         transfers.copy_matrix(matrix, self.memory.matrix(src))
         if dst.is_shared:
-            nisa.core_barrier(matrix.tensor, (0, 1))
+            core_barrier(matrix.tensor)
 
     def _call(self, call: commands.CallKernel) -> None:
         kernel, two_cores = call.kernel, call.kernel.target.lnc > 1
@@ -89,31 +91,33 @@ class _Emitter:
     def _loop(self, loop: commands.RunLoop) -> None:
         control = self.memory.matrix(loop.control)
 
-        def load_flag() -> nisa.VirtualRegister:
-            register = nisa.register_alloc()
-            with Scratch(self.memory) as scratch:
-                nisa.register_load(register, transfers.read_scalar(control, scratch))
-            return register
+        # Only NKI 0.8 loops on a scalar, and it is the release that deprecates registers.
+        needs_register = loop.keyword == "while" and not current().target.has_nki_08
 
-        def trip(*_: object) -> nisa.VirtualRegister | None:
+        def load_control() -> RunTimeInteger:
+            with Scratch(self.memory) as scratch:
+                cell = transfers.read_scalar(control, scratch)
+                if not needs_register:
+                    return nisa.scalar_load(cell)
+                nisa.register_load(register := nisa.register_alloc(), cell)
+                return register
+
+        def trip(*_: object) -> RunTimeInteger | None:
             with self.memory.loop_body(loop.sbuf_bytes):
                 self.run(loop.body)
                 current().location = loop.location
-                return load_flag() if loop.keyword == "while" else None
+                return load_control() if loop.keyword == "while" else None
 
         if loop.keyword == "while":
-            nl.while_loop(load_flag(), trip)
-            return
-        with Scratch(self.memory) as scratch:
-            count = nisa.scalar_load(transfers.read_scalar(control, scratch))
-        if loop.keyword == "if" and current().target.has_branches:
-            nl.if_else(count, trip)
+            nl.while_loop(load_control(), trip)
+        elif loop.keyword == "if" and current().target.has_nki_08:
+            nl.if_else(load_control(), trip)
         else:
-            nl.fori_loop(0, count, trip)
+            nl.fori_loop(0, load_control(), trip)
 
 
 def _barrier() -> None:
-    nisa.core_barrier(nl.ndarray((1, 1), nl.int32, nl.shared_hbm), (0, 1))
+    core_barrier(nl.ndarray((1, 1), nl.int32, nl.shared_hbm))
 
 
 def _viewed_as(tensor: NkiTensor, shape: Shape, dtype: DType) -> NkiTensor:

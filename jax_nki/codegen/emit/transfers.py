@@ -15,6 +15,7 @@ from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.shapes import AccessPattern, block_height, coalesce, length
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import MOVING_COLUMNS, SATURATING_BYTES
+from jax_nki.kernels.lib.portable import dma_copy
 from jax_nki.kernels.lib.ranges import split
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
@@ -58,11 +59,11 @@ class HbmView(NamedTuple):
 
     def load(self, tile: Tile, view: TileView) -> None:
         for part, place in self._pieces(tile, view):
-            nisa.dma_copy(dst=part.operand, src=place)
+            dma_copy(dst=part.operand, src=place)
 
     def store(self, tile: Tile, view: TileView) -> None:
         for part, place in self._pieces(tile, view):
-            nisa.dma_copy(dst=place, src=part.operand)
+            dma_copy(dst=place, src=part.operand)
 
     def _pieces(self, tile: Tile, view: TileView) -> Iterator[tuple[TileView, NkiTensor]]:
         """The parts of a tile that one DMA each can move, with their places in HBM."""
@@ -164,7 +165,7 @@ def copy_run(dst: Matrix, to: int, src: Matrix, start: int, count: int) -> None:
             widest, narrowest = max(each for _, each in runs), min(each for _, each in runs)
             size = min(size, widest)
             size -= size % narrowest if size > narrowest else 0
-        nisa.dma_copy(dst=_run_view(dst, to, size), src=_run_view(src, start, size))
+        dma_copy(dst=_run_view(dst, to, size), src=_run_view(src, start, size))
         to, start = to + size, start + size
 
 

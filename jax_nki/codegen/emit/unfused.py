@@ -10,6 +10,7 @@ from jax_nki.codegen.emit.tiles import Matrix, Tile, row_blocks, tiles_of
 from jax_nki.codegen.emit.transfers import copy_tile, read, writing
 from jax_nki.codegen.graph import Node, ops
 from jax_nki.ir.dtypes import float32
+from jax_nki.kernels.lib.portable import dma_copy
 from jax_nki.kernels.lib.ranges import split
 from jax_nki.lang.nki import collectives as ncc
 from jax_nki.lang.nki import isa as nisa
@@ -123,14 +124,14 @@ def _gather_rows(dst: Matrix, table: Matrix, numbers: Matrix, memory: Memory) ->
     for tile in tiles_of(dst.shape2d, tuning.TILE_ELEMENTS, 1):
         with Scratch(memory) as scratch, writing(dst, tile, memory) as result:
             rows = _rows_of(table, dst.shape2d[1], numbers, tile, scratch)
-            nisa.dma_copy(dst=result.operand, src=rows)
+            dma_copy(dst=result.operand, src=rows)
 
 
 def _scatter_rows(table: Matrix, rows: Matrix, numbers: Matrix, memory: Memory) -> None:
     for tile in tiles_of(rows.shape2d, tuning.TILE_ELEMENTS, 1):
         with Scratch(memory) as scratch:
             place = _rows_of(table, rows.shape2d[1], numbers, tile, scratch)
-            nisa.dma_copy(dst=place, src=read(rows, tile, scratch).operand)
+            dma_copy(dst=place, src=read(rows, tile, scratch).operand)
 
 
 def _rank_entry(dst: Matrix, table: Matrix, memory: Memory) -> None:
@@ -138,4 +139,4 @@ def _rank_entry(dst: Matrix, table: Matrix, memory: Memory) -> None:
     entries = table.tensor.reshape((table.size, 1))
     with writing(dst, transfers.ONE_ELEMENT, memory) as result:
         entry = entries.ap([(1, 1), (1, 1)], scalar_offset=ncc.rank_id())
-        nisa.dma_copy(dst=result.operand, src=entry)
+        dma_copy(dst=result.operand, src=entry)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen.lower.registry import RULES, Trait, has_trait
-from jax_nki.codegen.tuning import TILE_SIZE
-from jax_nki.ir.checks.limits import MAX_STATEMENTS
+from jax_nki.codegen.tuning import MOST_INSTRUCTIONS, TILE_SIZE
 from jax_nki.jaxpr.control_flow import LoopParams, constant_count, loop_p
 from jax_nki.jaxpr.inlining import bodies
 from jax_nki.jaxpr.tracing import Atom, avals_of
@@ -33,10 +32,10 @@ def size_problem(equation: JaxprEqn) -> str | None:
             f"the rows that it stacks have more than the {_MOST_ADDRESSED:,} elements that the "
             f"chip's offsets reach; {remedy if equation.params['mode'] else 'shorten the scan'}"
         )
-    if not bodies(equation) and (count := own_instructions(equation)) > MAX_STATEMENTS:
+    if not bodies(equation) and (count := own_instructions(equation)) > MOST_INSTRUCTIONS:
         return (
-            f"it would take at least {count:,} instructions, and the limit for a kernel is "
-            f"{MAX_STATEMENTS:,}; do it a part at a time, in a jax_nki.fori_loop"
+            f"it would take at least {count:,} instructions, and the limit for one operation is "
+            f"{MOST_INSTRUCTIONS:,}; do it a part at a time, in a jax_nki.fori_loop"
         )
     return None
 

@@ -257,7 +257,9 @@ class _Planner:
 
     def _carry_buffer(self, loop: Loop, carry: Carry, final: Node | None) -> Buffer:
         """Where a carry lives throughout the loop, with its initial value in it."""
-        if final in self.destinations and carry.is_stack and not self.memory.depth:
+        # At LNC2, a loop that stores to an output has failed to compile (NCC_IESL012).
+        may_be_output = carry.is_stack and not self.memory.depth and not self.two_cores
+        if final in self.destinations and may_be_output:
             buffer = self.destinations[final]
             self.writable.add(buffer.allocation)
         elif carry.initial is not None and self._can_take_over(loop, carry.node, carry.initial):

@@ -14,5 +14,6 @@ def check_program(program: Program) -> Findings:
         yield from buffers.check(program, block)
         yield from loops.check(program, block)
     yield from buffers.unwritten_outputs(program)
+    yield from buffers.unwritten_operands(program)
     yield from buffers.replica_groups(program)
     yield from loops.cores_agree(program)

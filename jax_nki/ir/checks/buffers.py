@@ -112,6 +112,28 @@ def unwritten_outputs(program: Program) -> Findings:
             ).at(statement.location)
 
 
+def unwritten_operands(program: Program) -> Findings:
+    """Finds the tensors that are read, though no instruction writes to any part of them."""
+    known = program.written | {tensor.id for tensor in program.inputs}
+    for block, lives in zip(program.cores, program.lifetimes, strict=True):
+        # Tiles with addresses may overlap, so another may have filled one.
+        unwritten = {
+            key
+            for key, life in lives.items()
+            if key not in known and life.tensor.constant is None and life.tensor.address is None
+        }
+        for each in walk(block) if unwritten else ():
+            if type(each) is not Instruction or each.has(Effect.BARRIER):
+                continue
+            for view, _ in each.accesses:
+                if view.tensor.id in unwritten:
+                    unwritten.remove(view.tensor.id)
+                    yield hazard(
+                        f"{each.spec.name} reads {view.tensor}, which nothing in the kernel "
+                        "writes, so it holds whatever was in memory; fill it, as nisa.memset does"
+                    ).at(each.location)
+
+
 def replica_groups(program: Program) -> Findings:
     lines = [line for use, line in program.rank_uses.items() if use.groups is not None]
     if len(lines) > REPLICA_GROUPS:

@@ -17,9 +17,9 @@ from jax_nki.ir.program import Program
 from jax_nki.ir.statements import Block, ForLoop, Instruction, WhileLoop, walk
 from jax_nki.ir.values import Tensor
 
-# AWS's compiler spills what does not fit, and kernels that AWS runs need 1.29 times the SBUF and
-# 1.5 times the PSUM. Up to these multiples of the capacity, an overflow is only a warning.
-SPILLABLE = {SBUF: 4 / 3, PSUM: 1.5}
+# AWS's compiler spills what does not fit, and kernels that AWS runs need 1.44 times the SBUF and
+# 1.5 times the PSUM. Up to this multiple of the capacity, an overflow is only a warning.
+SPILLABLE = 1.5
 # AWS documents that all a dynamic loop's tiles are live throughout it, yet its mixture-of-experts
 # kernels fit only if the small tiles made in the body share space. Relying on that is a warning.
 SMALL_TILE_BYTES = 32 << 10
@@ -59,6 +59,13 @@ class _Memory:
             if left + tile.partition_bytes > self.size or (tile.address and outside):
                 yield unsupported(self._too_large(tile)).at(self._lines()[life.allocated])
                 return
+        usable = self.chip.usable_sbuf_bytes
+        for life in lives:
+            if life.tensor.partition_bytes > usable:
+                yield hazard(
+                    f"{life.tensor} takes {life.tensor.partition_bytes:,} bytes a partition, but "
+                    f"AWS's compiler leaves a kernel only {usable:,}; split it into smaller tiles"
+                ).at(self._lines()[life.allocated])
         with_reuse = [_with_reuse_in_loops(life) for life in lives]
         ranges = with_reuse if self.space is PSUM else [life.range for life in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
@@ -83,7 +90,7 @@ class _Memory:
             remedy = "use smaller tiles, or finish with some before starting on others"
             severity: Callable[[str], Finding] = unsupported
             at_least, _, _ = self._worst([*map(self._until_last_write, ranges)])
-            if at_least <= self.size * SPILLABLE[self.space]:
+            if at_least <= self.size * SPILLABLE:
                 severity = hazard
                 remedy = "AWS's compiler will spill some, which is slow, so " + remedy
             message = self._message("the tiles live here", needed, tiles, remedy)

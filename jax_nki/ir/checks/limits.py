@@ -1,4 +1,4 @@
-"""This package's own limits, far above real kernels, which stop a runaway recording early.
+"""The limits that stop a runaway recording.
 
 They hold whatever `check` says.
 """
@@ -7,7 +7,7 @@ from jax_nki.ir.chips import Chip
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.values import Tensor
 
-MAX_STATEMENTS = 400_000  # Of each kind, on each core.
+MAX_STATEMENTS = 5_000_000  # Of each kind, on each core. AWS's compiler is reported to stop here.
 MAX_NESTING = 16
 MAX_RANK = 32
 

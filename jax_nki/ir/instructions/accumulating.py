@@ -91,6 +91,9 @@ def activation(
     yield from rules.dtype_not_in((dtypes.tfloat32,), bias=bias)
     if isinstance(bias, int | float):
         yield needs_generation(3, "a constant bias")
+    if op == "copy" and bias is not None:
+        message = "on trn1 a bias has been dropped with nl.copy; add it with nisa.tensor_scalar"
+        yield hazard(message, before=3)
     if op == "reciprocal" and bias is not None:
         yield needs_generation(3, "a bias with nl.reciprocal")
     if op == "prelu":
@@ -191,6 +194,7 @@ def scalar_tensor_tensor(
         yield from scalar_operand(op0, data, "operand0", operand0)
     yield from rules.tile_of(data.rows, 1, operand0=operand0, reduce_res=reduce_res)
     yield from rules.not_both_in_psum(data=data, operand1=operand1)
+    yield from rules.same_first_partition(data=data, operand1=operand1)
     yield from rules.newer_operators(op0, op1)
     yield from rules.one_of("add", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)

@@ -3,16 +3,19 @@
 from typing import Annotated
 
 from jax_nki.ir import dtypes, enums, findings
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, engine
-from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
+from jax_nki.ir.findings import Findings, doubtful, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.kinds import DMA_IN, DmaIn, DmaOut, Ints, Many, OneOf, number
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Work, instruction
-from jax_nki.ir.values import View
+from jax_nki.ir.values import View, is_row_major
 
 TRANSPOSE_AXES = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+_DGE_PARTITIONS = 16
+_LONGEST_SPAN = 1 << 32
 
 
 def _dma_work(*views: View) -> Work:
@@ -42,6 +45,50 @@ def _descriptor_rules(mode: enums.dge_mode, *views: View) -> Findings:
             yield unsupported("dge_mode.hwdge cannot serve a vector_offset; use dge_mode.swdge")
     if mode is enums.dge_mode.none and any(view.index is not None for view in views):
         yield unsupported("dge_mode.none cannot serve a run-time address; leave out dge_mode")
+    for view in views:
+        yield from _span_rules(view)
+
+
+def _span_rules(view: View) -> Findings:
+    """AWS has confirmed the fault for partitions from 64 up. Third parties avoid it for all."""
+    span = min(view.rows, PARTITIONS) * abs(view.strides[0]) * view.dtype.itemsize
+    if span >= _LONGEST_SPAN and view.rows > 1 and not view.has_index_per_row:
+        yield (unsupported if view.rows > PARTITIONS // 2 else hazard)(
+            f"the rows of {view} span {span / 2**30:.1f} GiB, and from 4 GiB the chip gives some "
+            "partitions an address that is 4 GiB too low; copy fewer rows at a time"
+        )
+
+
+def _partition_count_rules(mode: enums.dge_mode, dst: View, src: View) -> Findings:
+    """AWS's library states this rule, but its reference does not."""
+    rows = (src if src.tensor.on_chip else dst).rows
+    is_awkward = rows > 1 and rows % _DGE_PARTITIONS
+    if is_awkward and mode is not enums.dge_mode.swdge:
+        yield doubtful(
+            f"a run-time address over {rows} partitions, neither 1 nor a multiple of "
+            f"{_DGE_PARTITIONS}, may not compile; pass dge_mode=nisa.dge_mode.swdge"
+        )
+
+
+def _batched_gather_rules(dst: View, src: View) -> Findings:
+    """Checks a copy that takes more than one column of its `vector_offset`."""
+    for view in (dst, src):
+        index = view.index.source if view.index and view.index.per_row else None
+        if not isinstance(index, View) or view.rows <= index.rows:
+            continue
+        subject = f"a vector_offset of several columns, {index},"
+        if view is dst:
+            yield unsupported(f"{subject} can only gather; scatter one column at a time")
+        if index.rows != PARTITIONS:
+            yield unsupported(f"{subject} needs all {PARTITIONS} partitions; pad it")
+        if dst.dtype is not src.dtype:
+            yield unsupported(f"{subject} cannot cast {src.dtype} to {dst.dtype}; cast afterwards")
+        for name, each in (("dst", dst), ("src", src)):
+            if not is_row_major(each.shape[1:], each.strides[1:]):
+                yield unsupported(
+                    f"{subject} needs contiguous rows, but {name} has the strides "
+                    f"{each.strides}; gather whole rows into a tile of their own"
+                )
 
 
 @instruction(engine.dma, work=copy_work, effects=_skip_effects)
@@ -60,6 +107,9 @@ def dma_copy(
     yield from rules.castable(dst, src)
     yield from priority_rules(priority)
     yield from _descriptor_rules(dge_mode, dst, src)
+    if dst.index or src.index:
+        yield from _partition_count_rules(dge_mode, dst, src)
+        yield from _batched_gather_rules(dst, src)
     if dge_mode is enums.dge_mode.hwdge:
         yield from rules.engine_in(engine, "sync scalar")
         if dst.dtype is not src.dtype:
@@ -148,7 +198,12 @@ def dma_compute(
     if any(scale != 1 for scale in scales or ()):
         yield unsupported(f"scales is {scales}, but must be all 1; scale with nisa.tensor_scalar")
     views = (dst, *srcs)
-    if any(view.has_index_per_row for view in views):
+    for view in views:
+        yield from _span_rules(view)
+    if any(view.run_time_dims for view in views):
+        if len(srcs) > 1:
+            yield unsupported("with a run-time stride or count it takes one source; add in a tile")
+    elif any(view.has_index_per_row for view in views):
         if len(srcs) != 2 or dst not in srcs:
             yield unsupported("with a vector_offset it adds into dst; pass srcs=[dst, one other]")
         if not unique_indices:

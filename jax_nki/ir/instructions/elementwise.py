@@ -5,7 +5,7 @@ Arithmetic is float32, rounded once into `dst`, unless an instruction says other
 
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.enums import engine
-from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
+from jax_nki.ir.findings import Findings, doubtful, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.kinds import AluOp, ComparisonOp, In, InOrNumber, InOut, Out, Pairs, SbufIn, SbufOut
 from jax_nki.ir.operators import Operator
@@ -13,10 +13,17 @@ from jax_nki.ir.spec import Work, chosen_engine, instruction
 from jax_nki.ir.values import View
 
 _ON_SCALAR_ENGINE = (("multiply", "add"), ("multiply", None), ("add", None))
+ON_GPSIMD = ("add", "subtract", "multiply", "power")  # The operators of its `tensor_tensor`.
 
 
 def two_input_work(dst: View, engine: enums.engine | None = None, **_: object) -> Work:
     return Work(chosen_engine(engine, enums.engine.vector), 2 * dst.columns)
+
+
+def asks_for_integers(engine: object, *views: View) -> bool:
+    """Whether AWS documents that a `tensor_tensor` on these goes to gpsimd, to be exact."""
+    are_words = all(view.dtype in rules.WORDS and view.space is enums.SBUF for view in views)
+    return are_words and engine is enums.engine.unknown
 
 
 def scalar_operand(op: Operator, data: View, name: str, operand: View | float | None) -> Findings:
@@ -63,11 +70,27 @@ def tensor_tensor(
     """`dst = op(data1, data2)`.
 
     It is exact, and wraps, if all three are 32-bit integers in SBUF and `engine` is not `vector`.
+    AWS says so of every operator, but third parties find it only of those in `ON_GPSIMD`.
     """
     yield from rules.same_tile(dst=dst, data1=data1, data2=data2)
     yield from rules.not_both_in_psum(data1=data1, data2=data2)
     yield from rules.integers_if_bitwise(op, dst=dst, data1=data1, data2=data2)
     yield from rules.newer_operators(op)
+    yield from rules.same_first_partition(data1=data1, data2=data2)
+    if op not in ON_GPSIMD and engine is enums.engine.gpsimd:
+        yield hazard(
+            f"gpsimd has only add, subtract, multiply and power, and nl.{op} has failed to "
+            "compile there (NCC_IBIR766); leave out engine"
+        )
+    if (
+        op not in ON_GPSIMD
+        and op not in operators.BITWISE
+        and asks_for_integers(engine, dst, data1, data2)
+    ):
+        yield doubtful(
+            f"nl.{op} may round 32-bit integers to float32; if that does no harm, say so with "
+            "engine=nisa.engine.vector"
+        )
     engine = enums.engine.gpsimd if op == "power" else engine
     yield from rules.engine_in(engine, "vector gpsimd", dst=dst, data1=data1, data2=data2)
 

@@ -7,7 +7,8 @@ from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.kinds import In, Ints, Out, SbufIn, SbufOut
-from jax_nki.ir.spec import instruction
+from jax_nki.ir.spec import Work, instruction
+from jax_nki.ir.values import View
 
 _KEEP = 255
 
@@ -21,7 +22,15 @@ def nc_n_gather(dst: SbufOut, data: SbufIn, indices: SbufIn) -> Findings:
     yield from rules.dtype_in((dtypes.uint32,), indices=indices)
 
 
-@instruction(engine.gpsimd)
+def _local_gather_work(dst: View, num_elem_per_idx: int, **_: object) -> Work:
+    # AWS's formula divides by this factor. That would make longer runs slower, and its text says
+    # that they are faster, so the factor is taken as the cycles for each element.
+    run = num_elem_per_idx
+    factor = (28 + 4 * run) / (4 * run) / min(4 / dst.dtype.itemsize, run)
+    return Work(engine.gpsimd, dst.columns * factor)
+
+
+@instruction(engine.gpsimd, work=_local_gather_work)
 def local_gather(
     dst: SbufOut,
     src_buffer: SbufIn,

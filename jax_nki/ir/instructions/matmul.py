@@ -16,8 +16,9 @@ _INPUTS = (*_WIDE, dtypes.bfloat16, dtypes.float16, *_FP8)
 _VECTOR_TRANSPOSE_SIDE = 32
 
 
-def _streaming_cycles(columns: int, dtype: dtypes.DType) -> int:
-    return max(columns, 64) * (4 if dtype is dtypes.float32 else 1)
+def _streaming_cycles(dst: View, dtype: dtypes.DType) -> int:
+    """A cycle for each moving column, or for each stationary one up to 64 if that is more."""
+    return max(dst.columns, min(dst.rows, 64)) * (4 if dtype is dtypes.float32 else 1)
 
 
 def matmul_effects(accumulate: bool | None, **_: object) -> Effect:
@@ -28,13 +29,13 @@ def matmul_effects(accumulate: bool | None, **_: object) -> Effect:
 
 def _matmul_work(dst: View, moving: View, is_transpose: bool, **_: object) -> Work:
     macs = 0 if is_transpose else dst.rows * moving.size
-    return Work(engine.tensor, _streaming_cycles(dst.columns, moving.dtype), macs=macs)
+    return Work(engine.tensor, _streaming_cycles(dst, moving.dtype), macs=macs)
 
 
 def _transpose_work(dst: View, data: View, engine: enums.engine, **_: object) -> Work:
     if (unit := _transposing_engine(dst, data, engine)) is enums.engine.vector:
         return Work(unit, dst.columns)
-    return Work(enums.engine.tensor, _streaming_cycles(dst.columns, dst.dtype))
+    return Work(enums.engine.tensor, _streaming_cycles(dst, data.dtype))
 
 
 def _transposing_engine(dst: View, data: View, named: enums.engine) -> enums.engine:

@@ -8,7 +8,7 @@ from jax_nki.ir.findings import Findings, invalid, needs_nki_08, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.instructions.elementwise import two_input_work
 from jax_nki.ir.kinds import ArithmeticOp, Axes, In, InOrNumber, Out, ReduceOp, SbufIn, SbufOut
-from jax_nki.ir.spec import instruction
+from jax_nki.ir.spec import Work, instruction
 
 BN_STATS_COLUMNS = 512
 
@@ -76,7 +76,7 @@ def bn_stats(dst: Out, data: In) -> Findings:
     yield from rules.within(1, BN_STATS_COLUMNS, "the size of a partition of data", data.columns)
 
 
-@instruction(engine.vector)
+@instruction(engine.vector, work=lambda data, **_: Work(engine.vector, 13 * data.columns / 3))
 def bn_aggr(dst: Out, data: In) -> Findings:
     """The mean and variance of all that the triples from `bn_stats` in a partition describe."""
     yield from rules.tile_of(data.rows, 2, dst=dst)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from jax_nki.ir import dtypes, enums, operators
 from jax_nki.ir.dtypes import DType
-from jax_nki.ir.enums import PSUM
-from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
+from jax_nki.ir.enums import PSUM, SBUF
+from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.values import View
 
@@ -118,6 +118,16 @@ def not_both_in_psum(**operands: MaybeView) -> Findings:
     if len(names) > 1:
         yield unsupported(
             f"{' and '.join(names)} are both in psum; copy one to sbuf with nisa.tensor_copy"
+        )
+
+
+def same_first_partition(**operands: MaybeView) -> Findings:
+    starts = {name: view.first_partition for name, view in _views(operands) if view.space is SBUF}
+    if len(set(starts.values())) > 1:
+        yield hazard(
+            f"{' and '.join(starts)} start at partitions {' and '.join(map(str, starts.values()))} "
+            "of sbuf, which has failed to compile (NCC_IBIR297); copy one to the other's "
+            "partitions with nisa.tensor_copy"
         )
 
 

@@ -19,6 +19,7 @@ _IMPORTS = {
     "ncc": "import nki.collectives as ncc",
     "nisa": "import nki.isa as nisa",
     "nl": "import nki.language as nl",
+    "nki.lnc": "import nki.lnc",
     "np": "import numpy as np",
 }
 

@@ -92,7 +92,8 @@ class BatchedPrinter(CorePrinter):
         self.call("nisa.dma_copy", [f"dst={destination.subscripted()}", f"src={source}"])
 
     def _wait_for_other_core(self, buffer: str) -> None:
-        self.call("nisa.core_barrier", [buffer, "(0, 1)"])
+        module = "nki.lnc" if self.program.target.has_nki_08 else "nisa"
+        self.call(f"{module}.core_barrier", [buffer, "(0, 1)"])
 
 
 def _needing_own_buffer(program: Program) -> set[int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir import statements as ir
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.errors import Location
 from jax_nki.ir.instructions.scalars import INFIX
@@ -17,8 +18,8 @@ from jax_nki.ir.values import Register, Shape, Tensor, View
 
 INDENT = "    "
 _LINE_LENGTH = 100
-# NKI 0.8 still has its `lnc` functions in `isa`, which is the only place that 0.7 has them.
-_NAMESPACES = {"isa": "nisa", "lnc": "nisa", "language": "nl", "collectives": "ncc"}
+_NAMESPACES = {"isa": "nisa", "lnc": "nki.lnc", "language": "nl", "collectives": "ncc"}
+_BETWEEN_CORES = Effect.BARRIER | Effect.CORE_EXCHANGE
 # Sequences of numbers that AWS documents as lists; the others are tuples.
 _LISTS = ("channel_ids", "scales", "shuffle_mask", "source_target_pairs")
 
@@ -193,10 +194,12 @@ class CorePrinter:
             return
         # The operands of the register and scalar calls have changed name between releases.
         by_position = spec.module == "isa" and spec.engine is engine.sync
+        # NKI 0.8 moved the calls between cores out of `isa`, and dropped their `pipe_id`.
+        is_moved = self.program.target.has_nki_08 and instruction.has(_BETWEEN_CORES)
         arguments = []
         for name, (kind, default, _) in spec.parameters.items():
             value = given[name]
-            if spec.returns_tile and name == "dst":
+            if (spec.returns_tile and name == "dst") or (is_moved and name == "pipe_id"):
                 continue
             if type(value) is type(default) and repr(value) == repr(default):
                 by_position = False
@@ -211,7 +214,8 @@ class CorePrinter:
                 text = self.expression(value)
             by_position = by_position and name not in ("engine", "name")
             arguments.append(text if by_position else f"{name}={text}")
-        self.call(f"{_NAMESPACES[spec.module]}.{spec.name}", arguments, result)
+        namespace = _NAMESPACES["lnc" if is_moved else spec.module]
+        self.call(f"{namespace}.{spec.name}", arguments, result)
 
     def expression(self, value: object) -> str:
         if isinstance(value, View):

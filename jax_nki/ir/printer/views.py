@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_nki.ir.printer.literals import literal
+from jax_nki.ir.printer.literals import list_of, literal
 from jax_nki.ir.values import Register, Shape, View, row_major_strides
 
 
@@ -42,11 +42,13 @@ def format_view(
         if not variable.leading and _is_reshape(view):
             return f"{variable.name}.reshape({literal(view.shape)})"
     base = variable.name
-    pattern = [[stride, count] for stride, count in zip(view.strides, view.shape, strict=True)]
-    arguments = [f"pattern={literal(pattern)}"]
+    pattern = [[str(x) for x in pair] for pair in zip(view.strides, view.shape, strict=True)]
+    for dim, is_stride, register in view.run_time_dims:
+        pattern[dim][0 if is_stride else 1] = expression(register)
+    arguments = [f"pattern={list_of(map(list_of, pattern))}"]
     if offset := _offset(view, variable):
         arguments.append(f"offset={offset}")
-    if view.index is not None:
+    if view.index is not None and not view.run_time_dims:
         base, dim = _indexable(view, variable)
         keyword = "vector_offset" if view.index.per_row else "scalar_offset"
         arguments += [f"{keyword}={expression(view.index.source)}", f"indirect_dim={dim}"]
@@ -128,10 +130,12 @@ def _indexable(view: View, variable: Variable) -> tuple[str, int]:
         base, shape = _reinterpreted(base, shape, view)
     dense = row_major_strides(shape)
     dims = range(1 if on_chip else 0, 1 if view.index.per_row else len(shape))
-    if matching := [(shape[dim], dim) for dim in dims if dense[dim] == stride]:
-        return base, max(matching)[1]
     partitions = shape[:1] if on_chip else ()
     dim, size = len(partitions), math.prod(shape[len(partitions) :])
+    for each in dims:
+        spans_all = shape[each] * stride == size
+        if dense[each] == stride and (spans_all or shape[each] >= (view.index.extent or math.inf)):
+            return base, each
     if stride > 0 and size % stride == 0:
         return f"{base}.reshape({literal((*partitions, size // stride, stride))})", dim
     if 0 < stride < size:

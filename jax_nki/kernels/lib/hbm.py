@@ -9,6 +9,8 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .dtypes import DType, Shape, Tensor
+from .integers import extremum
+from .portable import dma_copy
 from .ranges import PARTITIONS, as_slice, core_share, split
 from .sbuf import load
 
@@ -86,12 +88,12 @@ def fill_columns(matrix: Tensor, columns: range, value: float) -> None:
         nisa.memset(dst=tile, value=value)
         for repeats in split(rows // height, _FILL_REPEATS):
             pattern = [[stride, height], [height * stride, len(repeats)], [1, len(span)]]
-            nisa.dma_copy(
+            dma_copy(
                 dst=matrix.ap(pattern, offset=repeats.start * height * stride + span.start),
                 src=tile.ap([[len(span), height], [0, len(repeats)], [1, len(span)]]),
             )
         if rest := rows % height:
-            nisa.dma_copy(dst=matrix[rows - rest :, as_slice(span)], src=tile[:rest, :])
+            dma_copy(dst=matrix[rows - rest :, as_slice(span)], src=tile[:rest, :])
 
 
 def full(shape: Shape, value: float, width: int, in_sbuf: bool) -> Tensor:
@@ -117,7 +119,7 @@ def _dense_tiles(size: int, most_columns: int) -> Iterator[tuple[Pattern, int]]:
 def copy(dst: Pointer, src: Pointer, size: int) -> None:
     """Copies this core's share of `size` elements, casting them if the dtypes differ."""
     for tile in _dense_tiles(size, _COPY_COLUMNS):
-        nisa.dma_copy(dst=dst.ap(*tile), src=src.ap(*tile))
+        dma_copy(dst=dst.ap(*tile), src=src.ap(*tile))
 
 
 def nki_operator(op: str) -> Any:
@@ -129,5 +131,8 @@ def combine(dst: Pointer, first: Pointer, second: Pointer, size: int, op: str) -
     for tile in _dense_tiles(size, _TILE_COLUMNS):
         target, left, right = dst.ap(*tile), load(first.ap(*tile)), load(second.ap(*tile))
         result = nl.ndarray(target.shape, dtype=target.dtype, buffer=nl.sbuf)
-        nisa.tensor_tensor(dst=result, data1=left, data2=right, op=nki_operator(op))
-        nisa.dma_copy(dst=target, src=result)
+        if op != "add" and target.dtype in (nl.int32, nl.uint32):
+            extremum(result, left, right, op)
+        else:
+            nisa.tensor_tensor(dst=result, data1=left, data2=right, op=nki_operator(op))
+        dma_copy(dst=target, src=result)

@@ -17,6 +17,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .dtypes import Tensor
+from .portable import dma_copy
 from .ranges import BANK_COLUMNS, PARTITIONS, as_slice, ceil_div, split
 from .sbuf import Allocator, Copy, psum, sbuf
 
@@ -61,7 +62,7 @@ def to_hbm(window: Callable[[range, range], Tensor], allocate: Allocator, width:
     @contextlib.contextmanager
     def stored(rows: range, columns: range) -> Iterator[Tensor]:
         yield (tile := allocate((len(rows), len(columns))))
-        nisa.dma_copy(dst=window(rows, columns), src=tile)
+        dma_copy(dst=window(rows, columns), src=tile)
 
     return Output(stored, width)
 

@@ -11,6 +11,7 @@ import nki.language as nl
 from .blocking import STAGING_BYTES
 from .dtypes import DType, Shape, Tensor, itemsize
 from .hbm import Pointer
+from .portable import dma_copy
 from .ranges import PARTITIONS, as_slice, ceil_div, split
 from .sbuf import column_tiles, load, psum, sbuf, transpose
 
@@ -32,7 +33,7 @@ def load_rows(panel: Tensor, matrix: Pointer, depth: range, span: range, at: int
         partitions = min(height - first, len(depth))
         tiles = min(len(depth) // height, most_tiles) if partitions == height else 1
         pattern = [[matrix.stride, partitions], [height * matrix.stride, tiles], [1, len(span)]]
-        nisa.dma_copy(
+        dma_copy(
             dst=panel[nl.ds(first, partitions), nl.ds(tile, tiles), :],
             src=matrix.ap(pattern, depth.start * matrix.stride + span.start),
         )

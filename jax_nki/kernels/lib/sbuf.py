@@ -9,6 +9,7 @@ import nki.isa as nisa
 import nki.language as nl
 
 from .dtypes import DType, Shape, Tensor, itemsize
+from .portable import dma_copy
 from .ranges import BANK_COLUMNS, PARTITIONS, as_slice, split
 
 Allocator = Callable[[Shape], Tensor]  # Returns a tile of the given shape to work in.
@@ -40,7 +41,7 @@ def rotating(copies: int, largest: Shape, allocate: Allocator) -> Allocator:
 def load(src: Tensor, allocate: Allocator | None = None) -> Tensor:
     """Copies `src` into an SBUF tile by DMA, which casts it if the tile has another dtype."""
     tile = (allocate or sbuf(src.dtype))(tuple(src.shape))
-    nisa.dma_copy(dst=tile, src=src)
+    dma_copy(dst=tile, src=src)
     return tile
 
 

@@ -3,6 +3,7 @@
 `jax_nki/nki_package.py` adds the functions that run a kernel, such as `nki.simulate`.
 """
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -21,22 +22,29 @@ class Kernel:
         functools.update_wrapper(self, func)
         self.func = func
         self.lnc = lnc
+        self._options: dict[str, object] = {}
 
     def __getitem__(self, lnc: int) -> Self:
         """Returns this kernel with its LNC degree set."""
         if lnc not in (1, 2):
             raise KernelError(f"the LNC degree is {lnc!r}; use 1 or 2", self.func.__name__)
-        return type(self)(self.func, lnc)
+        kernel = copy.copy(self)
+        kernel.lnc = lnc
+        return kernel
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         return self.func(*args, **kwargs)
 
     @classmethod
-    def jit(cls, fn: Callable[..., Any] | None = None, **kwargs: object) -> Any:
-        """Marks a function as a kernel. Options are for AWS's compiler, and do nothing here."""
+    def jit(cls, fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+        """Marks a function as a kernel. Options are kept for AWS's compiler."""
         if fn is None:
-            return cls.jit
-        return fn if isinstance(fn, Kernel) else cls(fn)
+            return functools.partial(cls.jit, **kwargs)
+        if isinstance(fn, Kernel) and not kwargs:
+            return fn
+        kernel = copy.copy(fn) if isinstance(fn, Kernel) else cls(fn)
+        kernel._options = kernel._options | kwargs
+        return kernel
 
 
 jit = Kernel.jit

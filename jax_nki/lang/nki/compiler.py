@@ -1,8 +1,17 @@
-"""`nki.compiler`: the options that `nki.jit` passes to AWS's compiler. They do nothing here."""
+"""`nki.compiler`: the options that `nki.jit` passes to AWS's compiler. A CPU run ignores them."""
 
+import enum
 import types
 
 from jax_nki.lang.calls import missing_name_handler
+
+AddressRotation = enum.Enum(
+    "AddressRotation", {"AUTO": "auto", "ENABLE": "enable", "DISABLE": "disable"}
+)
+Allocation = enum.Enum("Allocation", "COLORING LINEAR")
+AllocationMode = enum.Enum("AllocationMode", "RING FAST MAX_REUSE")
+OptLevel = enum.Enum("OptLevel", "O0 O1 O2")
+SchedulingHeuristic = enum.Enum("SchedulingHeuristic", "ASAP CRITICAL_PATH DMA_PREFETCH TRIVIAL")
 
 
 class CompileConfig(types.SimpleNamespace):

@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_nki.ir import dtypes
 from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES, Chip, Target
 from jax_nki.ir.effects import Effect
-from jax_nki.ir.enums import SBUF, dge_mode, engine
+from jax_nki.ir.enums import dge_mode, engine
 from jax_nki.ir.spec import Work
 from jax_nki.ir.statements import Instruction
 from jax_nki.ir.transfers import CollectivePattern, Transfer
 from jax_nki.ir.values import View
+from jax_nki.profiling.model import rates
 
 ENGINES = ("Tensor", "Vector", "Scalar", "GpSimd", "DMA", "ring", "Sync", "loop")
 TENSOR, VECTOR, SCALAR, GPSIMD, DMA, RING, SYNC, LOOP = ENGINES
@@ -23,11 +23,9 @@ HOP_SECONDS = 1.5e-6
 DMA_LATENCY_SECONDS = 1.3e-6
 DESCRIPTOR_SECONDS = 0.6e-6
 DMA_ENGINES = 16
-LEAST_CYCLES = 64
 LATENCY_CYCLES = 100
 
 _NAMES = {engine[name.lower()]: name for name in (TENSOR, VECTOR, SCALAR, GPSIMD)}
-_ONE_INPUT = ("tensor_copy", "tensor_scalar")
 
 
 class Timing(NamedTuple):
@@ -40,51 +38,22 @@ class Timing(NamedTuple):
 
 def timings(instruction: Instruction, work: Work, target: Target) -> tuple[Timing, ...]:
     """One for each engine that AWS's compiler could choose, the usual one first."""
-    spec, chip = instruction.spec, target.chip
+    chip = target.chip
     if instruction.has(Effect.COLLECTIVE):
         return (_ring(instruction.transfers(), target),)
-    views = [view for _, _, view in instruction.operands()]
     if work.engine is engine.dma:
+        views = [view for _, _, view in instruction.operands()]
         return (Timing(DMA, _dma_seconds(instruction, views, work, chip), DMA_LATENCY_SECONDS),)
-    engines = [work.engine]
-    is_open = spec.name in _ONE_INPUT and instruction.arguments["engine"] is engine.unknown
-    if is_open and work.engine is engine.vector and chip.generation >= 3:
-        engines.append(engine.scalar)
-    return tuple(_computing(instruction, views, work.cycles, each, chip) for each in engines)
+    units = rates.engines(instruction, work.engine, chip)
+    return tuple(_computing(instruction, work, unit, chip) for unit in units)
 
 
-def _computing(
-    instruction: Instruction, views: Sequence[View], cycles: float, unit: engine, chip: Chip
-) -> Timing:
+def _computing(instruction: Instruction, work: Work, unit: engine, chip: Chip) -> Timing:
     hertz: float = getattr(chip, f"{unit.name}_hertz", chip.scalar_hertz)
-    cycles = max(cycles / _speedup(instruction, views, unit, chip), LEAST_CYCLES)
+    seconds = rates.cycles(instruction, work.cycles, unit, chip) / hertz
     if unit not in _NAMES:
-        return Timing(SYNC, cycles / hertz, 0.0)
-    return Timing(_NAMES[unit], cycles / hertz, LATENCY_CYCLES / hertz)
-
-
-def _speedup(instruction: Instruction, views: Sequence[View], unit: engine, chip: Chip) -> int:
-    """The performance modes that came after trn1."""
-    name = instruction.spec.name
-    if chip.generation < 3:
-        return 1
-    if unit is engine.tensor:
-        transposes = name == "nc_transpose" or instruction.arguments.get("is_transpose")
-        return 2 if transposes and views[1].dtype is dtypes.float32 else 1
-    if name == "exponential":
-        return 4
-    if name not in (*_ONE_INPUT, "tensor_tensor"):
-        return 1
-    tiles = views if name == "tensor_tensor" else views[:2]
-    if not all(x.dtype is dtypes.bfloat16 or x.dtype is dtypes.float16 for x in tiles):
-        return 1
-    if unit is not engine.vector:
-        return 2 if unit is engine.scalar and chip.generation >= 4 else 1
-    if name == "tensor_tensor":
-        return 2 if all(view.space is SBUF for view in tiles[1:]) else 1
-    in_sbuf = sum(view.space is SBUF for view in tiles)
-    contiguous = all(view.strides[-1] == 1 for view in tiles)
-    return (4 if contiguous else 2) if in_sbuf == 2 else 2 if in_sbuf and contiguous else 1
+        return Timing(SYNC, seconds, 0.0)
+    return Timing(_NAMES[unit], seconds, LATENCY_CYCLES / hertz)
 
 
 def _dma_seconds(instruction: Instruction, views: Sequence[View], work: Work, chip: Chip) -> float:

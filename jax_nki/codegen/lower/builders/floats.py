@@ -1,7 +1,7 @@
 """Builds functions of float32 values, valid everywhere, from the few that the engines have.
 
-The scalar engine's log, roots, sine and arctangent are valid only on a limited range. So every
-argument, even a NaN, is first reduced to that range.
+The scalar engine's roots, sine and arctangent are valid only on a limited range. So every
+argument, even a NaN, is first reduced to that range. Its logarithm is too inaccurate to use.
 """
 
 import functools
@@ -153,7 +153,14 @@ def _logarithm(x: Value, of_two: float, of_e: float) -> Value:
     half_root = 0x3F3504F3
     shifted = bits_of(x) + (_ONE - half_root)
     m = ((shifted & _MANTISSA) + half_root).view(float32)
-    logarithm = ((shifted >> 23).to(float32) - 127.0) * of_two + unary("log", m) * of_e
+    # log(m) = 2 atanh(s). The series' first term, 2s, is written as `excess - s * excess`, which
+    # keeps the rounding of s out of the leading digits.
+    excess = m - 1.0
+    s = excess * reciprocal(m + 1.0)
+    square = s * s
+    rest = square * _polynomial(square, [2 / 9, 2 / 7, 2 / 5, 2 / 3])
+    of_mantissa = excess - s * (excess - rest)
+    logarithm = ((shifted >> 23).to(float32) - 127.0) * of_two + of_mantissa * of_e
     return _on_positives(x, logarithm, -INF, INF)
 
 
@@ -166,7 +173,11 @@ def log2(x: Value) -> Value:
 
 
 def _split_for_root(x: Value) -> tuple[Value, Value]:
-    """`x` as `m * scale**2`, where `m` is from 1/2 to 2 and `scale` a power of two."""
+    """`x` as `m * scale**2`, where `m` is from 1/2 to 2 and `scale` a power of two.
+
+    This is for accuracy as well as range: there the engine's roots are within 7 units in the last
+    place, and far from 1 they are off by tens of thousands.
+    """
     bits = bits_of(x)
     m = ((bits & 0x00FFFFFF) | 0x3F000000).view(float32)
     return m, (((bits >> 24) + 64) << 23).view(float32)

@@ -1,7 +1,7 @@
 """`nki.isa`: the chip's instructions. Most come straight from their descriptions in `ir`."""
 
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.instructions import accumulating, elementwise
+from jax_nki.ir.instructions import cores, elementwise
 from jax_nki.lang import calls, queries, scalars
 from jax_nki.lang.nki.isa import constants
 from jax_nki.lang.nki.isa.constants import *  # noqa: F403
@@ -27,7 +27,7 @@ scalar_alu = scalars.scalar_alu
 scalar_load = scalars.scalar_load
 scalar_store = scalars.scalar_store
 
-scalar_tensor_tensor = calls.recording(accumulating.scalar_tensor_tensor, calls.drop_dtype)
+sendrecv = calls.described_by(cores.sendrecv, calls.sendrecv)
 tensor_scalar = calls.recording(elementwise.tensor_scalar, calls.bypass_missing_op)
 calls.export_instructions("isa", globals())
 __getattr__ = calls.missing_name_handler("nki.isa")

@@ -5,11 +5,15 @@ to `_signatures`, and borrows jax_nki's recorder to work out shapes. It compiles
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
-from nki import _tracer, collectives, isa, language
+from nki import _tracer, collectives, compiler, isa, language
 
-__all__ = ["collectives", "isa", "jit", "language"]
+if _tracer.IS_08:
+    from nki import lnc  # noqa: F401
+
+__all__ = ["collectives", "compiler", "isa", "jit", "language"]
 __version__ = _tracer.VERSION
 
 
@@ -17,6 +21,7 @@ __version__ = _tracer.VERSION
 class Kernel:
     func: Callable
     lnc: int = 1
+    options: dict = dataclasses.field(default_factory=dict, compare=False)
 
     def __getitem__(self, lnc):
         if lnc not in (1, 2):
@@ -34,4 +39,4 @@ class Kernel:
 def jit(fn=None, **kwargs):
     if "lnc" in kwargs:
         raise TypeError("nki.jit takes no lnc; use kernel[lnc]")
-    return jit if fn is None else Kernel(fn)
+    return functools.partial(jit, **kwargs) if fn is None else Kernel(fn, options=kwargs)

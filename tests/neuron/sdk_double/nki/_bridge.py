@@ -28,6 +28,7 @@ class Compiled:
     function: Callable
     statics: dict
     program: Program
+    options: dict | None = None
 
 
 def call(kernel, args, kwargs):
@@ -36,7 +37,7 @@ def call(kernel, args, kwargs):
     if not tensors:
         raise RuntimeError("no top-level JAX argument: the kernel would run outside XLA")
     chip = CHIPS[os.environ["NEURON_PLATFORM_TARGET_OVERRIDE"]]
-    target = Target(chip, kernel.lnc)
+    target = Target(chip, kernel.lnc, _tracer.VERSION[:3])
     # Like AWS's, this cache knows nothing of globals, nor of the value of a NumPy scalar.
     key = target, *((name, _key(value)) for name, value in arguments.items())
     cache = vars(kernel.func).setdefault("_nki_compile_cache", {}).setdefault(nki_call_p, {})
@@ -44,6 +45,7 @@ def call(kernel, args, kwargs):
         statics = {name: x for name, x in arguments.items() if name not in tensors}
         cache[key] = _compile(kernel.func, tensors, statics, target)
     CALLS.append(cache[key])
+    cache[key].options = kernel.options
     results = nki_call_p.bind(*tensors.values(), compiled=cache[key])
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -105,8 +107,8 @@ def _on_executor(*operands, compiled):
     """Stands in for the chip, so that tests can check the values that the back end arranges."""
     names = inspect.signature(compiled.function).parameters
     tensors = [name for name in names if name not in compiled.statics]
-    chip, lnc, _ = compiled.program.target
-    with jax_nki.target(chip.name, lnc=lnc):
+    chip, lnc, version = compiled.program.target
+    with jax_nki.target(chip.name, lnc=lnc, nki_version=version):
         kernel = jax_nki.kernel(compiled.function)
         results = kernel(**dict(zip(tensors, operands, strict=False)), **compiled.statics)
     return jax.tree.leaves(results)

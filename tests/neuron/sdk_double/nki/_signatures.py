@@ -68,6 +68,12 @@ tensor_tensor_scan(dst data0 data1 initial op0 op1 reverse0= reverse1= name=)
 topk(val_dst idx_dst src n sorted= name=)
 """
 
+LNC = """
+core_barrier(data cores engine= name=)
+sendrecv(src dst send_to_rank recv_from_rank dma_engine= name= priority=)
+sendrecv_compute(src dst send_to_rank recv_from_rank reduce_op name= priority=)
+"""
+
 LANGUAGE = """
 abs(x dtype=)  abs_max(x y dtype=)  abs_min(x y dtype=)  add(x y dtype=)
 affine_range(start stop= step=)  all(x axis dtype=)  arctan(x dtype=)  bitwise_and(x y dtype=)

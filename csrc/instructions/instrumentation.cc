@@ -1,6 +1,7 @@
 // The run-time checks that `backends/cpu/instrumentation.py` adds. None of these is an NKI call.
 
 #include "program/instruction.h"
+#include "program/run_time_dims.h"
 #include "runtime/races.h"
 
 namespace jax_nki {
@@ -82,9 +83,12 @@ NKI_INSTRUCTION(note_access) {
               access.itemsize > 0,
           "its sizes are out of range");
   const OutOfBounds mode = args["skips"].flag() ? OutOfBounds::kSkip : OutOfBounds::kFault;
+  const Value::List dims = args.find("dims") ? args["dims"].list() : Value::List();
   return [=](Core& core) {
     try {
-      core.device.races.Note(access, core.Resolve(view, mode), core.Address(*view.tensor));
+      View now = view;
+      if (!dims.empty() && !Substitute(core, dims, now)) return;
+      core.device.races.Note(access, core.Resolve(now, mode), core.Address(*view.tensor));
     } catch (const Fault&) {
       // The instruction itself reports an address that is out of bounds, by its operand's name.
     }

@@ -13,7 +13,8 @@ void CollectViews(Value::List& values, std::vector<View*>& views) {
   }
 }
 
-// Makes `view` static, and checks it. Returns false, leaving it as it was, if it is empty.
+}  // namespace
+
 bool Substitute(Core& core, const Value::List& entries, View& view) {
   std::vector<Dim> dims = view.layout->dims;
   for (const Value& entry : entries) {
@@ -31,6 +32,13 @@ bool Substitute(Core& core, const Value::List& entries, View& view) {
   if (view.tensor->space != Space::kHbm && dims[0].count > kPartitions) {
     Throw<Fault>(view.name, " spans ", dims[0].count, " partitions, but there are ", kPartitions);
   }
+  // The recorded stride is a whole partition's.
+  const int64_t stride = dims[0].stride, recorded = view.layout->dims[0].stride;
+  if (view.tensor->space != Space::kHbm && dims[0].count > 1 && stride != recorded &&
+      (stride <= 0 || recorded <= 0 || stride % recorded != 0)) {
+    Throw<Fault>("the first stride of ", view.name, " is ", stride,
+                 ", but on chip it steps over partitions; make it ", recorded);
+  }
   view.layout = std::make_shared<Layout>(std::move(dims));
   const Pattern& pattern = view.layout->whole;
   const int64_t low = view.offset + pattern.low(), high = view.offset + pattern.high();
@@ -42,8 +50,6 @@ bool Substitute(Core& core, const Value::List& entries, View& view) {
   view.addressing = nullptr;
   return true;
 }
-
-}  // namespace
 
 Handler WithRunTimeDims(Prepare prepare, const Arguments& args) {
   return [=](Core& core) {

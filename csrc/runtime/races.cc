@@ -83,7 +83,7 @@ void Races::Check(const SharedAccess& tensor, int64_t granule, const Cell& cell)
                  Subscript(granule * tensor.granule / tensor.itemsize, tensor.shape), " of ",
                  tensor.tensor, ": core ", writer, " writes it at ",
                  lines_[cell[writer].written_at - 1], ", and core ", 1 - writer, " ", deed, " at ",
-                 lines_[line - 1], "; put nisa.core_barrier between the two, or give each core ",
+                 lines_[line - 1], "; put a core_barrier between the two, or give each core ",
                  "its own part of the tensor");
   };
   if (cell[0].written_at && cell[1].written_at && cell[0].value != cell[1].value) {

@@ -24,5 +24,6 @@ class Effect(enum.Flag):
 
 # The effects with which a destination's old contents still matter.
 KEEPS_DESTINATION = Effect.PARTIAL_WRITE | Effect.SKIPS_OUT_OF_BOUNDS | Effect.ADDS_TO_PSUM
+BETWEEN_CORES = Effect.BARRIER | Effect.CORE_EXCHANGE
 # The effects at which the two cores of a device wait for each other.
-SYNCHRONIZES_CORES = Effect.BARRIER | Effect.CORE_EXCHANGE | Effect.COLLECTIVE
+SYNCHRONIZES_CORES = BETWEEN_CORES | Effect.COLLECTIVE

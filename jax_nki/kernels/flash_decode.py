@@ -38,7 +38,7 @@ class _StreamTable:
 
     def __init__(self, storage: Tensor) -> None:
         self.storage = storage
-        self._copy = nisa.tensor_copy if storage.buffer == nl.sbuf else nisa.dma_copy
+        self._copy = nisa.tensor_copy if storage.buffer == nl.sbuf else dma_copy
 
     def _entry(self, stream: Tensor, start: int, size: int) -> Tensor:
         rows, streams, columns = self.storage.shape
@@ -69,7 +69,8 @@ class _TileAddresses:
         nisa.iota(dst=positions, pattern=[[0, slots], [1, run]], channel_multiplier=run)
         for passed, bound in zip((begun, ended), bounds, strict=True):
             bound = bound.reshape((runs, slots, 1)).broadcast(2, run)
-            nisa.tensor_tensor(dst=passed, data1=bound, data2=positions, op=nl.less_equal)
+            # The positions are small, so rounding a bound to float32 changes no comparison.
+            nisa.tensor_tensor(passed, bound, positions, nl.less_equal, engine=nisa.engine.vector)
         nisa.tensor_tensor(dst=self.masks, data1=ended, data2=begun, op=nl.subtract)
 
         is_needed = integers((runs, slots))

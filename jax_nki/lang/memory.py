@@ -51,7 +51,10 @@ def ndarray(
     if space is SBUF or space is PSUM:
         if len(dims) == 1:
             dims = (*dims, 1)
-            recorder.rewrite(f"NKI 0.7 refuses a tile of one dimension; give it the shape {dims}")
+            recorder.rewrite(
+                f"NKI 0.7 refuses a tile of one dimension; give it, or the tensor that it is loaded "
+                f"from, the shape {dims}"
+            )
         if dims[0] > PARTITIONS:
             recorder.forbid(
                 f"a tile of shape {list(dims)} needs {dims[0]} partitions, but there are "

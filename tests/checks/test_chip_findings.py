@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import pytest
+from neuron_double import installed, lower_for_neuron
 from recording import recorded, warnings_of
 from support import marked_line, returned
 
@@ -35,6 +36,18 @@ def reads(x, written):
     return returned(t)
 
 
+def accumulates(x, cleared):
+    total = (nl.zeros if cleared else nl.ndarray)(x.shape, x.dtype)
+    nl.fori_loop(0, 2, lambda _: nisa.tensor_tensor(total, total, nl.load(x), nl.add))
+
+
+def scaled(x, start):
+    t = nl.load(x)
+    nisa.scalar_tensor_tensor(
+        t[:32], t[:32], nl.multiply, t[start : start + 32, :1], nl.add, t[:32]
+    )
+
+
 def product(x, dtype):
     nl.matmul(nl.load(x, dtype), nl.load(x, dtype), transpose_x=True)
 
@@ -45,7 +58,9 @@ def product(x, dtype):
         (gpsimd, nl.maximum, nl.multiply, "NCC_IBIR766"),
         (from_partition, 32, 0, "NCC_IBIR297"),
         (biased, nl.copy, nl.relu, "a bias has been dropped"),
-        (reads, False, True, "nothing in the kernel writes"),
+        (reads, False, True, "nothing has written, so"),
+        (accumulates, False, True, "nothing has written, so"),
+        (scaled, 32, 0, "NCC_IBIR297"),
         (product, nl.bfloat16, nl.float32, "refuses nl.matmul of bfloat16"),
         (lambda x, shape: nl.zeros(shape, x.dtype), (8,), (8, 1), "one dimension"),
         (lambda x, at: nl.zeros((8, 8), x.dtype, at), nl.shared_hbm, nl.sbuf, "new tensor in HBM"),
@@ -96,6 +111,14 @@ def test_older_keywords_are_dropped_with_a_warning(call, older):
         assert jax_nki.kernel(kernel)(x).tolist() == [[1.0] * 3] * 2
     with warnings.catch_warnings(action="ignore"):
         assert recorded(kernel, x.shape).rewritten  # AWS's package would refuse the source.
+
+
+def test_an_option_that_aws_refuses_is_dropped_with_a_warning():
+    with pytest.warns(jax_nki.KernelWarning, match="refuse nki.jit's lnc, platform_target"):
+        kernel = nki.jit(platform_target="trn3", lnc=2)(lambda x: returned(nl.load(x)))
+    with installed() as double:
+        lower_for_neuron(jax_nki.kernel(kernel), np.ones((1, 1), np.float32))
+    assert double.calls[0].options == {}
 
 
 def test_the_version_is_the_targets():

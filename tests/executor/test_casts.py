@@ -85,6 +85,7 @@ def test_memset(dtype, value, expected):
     assert_same(found, np.full((2, 3), expected, dtypes.as_dtype(dtype).storage))
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing has written")
 @pytest.mark.parametrize("dtype", NUMERIC)
 def test_fresh_memory_is_nan_or_four(dtype):
     found = computed(lambda dst, _: None, np.ones((2, 3), "f4"), dtype=dtype)

@@ -111,7 +111,7 @@ def header(*integers):
     [
         ([2**41], "bytes in one buffer"),
         ([0, 0, 0, 0, 0, 0, 1, 1, 2**41, 0], "elements in one view"),
-        ([0, 0, 0, 0, 0, 0, 0, 0, 1, 2**24], "instructions"),
+        ([0, 0, 0, 0, 0, 0, 0, 0, 1, 2**25], "instructions"),
     ],
 )
 def test_limits(integers, problem):

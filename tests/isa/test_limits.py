@@ -9,7 +9,7 @@ import nki.isa as nisa
 import nki.language as nl
 import nki.lnc
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*nothing in the kernel writes")
+pytestmark = pytest.mark.filterwarnings("ignore:.*nothing has written, so")
 
 CMD, ENGINE, DGE = nisa.reduce_cmd, nisa.engine, nisa.dge_mode
 GROUP = ncc.ReplicaGroup([[0, 1]])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from instruction_support import recorded, tile
+from instruction_support import recorded
 from numpy.testing import assert_array_equal
 from support import returned
 
@@ -99,7 +99,7 @@ def test_older_spellings():
     assert (oob_mode, nl.bool, list(nl.range(2))) == (nisa.oob_mode, nl.bool_, [0, 1])
 
     def kernel():
-        x = tile(1, 1)
+        x = nl.zeros((1, 1), nl.float32)
         nisa.scalar_tensor_tensor(x, x, nl.add, 1.0, nl.add, x, dtype=nl.float32)
 
     with pytest.warns(jax_nki.KernelWarning, match="dtype= is ignored"):

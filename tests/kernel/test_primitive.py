@@ -213,7 +213,7 @@ def test_static_arguments_are_cached_by_value_hashable_or_not():
     @jax_nki.kernel
     def fill(settings):
         seen.append(repr(settings.values[0]))
-        return nl.full((1, 1), settings.values.pop(), nl.float32, nl.shared_hbm)
+        return returned(nl.full((1, 1), settings.values.pop(), nl.float32))
 
     values = [1, 1.0, True, 0.0, -0.0, float("nan"), np.float32(2), np.float32(3)]
     settings = Settings([None])

@@ -103,6 +103,51 @@ def test_counts_that_disagree_are_a_fault():
         run(kernel, X, ints(5))
 
 
+def test_a_first_stride_on_chip_must_step_over_partitions():
+    def kernel(x, sizes):
+        return returned(nl.copy(nl.load(x).ap([[*scalars(sizes), 4], [1, 10]])))
+
+    assert_array_equal(run(kernel, X, ints(10)), X[:4])
+    with pytest.raises(FAULT, match="first stride of src is 3"):
+        run(kernel, X, ints(3))
+
+
+def test_a_narrow_part_of_a_tile_that_is_too_wide_for_a_matmul():
+    def kernel(x, wide, sizes):
+        (n,) = scalars(sizes)
+        product, out = nl.ndarray((10, 512), x.dtype, nl.psum), returned(nl.zeros((10, 8), x.dtype))
+        part, tile = product.ap([[512, 10], [1, n]]), nl.ndarray((10, 512), x.dtype)
+        nisa.nc_matmul(part, nl.load(x), nl.load(wide).ap([[2048, 12], [1, n]]))
+        nisa.tensor_copy(tile.ap([[512, 10], [1, n]]), part)
+        nisa.dma_copy(out.ap([[8, 10], [1, n]]), tile.ap([[512, 10], [1, n]]))
+        return out
+
+    wide = np.arange(12 * 2048, dtype=np.float32).reshape(12, -1) % 5
+    assert_array_equal(run(kernel, X, wide, ints(5)), np.pad(X.T @ wide[:, :5], ((0, 0), (0, 3))))
+
+
+def test_races_go_by_the_run_time_counts():
+    @jax_nki.kernel(lnc=2)
+    def kernel(x, sizes):
+        (rows,), core = scalars(sizes), nl.program_id(0)
+        out = nl.ndarray(x.shape, x.dtype, nl.shared_hbm)
+        nisa.dma_copy(out.ap([[10, rows], [1, 10]], 50 * core), x.ap([[10, rows], [1, 10]]))
+        return out
+
+    with jax_nki.simulate(check_races=True):
+        assert_array_equal(kernel(X, ints(5))[:10], np.tile(X[:5], (2, 1)))
+        with pytest.raises(FAULT, match="race"):
+            kernel(X, ints(6)).block_until_ready()
+
+
+def _prefix(x, n):
+    return nl.load(x).ap([[10, 12], [1, n]])
+
+
+def _column():
+    return nl.ndarray((12, 1), nl.float32)
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
@@ -111,6 +156,9 @@ def test_counts_that_disagree_are_a_fault():
         (lambda x, n: x.ap([[n, 3]])[:2], "cannot be viewed again"),
         (lambda x, n: nl.load(x.ap([[1, n]])), "no shape until the kernel runs"),
         (lambda x, n: nisa.dma_compute(x.ap([[1, n]]), [x, x], nl.add), "one source"),
+        (lambda x, n: nisa.tensor_reduce(_column(), nl.add, _prefix(x, n), axis=5), "axis"),
+        (lambda x, n: nisa.tensor_scalar(*[_prefix(x, n)] * 2, nl.bitwise_and, 1), "integers"),
+        (lambda x, n: nisa.tensor_copy(_column()[:5], _prefix(x, n)), "same number of partitions"),
         (lambda x, n: nl.tiles(nl.load(x), (4, 5))[n], "partition dimension"),
         (lambda x, n: nl.tiles(x, (4, 5))[0, nl.zeros((4, 1), nl.int32)], "only rows"),
     ],

@@ -148,7 +148,7 @@ def scalars_and_branches(x, count):
 
 def arithmetic(x, count):
     a, b = nl.load(x), nl.ndarray((4, 8), nl.float32, nl.sbuf, "b", address=(0, 1024))
-    column, flipped = nl.ndarray((4, 1), nl.float32), nl.ndarray((8, 4), nl.float32)
+    column, flipped = nl.zeros((4, 1), nl.float32), nl.ndarray((8, 4), nl.float32)
     product = nl.ndarray((8, 8), nl.float32, nl.psum)
     nisa.iota(b, [[2, 4], [1, 2]], offset=3, channel_multiplier=8, name="ramp")
     nisa.affine_select(b, [[1, 8]], -1, a, -math.inf, cmp_op=nl.greater_equal)

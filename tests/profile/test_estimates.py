@@ -12,7 +12,7 @@ import nki.collectives as ncc
 import nki.isa as nisa
 import nki.language as nl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is never written")
+pytestmark = pytest.mark.filterwarnings("ignore:.*whatever was in memory")
 
 # trn2, the default.
 TENSOR, VECTOR, SCALAR, DMA = 2.4e9, 0.96e9, 1.2e9, 368e9

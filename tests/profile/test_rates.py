@@ -8,7 +8,7 @@ import jax_nki
 import nki.isa as nisa
 import nki.language as nl
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is never written")
+pytestmark = pytest.mark.filterwarnings("ignore:.*whatever was in memory")
 
 GIGAHERTZ = {
     "trn1": {"Tensor": 2.8, "Vector": 1.12, "Scalar": 1.4, "GpSimd": 1.4},

@@ -79,6 +79,8 @@ class Instrumentation:
                     "shape": tensor.shape,
                     "itemsize": tensor.dtype.itemsize,
                 }
+                if view.run_time_dims:
+                    arguments["dims"] = view.run_time_dims
                 yield Op("note_access", call.location, arguments)
 
 

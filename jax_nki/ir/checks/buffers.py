@@ -94,7 +94,8 @@ class _Uses:
 
 def _dynamic_sources(each: Instruction) -> Findings:
     for name, kind, view in each.operands():
-        if view.index is not None and view.space is SBUF and kind.access is Access.READ:
+        has_offset = view.index is not None and not view.run_time_dims
+        if has_offset and view.space is SBUF and kind.access is Access.READ:
             yield hazard(
                 f"{each.spec.name}: {name} is an SBUF view with a run-time offset, which has "
                 "crashed AWS's compiler; copy it to a tile with nisa.tensor_copy first"
@@ -113,25 +114,26 @@ def unwritten_outputs(program: Program) -> Findings:
 
 
 def unwritten_operands(program: Program) -> Findings:
-    """Finds the tensors that are read, though no instruction writes to any part of them."""
-    known = program.written | {tensor.id for tensor in program.inputs}
+    """Finds the tensors that are read before anything has written to any part of them."""
+    inputs = {tensor.id for tensor in program.inputs}
     for block, lives in zip(program.cores, program.lifetimes, strict=True):
-        # Tiles with addresses may overlap, so another may have filled one.
-        unwritten = {
-            key
-            for key, life in lives.items()
-            if key not in known and life.tensor.constant is None and life.tensor.address is None
-        }
-        for each in walk(block) if unwritten else ():
-            if type(each) is not Instruction or each.has(Effect.BARRIER):
+        statements = list(walk(block))
+        for key, life in lives.items():
+            tensor, first = life.tensor, statements[life.first_use]
+            # Tiles with addresses may overlap, so another may have filled one.
+            if life.overwritten or key in inputs or tensor.address or tensor.constant is not None:
                 continue
-            for view, _ in each.accesses:
-                if view.tensor.id in unwritten:
-                    unwritten.remove(view.tensor.id)
-                    yield hazard(
-                        f"{each.spec.name} reads {view.tensor}, which nothing in the kernel "
-                        "writes, so it holds whatever was in memory; fill it, as nisa.memset does"
-                    ).at(each.location)
+            assert isinstance(first, Instruction)
+            uses = {access for view, access in first.accesses if view.tensor is tensor}
+            if Access.READ not in uses or first.has(Effect.BARRIER):
+                continue
+            # The other core may have written it, or an earlier trip that skipped this read.
+            may_follow = tensor.space is SHARED_HBM or (life.loop is not None and len(uses) == 1)
+            if key not in program.written or not may_follow:
+                yield hazard(
+                    f"{first.spec.name} reads {tensor}, which nothing has written, so it holds "
+                    "whatever was in memory; fill it first, as nisa.memset does"
+                ).at(first.location)
 
 
 def replica_groups(program: Program) -> Findings:

@@ -194,7 +194,7 @@ def scalar_tensor_tensor(
         yield from scalar_operand(op0, data, "operand0", operand0)
     yield from rules.tile_of(data.rows, 1, operand0=operand0, reduce_res=reduce_res)
     yield from rules.not_both_in_psum(data=data, operand1=operand1)
-    yield from rules.same_first_partition(data=data, operand1=operand1)
+    yield from rules.same_first_partition(data=data, operand0=operand0, operand1=operand1)
     yield from rules.newer_operators(op0, op1)
     yield from rules.one_of("add", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, data.rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_nki.ir import statements as ir
-from jax_nki.ir.effects import Effect
+from jax_nki.ir.effects import BETWEEN_CORES
 from jax_nki.ir.enums import engine
 from jax_nki.ir.errors import Location
 from jax_nki.ir.instructions.scalars import INFIX
@@ -19,7 +19,6 @@ from jax_nki.ir.values import Register, Shape, Tensor, View
 INDENT = "    "
 _LINE_LENGTH = 100
 _NAMESPACES = {"isa": "nisa", "lnc": "nki.lnc", "language": "nl", "collectives": "ncc"}
-_BETWEEN_CORES = Effect.BARRIER | Effect.CORE_EXCHANGE
 # Sequences of numbers that AWS documents as lists; the others are tuples.
 _LISTS = ("channel_ids", "scales", "shuffle_mask", "source_target_pairs")
 
@@ -195,7 +194,7 @@ class CorePrinter:
         # The operands of the register and scalar calls have changed name between releases.
         by_position = spec.module == "isa" and spec.engine is engine.sync
         # NKI 0.8 moved the calls between cores out of `isa`, and dropped their `pipe_id`.
-        is_moved = self.program.target.has_nki_08 and instruction.has(_BETWEEN_CORES)
+        is_moved = self.program.target.has_nki_08 and instruction.has(BETWEEN_CORES)
         arguments = []
         for name, (kind, default, _) in spec.parameters.items():
             value = given[name]

@@ -6,13 +6,16 @@
 import copy
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Self
 
-from jax_nki.ir.errors import KernelError
+from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.lang.calls import missing_name_handler
 from jax_nki.lang.nki import collectives, compiler, dtype, isa, language, lnc, typing
+
+_OPTIONS = {"compile_config", "specialization_config", "mode"}  # AWS ignores `mode`.
 
 
 class Kernel:
@@ -38,6 +41,14 @@ class Kernel:
     @classmethod
     def jit(cls, fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
         """Marks a function as a kernel. Options are kept for AWS's compiler."""
+        if refused := sorted(kwargs.keys() - _OPTIONS):
+            warnings.warn(
+                f"NKI 0.7 and later refuse nki.jit's {', '.join(refused)}; leave that out, and "
+                "choose the chip and the LNC degree with jax_nki.target",
+                KernelWarning,
+                stacklevel=2,
+            )
+        kwargs = {name: x for name, x in kwargs.items() if name in _OPTIONS - {"mode"}}
         if fn is None:
             return functools.partial(cls.jit, **kwargs)
         if isinstance(fn, Kernel) and not kwargs:

@@ -52,8 +52,8 @@ def ndarray(
         if len(dims) == 1:
             dims = (*dims, 1)
             recorder.rewrite(
-                f"NKI 0.7 refuses a tile of one dimension; give it, or the tensor that it is loaded "
-                f"from, the shape {dims}"
+                f"NKI 0.7 refuses a tile of one dimension; give it, or the tensor that it is "
+                f"loaded from, the shape {dims}"
             )
         if dims[0] > PARTITIONS:
             recorder.forbid(

@@ -1,17 +1,31 @@
-"""Guesses at the counts that a call reads at run time, so that its static rules can be checked."""
+"""Checks a call whose operands have strides or counts that are read at run time."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from jax_nki.ir.chips import Target
+from jax_nki.ir.effects import SYNCHRONIZES_CORES
+from jax_nki.ir.findings import Findings, invalid
 from jax_nki.ir.kinds import Argument
+from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import Register, View
 
 _MOST_GUESSES = 256
 _USUAL_COUNTS = (1, 8, 16, 32)  # Some instructions need a multiple of one of these.
 
 
-def with_guessed_counts(
+def check(call: Instruction, target: Target) -> Findings:
+    """Yields what is wrong whatever the counts are. The executor checks the real ones."""
+    for name, _, view in call.operands():
+        if view.run_time_dims and call.has(SYNCHRONIZES_CORES):
+            yield invalid(f"{name} has a run-time stride or count; copy it to a tile first")
+    guesses = _with_guessed_counts(call.arguments, [view for _, _, view in call.operands()])
+    fewest = min((list(call.spec.check(guess, target)) for guess in guesses), key=len)
+    yield from fewest
+
+
+def _with_guessed_counts(
     arguments: Mapping[str, Argument], operands: Sequence[View]
 ) -> Iterator[dict[str, Argument]]:
     """Yields the arguments with each likely value of the counts.
@@ -26,7 +40,7 @@ def with_guessed_counts(
     values = sorted({a // b for a in sizes for b in sizes if a % b == 0} | {*_USUAL_COUNTS})
     alike = ((value,) * len(registers) for value in values)
     guesses = itertools.chain(alike, itertools.product(values, repeat=len(registers)))
-    for guess in itertools.islice(guesses, _MOST_GUESSES):
+    for guess in dict.fromkeys(itertools.islice(guesses, _MOST_GUESSES)):
         counts = dict(zip(registers, guess, strict=True))
         yield {name: _substituted(value, counts) for name, value in arguments.items()}
 

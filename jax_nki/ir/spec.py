@@ -21,11 +21,10 @@ from typing import Any, NamedTuple
 
 from jax_nki.ir import dtypes, enums
 from jax_nki.ir.chips import Target
-from jax_nki.ir.effects import BETWEEN_CORES, Effect
+from jax_nki.ir.effects import Effect
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.kinds import Argument, ArgumentKind, KindError, Many, Operand, kind_of
-from jax_nki.ir.run_time_counts import with_guessed_counts
 from jax_nki.ir.transfers import RankQuery, Transfer
 from jax_nki.ir.values import View
 
@@ -139,19 +138,8 @@ class Spec:
                 yield from ((name, kind, view) for view in _flatten(value))
 
     def check(self, arguments: Mapping[str, Argument], target: Target) -> Findings:
-        views = [view for _, _, view in self.operands(arguments)]
-        if not any(view.index and view.has_run_time_size for view in views):
-            return self._check(arguments, target)
-        # Only what is wrong whatever the counts is reported. The executor checks the real ones.
-        guesses = (list(self._check(x, target)) for x in with_guessed_counts(arguments, views))
-        fewest = min(guesses, key=len)
-        return iter(fewest)
-
-    def _check(self, arguments: Mapping[str, Argument], target: Target) -> Findings:
         for name, kind, view in self.operands(arguments):
             yield from kind.check(name, view)
-            if view.run_time_dims and (self.transfers or self.effects in list(BETWEEN_CORES)):
-                yield invalid(f"{name} has a run-time stride or count; copy it to a tile first")
             if view.is_indirect:
                 unit = chosen_engine(arguments.get("engine"), self.engine)
                 yield from self._check_indirect(name, view, unit)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from jax_nki.ir import errors
+from jax_nki.ir import errors, run_time_counts
 from jax_nki.ir.checks import limits
 from jax_nki.ir.chips import Target
 from jax_nki.ir.dtypes import DType
@@ -213,10 +213,13 @@ class Recorder:
         if self._suffix and arguments.get("name"):
             arguments["name"] = f"{arguments['name']}{self._suffix}"
         instruction = Instruction(user_location(), spec, arguments)
+        findings = spec.check(arguments, self.target)
         for name, _, view in instruction.operands():
             if view.index is not None or not self.is_in_scope(view.tensor):
                 self.use(view, f"{spec.name}: {name}")
-        for finding in spec.check(arguments, self.target):
+                if view.run_time_dims:
+                    findings = run_time_counts.check(instruction, self.target)
+        for finding in findings:
             self.report(finding, f"{spec.name}: ")
         self.append(instruction)
         return instruction

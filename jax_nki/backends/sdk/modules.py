@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.machinery
-import importlib.util
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping

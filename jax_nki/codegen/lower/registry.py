@@ -1,5 +1,6 @@
 """The table of lowering rules, each of which adds one primitive to the graph."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
@@ -10,8 +11,7 @@ from jax.extend.core import JaxprEqn
 from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.ir import dtypes
 from jax_nki.ir.dtypes import DType
-from jax_nki.jaxpr.decompositions.registry import Section
-from jax_nki.jaxpr.tracing import avals_of
+from jax_nki.jaxpr.decompositions.registry import EquationContext, Section
 
 _NUMERIC = ("float32", "bfloat16", "float16", "int32", "uint32", "int16", "uint16", "int8", "uint8")
 DTYPES = {"bool": dtypes.uint8} | {name: dtypes.BY_NAME[name] for name in _NUMERIC}
@@ -34,24 +34,15 @@ class Trait(enum.Flag):
     INDEXES = enum.auto()  # It reads or writes its first operand at positions given at run time.
 
 
-class LoweringContext(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LoweringContext(EquationContext):
     """What a rule knows besides its operands.
 
     Attributes:
       chunk_shape: The result's shape, if the rule is being applied to slices of the operands.
     """
 
-    equation: JaxprEqn
     chunk_shape: Shape | None = None
-
-    @property
-    def params(self) -> dict[str, Any]:
-        return self.equation.params
-
-    @property
-    def result(self) -> ShapedArray:
-        """The type of the first result."""
-        return avals_of(self.equation.outvars)[0]
 
     @property
     def shape(self) -> Shape:

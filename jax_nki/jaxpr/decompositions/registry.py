@@ -1,5 +1,6 @@
 """The table of decompositions, and the pass that applies them."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Collection
@@ -36,16 +37,11 @@ class Section(enum.Enum):
     INTERNAL = None  # jax_nki's own primitives are not listed, and their parameters not checked.
 
 
-class DecompositionContext(NamedTuple):
-    """What a decomposition knows besides its operands.
-
-    Attributes:
-      platform: Where the kernel will run, "cpu" or "neuron". It is None if the caller only asks
-        whether the jaxpr can be compiled.
-    """
+@dataclasses.dataclass(frozen=True)
+class EquationContext:
+    """The equation that a decomposition or a lowering rule is being applied to."""
 
     equation: JaxprEqn
-    platform: str | None
 
     @property
     def params(self) -> dict[str, Any]:
@@ -55,6 +51,18 @@ class DecompositionContext(NamedTuple):
     def result(self) -> ShapedArray:
         """The type of the first result."""
         return avals_of(self.equation.outvars)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class DecompositionContext(EquationContext):
+    """What a decomposition knows besides its operands.
+
+    Attributes:
+      platform: Where the kernel will run, "cpu" or "neuron". It is None if the caller only asks
+        whether the jaxpr can be compiled.
+    """
+
+    platform: str | None
 
 
 class Decomposition(NamedTuple):

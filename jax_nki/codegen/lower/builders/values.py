@@ -17,10 +17,9 @@ import numpy as np
 from jax_nki.codegen.graph import Node, graph, ops
 from jax_nki.codegen.graph.shapes import Bounds, block_height, range_of
 from jax_nki.ir.dtypes import DType, float32, int16, int32, uint8, uint32
+from jax_nki.kernels.lib.integers import EXACT
 
 from . import matrices
-
-EXACT = 2**24  # float32 holds every integer up to this.
 
 
 def _in_numpy(*names: str) -> dict[str, np.ufunc]:

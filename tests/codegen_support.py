@@ -1,6 +1,8 @@
 """Runs JAX functions as generated kernels, and holds them to JAX's own results."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -129,3 +131,16 @@ def check_in_a_loop(fun, *args, tolerance=1e-5):
 def whole_numbers(rng, shape, dtype="float32", size=4):
     """Small integers, on which every order of summation agrees."""
     return rng.integers(-size, size + 1, shape).astype(dtype)
+
+
+@contextlib.contextmanager
+def splitting_at_random(seed, share=0.8):
+    """Any choice of ways must give the right results, however little it gains."""
+    rng = np.random.default_rng(seed)
+
+    def choose_ways(sites):
+        chosen = (site for site in sites if site.savings and rng.random() < share)
+        return {site.key: list(site.savings)[rng.integers(len(site.savings))] for site in chosen}
+
+    with mock.patch("jax_nki.codegen.partition.choose_ways", choose_ways):
+        yield

@@ -30,6 +30,30 @@ def should_unroll(loop: JaxprEqn) -> bool:
     return size <= tuning.UNROLLED_INSTRUCTIONS and count <= tuning.UNROLLED_STEPS and not has_loops
 
 
+def steps_per_trip(target: Target, loop: JaxprEqn) -> int:
+    """How many steps a counted loop should take in each trip.
+
+    Unless the user has said, it is one. But a trip drains the engines, so a user's loop whose short
+    steps keep the tensor engine busy takes several.
+    """
+    if loop.params["unroll"] > 1 or not loop.params["mode"]:
+        return int(loop.params["unroll"])
+    products = sum(map(products_work, _inside(bodies(loop)))) / target.lnc
+    steps = min(round(tuning.AMPLE_TRIP_WORK / max(products, 1)), tuning.MOST_STEPS_A_TRIP)
+    size, has_loops = _unrolled_size(loop, steps + 1)
+    is_short = size <= tuning.UNROLLED_INSTRUCTIONS and not has_loops
+    return max(steps, 1) if is_short and products >= tuning.TRIP_WORK else 1
+
+
+def products_work(equation: JaxprEqn) -> float:
+    """The tensor engine's time on an equation, in elements that the vector engine would process."""
+    if equation.primitive.name != "dot_general":
+        return 0
+    x, _, result = avals_of([*equation.invars, *equation.outvars])
+    depth = math.prod(x.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+    return result.size * depth * (x.dtype.itemsize / 4) ** 2 / tuning.PRODUCTS_PER_ELEMENT
+
+
 def _unrolled_size(equation: JaxprEqn, copies: int) -> tuple[int, bool]:
     """Estimates the instructions in copies of an equation's bodies, and says if a loop remains."""
     size, has_loops = 0, False

@@ -9,19 +9,22 @@ from typing import TypeVar
 
 from jax.extend.core import ClosedJaxpr
 
-from jax_nki.codegen import control_costs
+from jax_nki.codegen import control_costs, tuning
 from jax_nki.codegen.emit.kernel import emit_kernel
 from jax_nki.codegen.graph import Graph, format_graph, verify
 from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower import narrowing, rules  # noqa: F401 (it registers the rules)
 from jax_nki.codegen.lower.errors import combine_errors
 from jax_nki.codegen.lower.registry import RULES
+from jax_nki.codegen.lower.rules import cores
+from jax_nki.codegen.lower.rules.kernels import is_kernel_call
 from jax_nki.codegen.lower.support import find_unsupported
 from jax_nki.codegen.lower.translate import translate
+from jax_nki.codegen.partition import partition
 from jax_nki.codegen.plan.buffers import place_buffers
 from jax_nki.codegen.plan.commands import Plan
 from jax_nki.codegen.plan.fusion import Schedule
-from jax_nki.ir.chips import Target
+from jax_nki.ir.chips import PARTITIONS, Target
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.jaxpr.calls import all_equations
 from jax_nki.jaxpr.checks import Check, functionalize_checks
@@ -32,6 +35,7 @@ from jax_nki.jaxpr.inlining import inline_calls
 from jax_nki.jaxpr.predication import predicate_nested_conds
 from jax_nki.jaxpr.source_info import line_near
 from jax_nki.jaxpr.unrolling import unroll_loops
+from jax_nki.jaxpr.updated_stacks import update_stacks_in_place
 from jax_nki.lang.tensor import NkiTensor
 
 _Program = TypeVar("_Program")
@@ -64,10 +68,7 @@ def kernel_body(jaxpr: ClosedJaxpr, target: Target, platform: str) -> KernelBody
     jaxpr, checks = _simplify(jaxpr, platform)
     if errors := _unsupported(jaxpr, platform):
         raise combine_errors(errors)
-    graph = _lower(jaxpr, target)
-    verify(graph)
-    schedule = _after("fusion", Schedule(graph))
-    plan = _after("buffer placement", place_buffers(schedule))
+    plan = _plan(_prepare(jaxpr, target), target)
     return KernelBody(plan, [aval.shape or (1, 1) for aval in jaxpr.out_avals], checks)
 
 
@@ -82,16 +83,45 @@ def _simplify(jaxpr: ClosedJaxpr, platform: str | None) -> tuple[ClosedJaxpr, li
     return after("functionalizing checks", jaxpr), checks
 
 
-def _lower(jaxpr: ClosedJaxpr, target: Target) -> Graph:
+def _prepare(jaxpr: ClosedJaxpr, target: Target) -> ClosedJaxpr:
+    """Runs the passes that fit the control flow, and the work, to the target."""
     should_flatten = functools.partial(control_costs.should_flatten, target)
+    steps_per_trip = functools.partial(control_costs.steps_per_trip, target)
     should_skip = functools.partial(control_costs.should_skip, target)
-    jaxpr = _after("unrolling", unroll_loops(jaxpr, control_costs.should_unroll))
+    jaxpr = _after("updating stacks in place", update_stacks_in_place(jaxpr, tuning.TILE_SIZE))
+    jaxpr = _after("unrolling", unroll_loops(jaxpr, control_costs.should_unroll, steps_per_trip))
     jaxpr = _after("flattening", flatten_nests(jaxpr, should_flatten))
     jaxpr = _after("predication", predicate_nested_conds(jaxpr, should_skip))
+    return _after("partitioning", partition(jaxpr)) if target.lnc > 1 else jaxpr
+
+
+def _lower(jaxpr: ClosedJaxpr, target: Target, is_crowded: bool = False) -> Graph:
+    cores_meet = target.lnc > 1 and any(
+        each.primitive in cores.PRIMITIVES or is_kernel_call(each)
+        for each in all_equations(jaxpr.eqns)
+    )
     try:
-        return _after("lowering", translate(jaxpr, target), format_graph)
+        graph = translate(jaxpr, target, cores_meet=cores_meet, is_crowded=is_crowded)
     except KernelError as error:
         raise _located(error, jaxpr) from None
+    verify(_after("lowering", graph, format_graph))
+    return graph
+
+
+def _plan(jaxpr: ClosedJaxpr, target: Target) -> Plan:
+    """A loop keeps its weights in SBUF, unless its own values would then have to leave."""
+
+    def attempt(is_crowded: bool) -> Plan:
+        schedule = _after("fusion", Schedule(_lower(jaxpr, target, is_crowded)))
+        return _after("buffer placement", place_buffers(schedule))
+
+    input_bytes = sum(aval.size * aval.dtype.itemsize for aval in jaxpr.in_avals)
+    if input_bytes > tuning.MOSTLY_STREAMED * PARTITIONS * target.chip.sbuf_bytes:
+        return attempt(is_crowded=True)
+    plan = attempt(is_crowded=False)
+    if plan.displaced_bytes:
+        plan = min(plan, attempt(is_crowded=True), key=lambda each: each.displaced_bytes)
+    return plan
 
 
 def has_rule(name: str) -> bool:
@@ -108,7 +138,7 @@ def unsupported(jaxpr: ClosedJaxpr, target: Target | None = None) -> list[Kernel
     errors = _unsupported(jaxpr, None)
     if target and not errors and any(map(narrowing.has_wide_values, all_equations(jaxpr.eqns))):
         try:
-            _lower(jaxpr, target)
+            _lower(_prepare(jaxpr, target), target)
         except KernelError as error:
             return [error]
     return errors

@@ -65,7 +65,7 @@ def _equation_chains(equation: JaxprEqn) -> Chains:
     if primitive is cond_p:  # Its first operand is the index.
         shared = shared_chains(params["branches"])
         return {i: UpdateChain(1 + each.source, each.updates) for i, each in shared.items()}
-    return {0: UpdateChain(0, frozenset(equation.outvars))} if _is_small_update(equation) else {}
+    return {0: UpdateChain(0, frozenset(equation.outvars))} if is_small_update(equation) else {}
 
 
 def carried_chains(body: ClosedJaxpr, first: int, count: int) -> Chains:
@@ -89,7 +89,7 @@ def shared_chains(branches: Sequence[ClosedJaxpr]) -> Chains:
     return shared if len({chain.source for chain in shared.values()}) == len(shared) else {}
 
 
-def _is_small_update(equation: JaxprEqn) -> bool:
+def is_small_update(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
     if name != "dynamic_update_slice" and (name != "scatter" or equation.params["update_jaxpr"]):
         return False

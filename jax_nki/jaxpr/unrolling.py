@@ -17,8 +17,12 @@ from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, trace_replacement
 
 
-def unroll_loops(jaxpr: ClosedJaxpr, should_unroll: Callable[[JaxprEqn], bool]) -> ClosedJaxpr:
-    """Unrolls the loops with a constant count that `should_unroll`, and others as `unroll` says."""
+def unroll_loops(
+    jaxpr: ClosedJaxpr,
+    should_unroll: Callable[[JaxprEqn], bool],
+    steps_per_trip: Callable[[JaxprEqn], int] = lambda loop: loop.params["unroll"],
+) -> ClosedJaxpr:
+    """Unrolls the loops with a constant count that `should_unroll`, and the others in part."""
 
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
         if equation.primitive is not loop_p:
@@ -26,7 +30,10 @@ def unroll_loops(jaxpr: ClosedJaxpr, should_unroll: Callable[[JaxprEqn], bool]) 
         loop, count = LoopParams(**equation.params), constant_count(equation)
         if count is not None and should_unroll(equation):
             return trace_replacement(equation, functools.partial(_wholly, loop, count))
-        if loop.unroll > 1 and loop.cond is None:
+        if (
+            loop.cond is None
+            and (loop := loop._replace(unroll=steps_per_trip(equation))).unroll > 1
+        ):
             # The new loops are judged in turn, which needs their bodies flat.
             return inline_calls(
                 trace_replacement(equation, functools.partial(_in_part, loop, count))

@@ -10,6 +10,7 @@ from jax_nki.backends import cpu
 from jax_nki.faults import raising_faults, wait_for_devices
 from jax_nki.modes import current_mode
 from jax_nki.profiling.report import Report, report_of
+from jax_nki.profiling.stand_ins import stand_in
 
 __all__ = ["Report", "profile"]
 
@@ -33,10 +34,14 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     report, and a loop counts for the trips that it took. Kernels that other threads run meanwhile
     are counted too.
 
+    An argument, or a leaf of one, may be a `jax.ShapeDtypeStruct`. It stands for zeros, with its
+    sharding if it has one, and takes no memory.
+
     Raises:
       RuntimeError: A kernel faulted.
     """
     wait_for_devices()
+    args, kwargs = _with_stand_ins(args), _with_stand_ins(kwargs)
     simulated = dataclasses.replace(current_mode(), simulate=True)
     with cpu.recorded_runs() as runs, simulated.restored(), raising_faults():
         result = fun(*args, **kwargs)
@@ -46,3 +51,12 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             )
         jax.block_until_ready(result)
     return report_of(result, runs)
+
+
+def _with_stand_ins(tree: Any) -> Any:
+    """Rebuilds only those containers that hold an abstract array, since `fun` may mutate others."""
+
+    def is_concrete(node: Any) -> bool:
+        return not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(node))
+
+    return jax.tree.map(stand_in, tree, is_leaf=is_concrete)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_nki.backends.cpu import Run
+from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.errors import Location
 from jax_nki.profiling.model import broadcasts, cost
 from jax_nki.profiling.model.basic_blocks import basic_blocks
@@ -60,7 +61,8 @@ class _ProgramModel:
     def _schedule(self, number: int, cores: tuple[int, ...]) -> EngineSchedule:
         if (number, cores) not in self._schedules:
             by_core = {core: self._blocks[core][number] for core in cores}
-            self._schedules[number, cores] = schedule(by_core, self._target)
+            with collector_paused():
+                self._schedules[number, cores] = schedule(by_core, self._target)
         return self._schedules[number, cores]
 
     def _visits(self, run: Run, core: int) -> Iterator[tuple[list[int], int]]:

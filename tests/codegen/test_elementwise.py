@@ -85,6 +85,20 @@ def test_whole_quotients_are_exact():
     np.testing.assert_array_equal(result, quotient)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_quotient_is_exact_if_it_can_be_and_else_within_a_unit(dtype):
+    rng, digits = np.random.default_rng(0), jnp.finfo(dtype).nmant + 1
+    bits = rng.integers(1, digits, 1 << 18)
+    whole, divisor = (rng.integers(1, 2**n + 1) for n in (bits, digits - bits))
+    x = np.concatenate([whole * divisor, rng.uniform(1, 2, len(bits))]).astype(dtype)
+    y = np.concatenate([divisor, rng.uniform(1, 2, len(bits))]).astype(dtype)
+    (result,) = as_kernel(lambda x, y: [x / y], x, y)(x, y)
+    true = x.astype(float) / y.astype(float)
+    np.testing.assert_array_equal(result[: len(bits)].astype(float), whole)
+    unit = 2.0 ** (np.floor(np.log2(true)) + 1 - digits)
+    assert (np.abs(result.astype(float) - true) < unit).all()
+
+
 FUNCTIONS = {
     **{
         name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt"]

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 from codegen.bodies import random_program
-from codegen_support import assert_same, exactly
+from codegen_support import assert_same, exactly, splitting_at_random
 from jax import lax
 
 import jax_nki
@@ -26,3 +26,9 @@ def check_seed(seed, **size):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_bodies(seed):
     check_seed(seed)
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(10, 30) if TARGETS[seed % 5][1] == 2])
+def test_random_bodies_on_two_cores(seed):
+    with splitting_at_random(seed):
+        check_seed(seed)

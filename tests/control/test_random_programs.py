@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from codegen_support import exactly
+from codegen_support import exactly, splitting_at_random
 from control import programs
 from control.programs import Scope, State, draw_array
 from support import mesh_of, per_rank
@@ -149,7 +149,10 @@ def check_case(run, function, arguments, transforms, target):
 def test_random_programs(seed):
     if seed % 100 == 99:
         jax.clear_caches()  # Or a long run would keep more compiled code than a process may map.
-    if jax.__version_info__ < (0, 11):  # Later releases lack the quicker code generator.
-        with contextlib.suppress(AssertionError):  # A disagreement is left to the sound one.
-            return check_case(hastily, *draw_case(seed))
-    check_case(exactly, *draw_case(seed))
+    for run in hastily, exactly:
+        # Later releases lack the quicker code generator. A disagreement is left to the sound one.
+        if run is hastily and jax.__version_info__ >= (0, 11):
+            continue
+        doubt = contextlib.suppress(*[AssertionError] * (run is hastily))
+        with doubt, splitting_at_random(seed) if seed % 2 else contextlib.nullcontext():
+            return check_case(run, *draw_case(seed))

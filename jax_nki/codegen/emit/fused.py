@@ -32,12 +32,12 @@ def emit_fused(
     assert group.shape2d is not None
     last_uses = _last_uses(group, overwriting)
     tiles = _most_alive(group, last_uses, matrices, overwriting) + _SPARE_TILES
-    elements = memory.tile_elements(tiles, partition_bytes(group.shape2d, uint8))
-    runs = (node.columns for node in group.nodes if isinstance(node.op, ops.ReduceColumns))
-    run = group.shape2d[1] // max(runs, default=1)
-    if run < group.shape2d[1] and run <= elements:  # A run that crosses tiles is reduced twice.
-        elements -= elements % run
     with memory.streaming(*(matrices[x] for x in (*group.reads, *group.nodes) if x in matrices)):
+        elements = memory.tile_elements(tiles, partition_bytes(group.shape2d, uint8))
+        runs = (node.columns for node in group.nodes if isinstance(node.op, ops.ReduceColumns))
+        run = group.shape2d[1] // max(runs, default=1)
+        if run < group.shape2d[1] and run <= elements:  # A run that crosses tiles is reduced twice.
+            elements -= elements % run
         for tile in tiles_of(group.shape2d, elements):
             work = _TileWork(group, tile, matrices, overwriting, memory)
             for node, dead in zip(group.nodes, last_uses, strict=True):
@@ -155,6 +155,8 @@ class _TileWork:
                 self._iota(dst, row_step, column_step)
             case ops.Copy(), [x]:
                 copy_tile(dst, self._broadcast(x))
+            case ops.ByCore(), choices:
+                copy_tile(dst, self._broadcast(choices[nl.program_id(0)]))
             case ops.Binary(operator, is_exact), [x, y]:
                 self._binary(dst, x, y, operator, is_exact)
             case ops.WithScalars(stages), [x]:

@@ -1,7 +1,7 @@
 """Records one core's part of a kernel by following its plan.
 
-At LNC2 each core computes everything, in memory of its own, and both write the same outputs. Only
-an inlined kernel shares work between them, so only its buffers need barriers.
+At LNC2 both cores follow the same plan, each in memory of its own, and they exchange tiles
+in SBUF. Only an inlined kernel shares memory between them, so only its buffers need barriers.
 """
 
 import itertools

@@ -12,7 +12,6 @@ import numpy as np
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.emit.tiles import Matrix, Tile, TileView
-from jax_nki.codegen.graph.shapes import partition_bytes
 from jax_nki.codegen.plan.allocator import best_fit, size_class
 from jax_nki.codegen.plan.commands import Allocation, Buffer, Plan, Space
 from jax_nki.ir.chips import PARTITIONS
@@ -38,6 +37,7 @@ class Memory:
         self._idle: list[Allocation] = []
         self._depths: dict[Allocation, int] = {}  # Where each tensor in SBUF was made.
         self._hosts: dict[Allocation, Allocation] = {}  # The spare tiles that the plan's took over.
+        self._streams: set[Allocation] = set()  # Other work leaves these free for DMA to fill.
         self._lent: set[Allocation] = set()  # The plan will use these again.
 
     def matrix(self, buffer: Buffer) -> Matrix:
@@ -65,7 +65,9 @@ class Memory:
         most = nbytes + min(nbytes, max(0, self._room - tuning.FOR_SMALL))
         if self.depth:  # Its room was reserved as the loop began.
             self._room += nbytes
-        spares = [each for each in self._idle if each not in self._lent]
+        spares = [
+            each for each in self._idle if each not in self._lent and each not in self._streams
+        ]
         if host := best_fit(spares, nbytes, most, allocation.dtype):
             self._idle.remove(host)
         else:
@@ -79,34 +81,46 @@ class Memory:
     def tile(self, tile: Tile, dtype: DType) -> tuple[Allocation, TileView]:
         """Room to work on one tile. Free it when done."""
         nbytes = size_class(tile.blocks * tile.width * dtype.itemsize)
-        idle = [] if self._wants_spare(nbytes) else self._idle
-        found = best_fit(idle, nbytes, 2 * nbytes, dtype)
-        if found is None and self._room - nbytes < tuning.FOR_TILES:
+        alike, found, room = self._idle_alike(), None, self._room - nbytes
+        if not self._wants_spare(nbytes, alike):
+            found = best_fit(
+                alike, nbytes, math.inf if room < tuning.FOR_TILES else 2 * nbytes, dtype
+            )
+        if found is not None:
+            self._idle.remove(found)
+        elif room < (tuning.FOR_TILES if self._is_streaming else tuning.FOR_FIXED_TILES):
             found = best_fit(self._idle, nbytes, math.inf, dtype)
         if found is None:
             found = Allocation(Space.SBUF, nbytes // dtype.itemsize, dtype)
             self._make_tensor(found, tuning.FOR_FIXED_TILES)
+            self._streams.update([found] * self._is_streaming)
         dims = (tile.blocks, tile.width), (tile.width, 1)
         return found, TileView(self.tensors[found], dtype, tile.height, 0, dims)
 
+    def _idle_alike(self) -> list[Allocation]:
+        return [each for each in self._idle if (each in self._streams) == self._is_streaming]
+
     def spare_tiles(self, nbytes: int) -> int:
         """How many tiles of this size a group may take at once."""
-        return self._idle_tiles(nbytes) + max(self._room - tuning.FOR_FIXED_TILES, 0) // nbytes
+        room = max(self._room - tuning.FOR_FIXED_TILES, 0)
+        return self._count_tiles(self._idle, nbytes) + room // nbytes
 
-    def _idle_tiles(self, nbytes: int) -> int:
-        idle = [each.nbytes for each in self._idle]
-        return sum(size >= nbytes for size in idle) if self.depth else sum(idle) // nbytes
+    def _count_tiles(self, idle: list[Allocation], nbytes: int) -> int:
+        sizes = [each.nbytes for each in idle]
+        return sum(size >= nbytes for size in sizes) if self.depth else sum(sizes) // nbytes
 
     def tile_elements(self, tiles: int, wanted: int) -> int:
         """The widest tile, in elements a partition, of which this many fit at once.
 
-        No tile will be wider than `wanted`.
+        No tile will be wider than `wanted`. DMA's own tiles count only as a last resort.
         """
         room = min(max(self._room - tuning.FOR_FIXED_TILES, 0), tuning.FOR_TILES)
         elements = tuning.TILE_ELEMENTS
         while elements > 8:
             nbytes = 4 * min(elements, wanted)
-            if self._idle_tiles(nbytes) + room // size_class(nbytes) >= tiles:
+            is_last_resort = elements < tuning.FIXED_TILE_ELEMENTS or not self.depth
+            idle = self._idle if is_last_resort or self._is_streaming else self._idle_alike()
+            if self._count_tiles(idle, nbytes) + room // size_class(nbytes) >= tiles:
                 break
             elements //= 2
         return elements
@@ -115,17 +129,17 @@ class Memory:
     def streaming(self, *matrices: Matrix) -> Iterator[None]:
         """If any of `matrices` is too large for SBUF, rotates tiles so that DMA can run ahead."""
         self._is_streaming = any(
-            not each.on_chip and partition_bytes(each.shape2d, each.dtype) > self._stream_bytes
+            not each.on_chip and each.size * each.dtype.itemsize > PARTITIONS * self._stream_bytes
             for each in matrices
         )
         yield
         self._is_streaming = False
 
-    def _wants_spare(self, nbytes: int) -> bool:
+    def _wants_spare(self, nbytes: int, idle: list[Allocation]) -> bool:
         """Reusing a tile that was only just freed would make DMA wait for the engine reading it."""
         if not self._is_streaming or nbytes <= tuning.TINY_BYTES:
             return False
-        sizes = [each.nbytes for each in self._idle]
+        sizes = [each.nbytes for each in idle]
         return (
             sum(nbytes <= size <= 2 * nbytes for size in sizes) < tuning.TILES_AHEAD
             and sum(sizes) + nbytes <= self._stream_bytes

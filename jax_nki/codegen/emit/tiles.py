@@ -139,6 +139,18 @@ class TileView:
         return self.strided(0, dims)
 
 
+class Region(NamedTuple):
+    """A part of a tile, counted from the tile's own corner."""
+
+    partitions: range
+    blocks: range
+    columns: range
+
+    def of(self, view: TileView) -> NkiTensor:
+        partitions, blocks, columns = ((each.start, len(each)) for each in self)
+        return view.partitions(*partitions).part(0, *blocks).columns(*columns).operand
+
+
 class Matrix(NamedTuple):
     """A buffer of the plan, with this core's tensor for it."""
 

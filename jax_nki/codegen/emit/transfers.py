@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.emit.memory import Memory, Scratch
-from jax_nki.codegen.emit.tiles import Matrix, Piece, Tile, TileView, split_pattern, tiles_of
+from jax_nki.codegen.emit.tiles import (
+    Matrix,
+    Piece,
+    Region,
+    Tile,
+    TileView,
+    split_pattern,
+    tiles_of,
+)
 from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.shapes import AccessPattern, block_height, coalesce, length
-from jax_nki.ir import dtypes
-from jax_nki.ir.chips import MOVING_COLUMNS, SATURATING_BYTES
-from jax_nki.kernels.lib.portable import dma_copy
-from jax_nki.kernels.lib.ranges import split
+from jax_nki.kernels.lib.portable import dma_copy, swap_with_other_core
+from jax_nki.kernels.lib.ranges import ceil_div, shifted
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
 from jax_nki.lang.tensor import NkiTensor
 
 ONE_ELEMENT = Tile(0, 1, 1, 0, 1)
-_VECTOR_TRANSPOSE = 32  # The side of the largest square that the vector engine transposes.
 
 
 def _hbm_operand(
@@ -38,13 +42,18 @@ def _hbm_operand(
 
 
 class HbmView(NamedTuple):
-    """A strided view of a matrix in HBM, which is itself seen as a matrix."""
+    """A strided view of a matrix in HBM, which is itself seen as a matrix.
+
+    Attributes:
+      height: The rows in each of its blocks, if not as many as usual.
+    """
 
     matrix: Matrix
     offset: int
     row_dims: AccessPattern
     column_dims: AccessPattern
     shift: NkiTensor | None = None
+    height: int | None = None
 
     @classmethod
     def whole(cls, matrix: Matrix) -> HbmView:
@@ -53,39 +62,55 @@ class HbmView(NamedTuple):
 
     @classmethod
     def of(cls, op: ops.Window, operands: Sequence[Matrix], scratch: Scratch) -> HbmView:
-        """A window of the first of `operands`. A second is its run-time offset."""
+        """This core's window of the first of `operands`. A second is its run-time offset."""
         shift = read_scalar(operands[1], scratch) if operands[1:] else None
-        return cls(operands[0], op.offset, op.row_dims, op.column_dims, shift)
+        offset = op.offset + (op.core_step and op.core_step * nl.program_id(0))
+        return cls(operands[0], offset, op.row_dims, op.column_dims, shift)
 
     def load(self, tile: Tile, view: TileView) -> None:
-        for part, place in self._pieces(tile, view):
-            dma_copy(dst=part.operand, src=place)
+        for part, place in self.pieces(tile):
+            dma_copy(dst=part.of(view), src=place)
 
     def store(self, tile: Tile, view: TileView) -> None:
-        for part, place in self._pieces(tile, view):
-            dma_copy(dst=place, src=part.operand)
+        for part, place in self.pieces(tile):
+            dma_copy(dst=place, src=part.of(view))
 
-    def _pieces(self, tile: Tile, view: TileView) -> Iterator[tuple[TileView, NkiTensor]]:
+    def copy_from_hbm(self, src: Matrix) -> bool:
+        """Fills the view with one DMA that does not pass through SBUF, if its pattern allows."""
+        dims = coalesce(self.row_dims + self.column_dims)
+        if self.shift is not None or len(dims) > 2:
+            return False
+        dense = tuple((count, length(dims[i + 1 :])) for i, (count, _) in enumerate(dims))
+        dma_copy(dst=_hbm_operand(self.matrix, self.offset, dims), src=_hbm_operand(src, 0, dense))
+        return True
+
+    def pieces(self, tile: Tile) -> Iterator[tuple[Region, NkiTensor]]:
         """The parts of a tile that one DMA each can move, with their places in HBM."""
         spans = list(split_pattern(self.column_dims, tile.left, tile.left + tile.width, 2))
-        for band, rows in self._bands(tile, view):
+        for partitions, blocks, rows in self._bands(tile):
             for span in spans:
-                part = band.columns(span.start - tile.left, length(span.dims))
+                left = span.start - tile.left
+                part = Region(partitions, blocks, range(left, left + length(span.dims)))
                 offset = self.offset + rows.offset + span.offset
                 dims = (rows.dims[0], *coalesce(rows.dims[1:] + span.dims))
                 yield part, _hbm_operand(self.matrix, offset, dims, self.shift)
 
-    def _bands(self, tile: Tile, view: TileView) -> Iterator[tuple[TileView, Piece]]:
-        height = block_height(length(self.row_dims))
-        if len(self.row_dims) == 1:
-            stride = self.row_dims[0][1]
-            dims = (tile.height, stride), (tile.blocks, height * stride)
-            yield view, Piece(0, tile.block * height * stride, dims)
+    def _bands(self, tile: Tile) -> Iterator[tuple[range, range, Piece]]:
+        height = self.height or block_height(length(self.row_dims))
+        count, stride = self.row_dims[-1]
+        if len(self.row_dims) == 1 or count % height == 0:  # Every block has the same pattern.
+            by_block = coalesce((*self.row_dims[:-1], (ceil_div(count, height), height * stride)))
+            for start, offset, dims in split_pattern(
+                by_block, tile.block, tile.block + tile.blocks, 1
+            ):
+                blocks = shifted(range(length(dims)), start - tile.block)
+                yield range(tile.height), blocks, Piece(0, offset, ((tile.height, stride), *dims))
             return
         for block in range(tile.blocks):
             top = (tile.block + block) * height
             for piece in split_pattern(self.row_dims, top, top + tile.height, 2):
-                yield view.block(block).partitions(piece.start - top, length(piece.dims)), piece
+                partitions = shifted(range(length(piece.dims)), piece.start - top)
+                yield partitions, range(block, block + 1), piece
 
 
 def copy_tile(dst: TileView, src: TileView) -> None:
@@ -191,61 +216,36 @@ def _run_view(matrix: Matrix, start: int, size: int) -> NkiTensor:
     return matrix.view(tile).partitions(top, max(1, size // columns)).operand
 
 
-def transpose(dst: Matrix, src: Matrix, memory: Memory) -> None:
-    height, side = block_height(src.shape2d[0]), block_height(dst.shape2d[0])
-    # PSUM is written in whole words, so 16-bit blocks of odd height cannot lie side by side.
-    together = MOVING_COLUMNS // height if src.dtype.itemsize == 4 or height % 2 == 0 else 1
-    blocks, squares = min(together, MOVING_COLUMNS // side), 1
-    if not src.on_chip:  # DMA is quicker with long runs.
-        room = 4 * memory.tile_elements(3, tuning.TILE_ELEMENTS) // blocks
-        squares = max(1, min(room, SATURATING_BYTES) // (side * src.dtype.itemsize))
-    for wide in tiles_of(src.shape2d, squares * side, blocks):
-        with memory.streaming(dst, src), Scratch(memory) as scratch:
-            view = read(src, wide, scratch)
-            for left in range(0, wide.width, side):
-                tile = wide._replace(left=wide.left + left, width=min(side, wide.width - left))
-                top, rows = tile.block * height, tile.blocks * tile.height
-                transposed = Tile(tile.left // side, 1, tile.width, top, rows)
-                with writing(dst, transposed, memory) as result:
-                    _transpose_tile(result, view.columns(left, tile.width), tile, memory)
+def reblock(dst: Matrix, src: Matrix, memory: Memory) -> None:
+    """Does what takes no instruction if both matrices are in SBUF."""
+    height = block_height(src.shape2d[0])
 
+    def side_by_side(x: Matrix) -> HbmView:
+        rows, columns = x.shape2d
+        blocks = coalesce(((rows // height, height * columns), (columns, 1)))
+        return HbmView(x, 0, ((height, columns),), blocks)
 
-def _transpose_tile(dst: TileView, src: TileView, tile: Tile, memory: Memory) -> None:
-    is_small = max(tile.height, tile.width) <= _VECTOR_TRANSPOSE and tile.blocks == 1
-    # On trn1 the tensor engine's transpose spreads NaN and infinity.
-    if is_small or nisa.get_nc_version() < nisa.nc_version.gen3:
-        _transpose_on_vector_engine(dst, src, tile)
-    else:
+    shape2d = height, src.size // height
+    for tile in tiles_of(shape2d, tuning.FIXED_TILE_ELEMENTS):
         with Scratch(memory) as scratch:
-            _transpose_on_tensor_engine(dst, src, tile, scratch)
+            own = next((x._replace(shape2d=shape2d) for x in (dst, src) if x.on_chip), None)
+            view = own.view(tile) if own else scratch.tile(tile, src.dtype)
+            if not src.on_chip:
+                side_by_side(src).load(tile, view)
+            if not dst.on_chip:
+                side_by_side(dst).store(tile, view)
 
 
-def _transpose_on_vector_engine(dst: TileView, src: TileView, tile: Tile) -> None:
-    squares = split(tile.height, _VECTOR_TRANSPOSE), split(tile.width, _VECTOR_TRANSPOSE)
-    for block, rows, columns in itertools.product(range(tile.blocks), *squares):
-        square = src.block(block).partitions(rows.start, len(rows))
-        place = dst.partitions(columns.start, len(columns))
-        nisa.nc_transpose(
-            dst=place.columns(block * tile.height + rows.start, len(rows)).operand,
-            data=square.columns(columns.start, len(columns)).operand,
-            engine=nisa.vector_engine,
-        )
-
-
-def _transpose_on_tensor_engine(dst: TileView, src: TileView, tile: Tile, scratch: Scratch) -> None:
-    """The engine takes only floats. 8-bit types are cast to one, and others are viewed as one."""
-    carrier = dtypes.float32 if src.dtype.itemsize == 4 else dtypes.bfloat16
-    if src.dtype.itemsize == 1:
-        copy_tile(wide := scratch.tile(tile, carrier), src)
-        src = wide
-    else:
-        src, dst = src.typed(carrier), dst.typed(carrier)
-    columns = tile.blocks * tile.height
-    tensor = nl.ndarray((tile.width, columns), carrier, nl.psum)
-    transposed = TileView(tensor, carrier, tile.width, 0, ((1, columns), (columns, 1)))
-    for block in range(tile.blocks):
-        part = transposed.columns(block * tile.height, tile.height)
-        nisa.nc_transpose(
-            dst=part.operand, data=src.block(block).operand, engine=nisa.tensor_engine
-        )
-    copy_tile(dst, transposed)
+def exchange(dst: Matrix, src: Matrix, memory: Memory) -> None:
+    """Puts both cores' matrices side by side. They can be swapped only from SBUF."""
+    columns, core = src.shape2d[1], nl.program_id(0)
+    with memory.streaming(dst, src):
+        for tile in tiles_of(src.shape2d, tuning.TILE_ELEMENTS):
+            own, other = (tile._replace(left=tile.left + at * columns) for at in (core, 1 - core))
+            with Scratch(memory) as scratch:
+                mine = read(src, tile, scratch)
+                # DMA would be slow to write short rows apart.
+                theirs = scratch.tile(tile, src.dtype)
+                swap_with_other_core(theirs.operand, mine.operand)
+                write(dst, own, mine)
+                write(dst, other, theirs)

@@ -8,8 +8,10 @@ from jax_nki.codegen.emit.matmul import matmul
 from jax_nki.codegen.emit.memory import Memory, Scratch
 from jax_nki.codegen.emit.tiles import Matrix, Tile, row_blocks, tiles_of
 from jax_nki.codegen.emit.transfers import copy_tile, read, writing
+from jax_nki.codegen.emit.transposes import transpose
 from jax_nki.codegen.graph import Node, ops
 from jax_nki.ir.dtypes import float32
+from jax_nki.kernels.lib.integers import EXACT
 from jax_nki.kernels.lib.portable import dma_copy
 from jax_nki.kernels.lib.ranges import split
 from jax_nki.lang.nki import collectives as ncc
@@ -19,6 +21,9 @@ from jax_nki.lang.tensor import NkiTensor
 
 
 def emit_node(node: Node, matrices: Mapping[Node, Matrix], memory: Memory) -> None:
+    if isinstance(node.op, ops.Matmul):
+        matmul(node, node.op, matrices, memory)
+        return
     operands = [matrices[each] for each in node.operands]
     if isinstance(node.op, ops.HostCall):
         _call_host(node.op, operands)
@@ -27,10 +32,14 @@ def emit_node(node: Node, matrices: Mapping[Node, Matrix], memory: Memory) -> No
     match node.op, operands:
         case ops.ConcatFlat(runs), _:
             _concat_flat(dst, operands, runs)
-        case ops.Transpose(), [x]:
-            transfers.transpose(dst, x, memory)
-        case ops.Matmul() as op, [x, y]:
-            matmul(dst, x, y, op, memory)
+        case ops.Transpose(batch), [x]:
+            transpose(dst, x, batch, memory)
+        case ops.Reblock(), [x]:
+            transfers.reblock(dst, x, memory)
+        case ops.Exchange(), [x]:
+            transfers.exchange(dst, x, memory)
+        case ops.Largest(positions), [x]:
+            _largest(dst, x, positions, memory)
         case ops.Scan() as op, [x]:
             _scan(dst, x, op, memory)
         case ops.Take(), [x, indices]:
@@ -42,6 +51,9 @@ def emit_node(node: Node, matrices: Mapping[Node, Matrix], memory: Memory) -> No
         case ops.UpdateWindow(window), [_, update, *shift]:
             with Scratch(memory) as scratch:
                 _store(transfers.HbmView.of(window, [dst, *shift], scratch), update, memory)
+        case ops.OwnPart(window), [part]:
+            with Scratch(memory) as scratch:
+                _store(transfers.HbmView.of(window, [dst], scratch), part, memory)
         case ops.RankEntry(), [table]:
             _rank_entry(dst, table, memory)
         case _:
@@ -59,8 +71,10 @@ def _concat_flat(dst: Matrix, parts: list[Matrix], runs: Sequence[tuple[int, int
 
 
 def _store(dst: transfers.HbmView, src: Matrix, memory: Memory) -> None:
+    if not src.on_chip and dst.copy_from_hbm(src):
+        return
     for tile in tiles_of(src.shape2d, src.size if src.on_chip else tuning.TILE_ELEMENTS):
-        with Scratch(memory) as scratch:
+        with memory.streaming(src), Scratch(memory) as scratch:
             dst.store(tile, read(src, tile, scratch))
 
 
@@ -94,6 +108,24 @@ def _scan(dst: Matrix, src: Matrix, op: ops.Scan, memory: Memory) -> None:
                     )
                     if columns.stop < src.shape2d[1]:
                         copy_tile(last, result.columns(tile.width - 1, 1))
+
+
+def _largest(dst: Matrix, src: Matrix, positions: bool, memory: Memory) -> None:
+    """Finds eight at a time, and then strikes them out of a copy of the row."""
+    width, count = src.shape2d[1], dst.shape2d[1]
+    for rows in row_blocks(src.shape2d[0]):
+        whole = rows._replace(width=width)
+        with Scratch(memory) as scratch, writing(dst, rows._replace(width=count), memory) as result:
+            left = read(src, whole, scratch).operand
+            values = scratch.tile(rows._replace(width=count), float32) if positions else result
+            struck = scratch.tile(whole, float32).operand if count > 8 else left
+            for at in range(0, count, 8):
+                nisa.max8(dst=(found := values.columns(at, 8).operand), src=left)
+                if positions:
+                    nisa.nc_find_index8(dst=result.columns(at, 8).operand, data=left, vals=found)
+                if at + 8 < count:
+                    nisa.nc_match_replace8(dst=struck, data=left, vals=found, imm=-2.0 * EXACT)
+                    left = struck
 
 
 def _take(dst: Matrix, src: Matrix, indices: Matrix, memory: Memory) -> None:

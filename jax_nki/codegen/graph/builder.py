@@ -26,16 +26,20 @@ class Graph:
       scope, location: Where the equation being translated stands, here and in the user's source.
       effects: The nodes that must run even if no output needs them.
       concatenations: For the node of a concatenation: its array, the axis, and the parts.
+      cores_meet: Whether the cores depend on each other, and so must take the same decisions.
+      by_dma: For a node that the engines lay out, an equal one that says where it comes from.
     """
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.budget = target, tuning.Budget.of(target.chip)
+    def __init__(self, target: Target, is_crowded: bool = False) -> None:
+        self.target, self.budget = target, tuning.Budget.of(target.chip, is_crowded)
         self.top = self.scope = Scope(0)
         self.top.hoist_limit = self.top
         self.location: Location | None = None
         self.outputs: list[Node] = []
         self.effects: list[Node] = []
         self.concatenations: dict[Node, tuple[Array, int, Sequence[Array]]] = {}
+        self.cores_meet = False
+        self.by_dma: dict[Node, Node] = {}
         self._cse_table: dict[Hashable, Node] = {}
 
     def add(
@@ -91,12 +95,14 @@ class Graph:
         """Recomputes a loop invariant inside the loop, if that is cheaper than keeping it.
 
         That is so if it is too large for SBUF, and is a few elementwise operations on broadcast
-        vectors.
+        vectors and on windows of HBM.
         """
         if x.scope is scope or partition_bytes(x.shape2d, x.dtype) <= self.budget.large_bytes:
             return x
         parts = [x]
         for part in parts:
+            if isinstance(part.op, ops.Window):
+                continue
             if not isinstance(part.op, ops.Elementwise) or len(parts) > tuning.MOST_REMATERIALIZED:
                 return x
             parts += [each for each in part.operands if each.shape2d == x.shape2d]
@@ -157,8 +163,8 @@ def graph() -> Graph:
 
 
 @contextlib.contextmanager
-def building(target: Target) -> Iterator[Graph]:
-    token = _BUILDING.set(Graph(target))
+def building(target: Target, is_crowded: bool = False) -> Iterator[Graph]:
+    token = _BUILDING.set(Graph(target, is_crowded))
     try:
         yield graph()
     finally:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from jax_nki.codegen.graph.ops import Fill, Op, Select
+from jax_nki.codegen.graph.ops import Fill, Matmul, Op, Select, View
 from jax_nki.codegen.graph.shapes import AccessPattern, Axes, Bounds, Shape, Shape2D, long_axes
 from jax_nki.ir.dtypes import DType
 from jax_nki.ir.errors import Location
@@ -73,7 +73,10 @@ class Node:
 
     @property
     def reads(self) -> Sequence[Node]:
-        """The operands that must be in memory. A select takes immediates in their place."""
+        """What must be in memory. A select takes immediates, and a matmul reads through views."""
+        if type(self.op) is Matmul:
+            views = (each.operands if type(each.op) is View else [each] for each in self.operands)
+            return [each for view in views for each in view]
         if type(self.op) is Select:
             return [each for each in self.operands if not each.is_immediate]
         return self.operands

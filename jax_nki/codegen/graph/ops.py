@@ -35,6 +35,10 @@ class Gathering(Op):
     """It is computed a tile at a time, but a tile may need any part of the operands."""
 
 
+class Move(Op):
+    """Each element of its result is an element of an operand."""
+
+
 @dataclass(frozen=True)
 class Fill(Elementwise):
     """A matrix whose elements all equal `value`."""
@@ -55,7 +59,7 @@ class Iota(Elementwise):
 
 
 @dataclass(frozen=True)
-class Copy(Elementwise):
+class Copy(Elementwise, Move):
     """Its operand. If the dtypes differ it casts through float32, rounding to nearest."""
 
 
@@ -104,7 +108,7 @@ class Select(Elementwise):
 
 
 @dataclass(frozen=True)
-class StridedCopy(Gathering):
+class StridedCopy(Gathering, Move):
     """Columns of its operands, side by side. Each operand has an offset and an access pattern."""
 
     columns: tuple[tuple[int, AccessPattern], ...]
@@ -112,12 +116,21 @@ class StridedCopy(Gathering):
 
 @dataclass(frozen=True)
 class Window(Gathering):
-    """A strided view of all the elements of `x`. A second operand adds a run-time offset."""
+    """A strided view of all the elements of `x`. A second operand adds a run-time offset.
+
+    Attributes:
+      core_step: How much further on the second core's window starts.
+    """
 
     offset: int
     row_dims: AccessPattern
     column_dims: AccessPattern
+    core_step: int = 0
     reads_hbm = True
+
+
+class View(Window):
+    """A window that is never stored: the matmul that it is an operand of reads it in place."""
 
 
 @dataclass(frozen=True)
@@ -137,27 +150,62 @@ class ReduceBlocks(Reduction):
 
 
 @dataclass(frozen=True)
-class ConcatFlat(Op):
+class ConcatFlat(Move):
     """A run `(start, length)` of each operand's elements, end to end in row-major order."""
 
     runs: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
-    """Exchanges rows and columns."""
+class Transpose(Move):
+    """Transposes each of `batch` groups of columns: `[m, batch * n]` becomes `[n, batch * m]`."""
+
+    batch: int = 1
+
+
+@dataclass(frozen=True)
+class Reblock(Move):
+    """Its operand's blocks, which lie side by side in SBUF, cut into blocks of another width.
+
+    In SBUF, nothing moves. The blocks must all be of one height, before and after.
+    """
+
+
+@dataclass(frozen=True)
+class Exchange(Move):
+    """The first core's value of its operand, and to the right of it the second core's."""
+
+
+@dataclass(frozen=True)
+class ByCore(Elementwise, Move):
+    """Its first operand on the first core, and its second on the second."""
 
 
 @dataclass(frozen=True)
 class Matmul(Op):
     """`x.T @ y` for each of `batch` groups of columns: `[k, batch * m]` by `[k, batch * n]`.
 
-    The result is `[m, batch * n]`, summed in float32 and rounded once to the node's dtype. With
-    `transposes_x`, the first operand is `[batch * m, k]` and the result is `[batch * m, n]`.
+    The sums are float32, and are rounded once to the node's dtype.
+
+    Attributes:
+      transposes_x: Whether the first operand is `[batch * m, k]` instead.
+      stacks_rows: Whether the result is `[batch * m, n]`, and not `[m, batch * n]`.
     """
 
     batch: int
     transposes_x: bool = False
+    stacks_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Largest(Op):
+    """The largest elements of each row, in descending order, or else their `positions`.
+
+    Of equal elements the earlier comes first. All must be integers that float32 holds. The result
+    has a multiple of 8 columns, and the operand at least as many.
+    """
+
+    positions: bool
 
 
 @dataclass(frozen=True)
@@ -193,6 +241,14 @@ class UpdateWindow(Op):
 
     window: Window
     reads_hbm = is_in_hbm = works_in_place = True
+
+
+@dataclass(frozen=True)
+class OwnPart(Op):
+    """An output, of which each core writes its operand to its own window and no more."""
+
+    window: Window
+    is_in_hbm = True
 
 
 @dataclass(frozen=True)

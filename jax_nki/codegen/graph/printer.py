@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
+from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.builder import Graph
 from jax_nki.codegen.graph.nodes import Carry, Loop, LoopResult, Node, Scope
 
@@ -53,5 +54,11 @@ def _value(node: Node, names: Names) -> str:
         return f"Carry(initial={names(node.op.initial)})"
     if isinstance(node.op, LoopResult):
         return f"LoopResult({names(node.op.carry.node)})"
-    operands = (names(x) if x in node.reads else str(x.value) for x in node.operands)
+
+    def operand(x: Node) -> str:
+        if isinstance(x.op, ops.View):
+            return f"({_value(x, names)})"
+        return names(x) if x in node.reads else str(x.value)
+
+    operands = map(operand, node.operands)
     return f"{node.op} {', '.join(operands)}".replace(", is_exact=False", "").rstrip()

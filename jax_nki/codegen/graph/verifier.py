@@ -63,12 +63,28 @@ def _is_well_typed(node: Node) -> bool:
         case ops.ConcatFlat(runs), _:
             fits = all(sum(run) <= x.size for x, run in zip(xs, runs, strict=True))
             return fits and _moves(node, *xs) and sum(count for _, count in runs) == node.size
-        case ops.Transpose(), [x]:
-            return x.shape2d[::-1] == node.shape2d and _moves(node, x)
-        case ops.Matmul(batch, transposes_x=True), [x, y]:
-            return (*x.shape2d, y.columns) == (node.rows, y.rows, batch * node.columns)
-        case ops.Matmul(batch), [x, y]:
-            return x.rows == y.rows and (x.columns, y.columns) == (batch * node.rows, node.columns)
+        case ops.OwnPart(window), [part]:
+            return _is_window(window, node, part, [])
+        case ops.Transpose(batch), [x]:
+            return (x.columns, node.columns) == (batch * node.rows, batch * x.rows) and _moves(
+                node, x
+            )
+        case ops.Reblock(), [x]:
+            height = block_height(x.rows)
+            is_even = (
+                block_height(node.rows) == height and x.rows % height == node.rows % height == 0
+            )
+            return is_even and x.size == node.size and _moves(node, x)
+        case ops.Exchange(), [x]:
+            return node.shape2d == (x.rows, 2 * x.columns) and _moves(node, x)
+        case ops.ByCore(), [_, _]:
+            return _moves(node, *xs)
+        case ops.Matmul(batch, transposes_x, stacks_rows), [x, y]:
+            depth, rows = x.shape2d[::-1] if transposes_x else x.shape2d
+            shape2d = (rows, y.columns // batch) if stacks_rows else (rows // batch, y.columns)
+            return depth == y.rows and node.shape2d == shape2d and rows % batch == 0
+        case ops.Largest(), [x]:
+            return x.rows == node.rows and x.columns >= node.columns and node.columns % 8 == 0
         case ops.Scan(), [x]:
             return x.shape2d == node.shape2d
         case ops.Take(), [x, indices]:
@@ -104,6 +120,8 @@ def _end(offset: int, dims: AccessPattern) -> int:
 
 
 def _is_window(window: ops.Window, whole: Node, part: Node, shift: list[Node]) -> bool:
-    fits = _end(window.offset, window.row_dims + window.column_dims) <= whole.size
+    fits = (
+        _end(window.offset + window.core_step, window.row_dims + window.column_dims) <= whole.size
+    )
     has_shape = part.shape2d == (length(window.row_dims), length(window.column_dims))
     return fits and has_shape and _moves(part, whole) and all(x.size == 1 for x in shift)

@@ -17,8 +17,15 @@ from jax.extend.core import JaxprEqn
 from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph, ops
 from jax_nki.codegen.graph.shapes import Axes, Shape, long_axes, without
-from jax_nki.codegen.lower.builders import matrices, slicing
-from jax_nki.codegen.lower.registry import RULES, AxisMaps, LoweringContext, Trait, has_trait
+from jax_nki.codegen.lower.builders import hbm, slicing
+from jax_nki.codegen.lower.registry import (
+    RULES,
+    AxisMaps,
+    LoweringContext,
+    Trait,
+    axis_maps,
+    has_trait,
+)
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.errors import Location
 from jax_nki.jaxpr.tracing import avals_of
@@ -74,10 +81,10 @@ def defer(equation: JaxprEqn, operands: Sequence[Operand]) -> Deferred | None:
     result, large = avals_of(equation.outvars)[0], graph().budget.chunked_size
     if not has_deferred_operand and result.size * _terms(equation) <= large:
         return None
-    axis_maps = _axis_maps(equation)
-    if axis_maps is None or max(sizes, default=0) > large:
+    maps = axis_maps(equation)
+    if maps is None or max(sizes, default=0) > large:
         return None
-    deferred = Deferred(equation, result.shape, operands, axis_maps, graph().location)
+    deferred = Deferred(equation, result.shape, operands, maps, graph().location)
     grows = _work(deferred) > max(large, tuning.CHUNK_GROWTH * sum(sizes))
     return deferred if (has_deferred_operand or grows) and deferred.depth <= _DEEPEST else None
 
@@ -98,18 +105,6 @@ def _terms(equation: JaxprEqn) -> int:
 
 def _work(x: Deferred) -> int:
     return _stored_size(x) * _terms(x.equation)
-
-
-def _axis_maps(equation: JaxprEqn) -> AxisMaps | None:
-    """Returns None unless a slice of the result is known to need only slices of the operands."""
-    rule, shapes = RULES[equation.primitive.name], [x.shape for x in avals_of(equation.invars)]
-    if equation.primitive.multiple_results:
-        return None
-    if Trait.ELEMENTWISE in rule.traits:
-        return [{axis: axis for axis in long_axes(shape)} for shape in shapes]
-    if Trait.REDUCTION in rule.traits:
-        return [dict(enumerate(without(range(len(shapes[0])), equation.params["axes"])))]
-    return rule.axis_maps(equation) if rule.axis_maps else None
 
 
 def materialize(x: Operand) -> Array:
@@ -162,7 +157,7 @@ def _in_chunks(x: Deferred) -> Array | None:
 def _copy_to_sbuf(x: Array) -> Array:
     """Copies an array out of HBM once, where each chunk would otherwise read it from there."""
     node = x.node
-    if not matrices.is_in_hbm(node):
+    if not hbm.holds(node):
         return x
     return x._replace(node=graph().add(ops.Copy(), (node,), node.shape2d, node.dtype, node.bounds))
 

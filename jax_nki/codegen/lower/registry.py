@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_nki.codegen.graph.shapes import Shape
+from jax_nki.codegen.graph.shapes import Shape, long_axes, without
 from jax_nki.ir import dtypes
 from jax_nki.ir.dtypes import DType
 from jax_nki.jaxpr.decompositions.registry import EquationContext, Section
+from jax_nki.jaxpr.tracing import avals_of
 
 _NUMERIC = ("float32", "bfloat16", "float16", "int32", "uint32", "int16", "uint16", "int8", "uint8")
 DTYPES = {"bool": dtypes.uint8} | {name: dtypes.BY_NAME[name] for name in _NUMERIC}
@@ -64,8 +65,8 @@ class Rule(NamedTuple):
       section, note: Where the manual lists the primitive, and what it says about it.
       parameters: The parameters that `apply` reads, finds in the result's type, or may ignore
         because they change no value. Any other one is refused.
-      axis_maps: Lets `chunking` compute a slice of the result from slices of the operands. The
-        traits `ELEMENTWISE` and `REDUCTION` imply it.
+      axis_maps: Lets a slice of the result be computed from slices of the operands, in chunks or on
+        two cores. The traits `ELEMENTWISE` and `REDUCTION` imply it.
       unsupported_reason: Says why an equation cannot be compiled and what to do, or gives None.
       fewest_instructions: Estimates an equation's size for `limits`, if one instruction for each
         tile of its largest array would be far off.
@@ -99,3 +100,15 @@ def rule(section: Section, *names: str, **fields: Any) -> Callable[[Function], F
 
 def has_trait(equation: JaxprEqn, trait: Trait) -> bool:
     return trait in RULES[equation.primitive.name].traits
+
+
+def axis_maps(equation: JaxprEqn) -> AxisMaps | None:
+    """Returns None unless a slice of the result is known to need only slices of the operands."""
+    rule, shapes = RULES[equation.primitive.name], [x.shape for x in avals_of(equation.invars)]
+    if equation.primitive.multiple_results:
+        return None
+    if Trait.ELEMENTWISE in rule.traits:
+        return [{axis: axis for axis in long_axes(shape)} for shape in shapes]
+    if Trait.REDUCTION in rule.traits:
+        return [dict(enumerate(without(range(len(shapes[0])), equation.params["axes"])))]
+    return rule.axis_maps(equation) if rule.axis_maps else None

@@ -50,6 +50,7 @@ class _Planner:
         self.loops: collections.Counter[Allocation] = collections.Counter()
         self.writable: set[Allocation] = set()
         self.destinations: dict[Node, Buffer] = {}
+        self.displaced = 0
 
     def plan(self) -> Plan:
         graph = self.schedule.graph
@@ -60,7 +61,7 @@ class _Planner:
             if self.buffers[node].allocation is not output.allocation:
                 self._add(Copy(output, self.buffers[node]))
         allocations = [output.allocation for _, output in outputs]
-        return Plan(graph, self.inputs, allocations, self.planned, self.capacity)
+        return Plan(graph, self.inputs, allocations, self.planned, self.capacity, self.displaced)
 
     def _add(self, command: Command) -> None:
         command.location = self.location
@@ -68,13 +69,13 @@ class _Planner:
 
     def _scope(self, scope: Scope) -> None:
         for group in self.schedule.groups[scope]:
-            node = group.nodes[0]
+            node, counted = group.nodes[0], []
             self.location = node.location
             match node.op:
                 case _ if group.shape2d:
                     self._fused(group)
                 case Loop() as loop:
-                    self._loop(loop, group)
+                    counted = self._loop(loop, group)
                 case ops.Call(kernel):
                     self._call(kernel, group)
                 case ops.Input(position):
@@ -85,6 +86,8 @@ class _Planner:
                     )
                 case ops.ConcatFlat([(start, _)]) if not self.buffers[node.operands[0]].on_chip:
                     self._run_of_hbm(node, start)
+                case ops.Reblock() if self._stays_in_sbuf(node):
+                    self._bind(node, self.buffers[node.operands[0]])
                 case _:
                     if node.op.works_in_place:
                         self._bind(node, self._writable_operand(node))
@@ -92,7 +95,7 @@ class _Planner:
                         self._bind(node, self._result_buffer(node))
                     self._compute(group, [])
             for read in group.reads:
-                if read.scope is scope:
+                if read.scope is scope and read not in counted:
                     self._count_read(read)
 
     # Which nodes hold which memory.
@@ -126,7 +129,11 @@ class _Planner:
     def _new_buffer(self, node: Node, *, shared: bool = False) -> Buffer:
         if node in self.needs_hbm:
             return self.memory.in_hbm(node.shape2d, node.dtype, shared=shared)
-        return self.memory.anywhere(node.shape2d, node.dtype)
+        buffer = self.memory.anywhere(node.shape2d, node.dtype)
+        nbytes = partition_bytes(node.shape2d, node.dtype)
+        if node.scope.depth and not buffer.on_chip and nbytes <= tuning.WIDE_BYTES:
+            self.displaced += nbytes
+        return buffer
 
     def _destination(self, node: Node) -> Buffer | None:
         """The node's destination, unless another of its readers would want it elsewhere."""
@@ -174,6 +181,9 @@ class _Planner:
         return not any(
             isinstance(x.op, ops.Gathering) and held[0] in x.operands for x in group.nodes
         )
+
+    def _stays_in_sbuf(self, node: Node) -> bool:
+        return self.buffers[node.operands[0]].on_chip and node not in self.needs_hbm
 
     def _run_of_hbm(self, node: Node, start: int) -> None:
         """Leaves a run of a matrix in HBM where it is, unless it is worth loading and fits."""
@@ -227,7 +237,8 @@ class _Planner:
 
     # Loops.
 
-    def _loop(self, loop: Loop, group: FusionGroup) -> None:
+    def _loop(self, loop: Loop, group: FusionGroup) -> list[Node]:
+        """Plans a loop, and returns those of its reads that have been counted already."""
         carries, location, outer = self.schedule.carries(loop), self.location, self.planned
         finals = {x.op.carry: x for x in group.results if isinstance(x.op, LoopResult)}
         # Small carries go first, so that they are the ones in SBUF if not all can be.
@@ -236,6 +247,11 @@ class _Planner:
         # While the loop runs, an initial value that a carry has taken over is not a user.
         taken = [buffer.allocation for buffer in buffers.values() if self.users[buffer.allocation]]
         self.users.subtract(taken)
+        counted = []
+        for initial in dict.fromkeys(carry.initial for carry in carries):
+            if initial and self._only_starts(loop, initial, taken):  # The body can have its room.
+                counted.append(initial)
+                self._count_read(initial)
         control = buffers[loop.flag] if loop.flag else self.buffers[loop.control]
         held, self.planned = self.memory.held, []
         with self.memory.loop_body():
@@ -251,6 +267,13 @@ class _Planner:
             elif final:
                 self._bind(final, buffer)
             self._free_if_unused(buffer)
+        return counted
+
+    def _only_starts(self, loop: Loop, initial: Node, taken: list[Allocation]) -> bool:
+        """Whether an initial value has been copied to its carry, and is not needed in the loop."""
+        is_copied = self.buffers[initial].allocation not in taken
+        is_read = initial is loop.count or initial in self.schedule.captured
+        return is_copied and not is_read and initial.scope.depth == self.memory.depth
 
     def _state_buffer(self, node: Node) -> Buffer:
         return self._new_buffer(node, shared=self.two_cores and node in self.written_by_kernels)

@@ -136,6 +136,7 @@ class Plan:
     Attributes:
       inputs: By position, the allocations that stand for the inputs that it reads.
       capacity: The bytes of each SBUF partition that its matrices and tiles may take together.
+      displaced_bytes: Those of its loops' matrices that are in HBM only for want of room.
     """
 
     graph: Graph
@@ -143,6 +144,7 @@ class Plan:
     outputs: Sequence[Allocation]
     commands: Sequence[Command]
     capacity: int
+    displaced_bytes: int = 0
 
     def __str__(self) -> str:
         return "\n".join(_Printer(self).lines(self.commands))

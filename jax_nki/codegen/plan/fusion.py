@@ -4,9 +4,13 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
+from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Carry, Graph, Loop, LoopResult, Node, Scope, ops
 from jax_nki.codegen.graph.printer import Names, indented
-from jax_nki.codegen.graph.shapes import Shape2D
+from jax_nki.codegen.graph.shapes import Shape2D, partition_bytes
+from jax_nki.ir.dtypes import uint8
+
+_Nodes = dict[Node, None]  # A set that keeps its order.
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,6 +43,7 @@ class Schedule:
         self.groups: dict[Scope, list[FusionGroup]] = {}
         self.readers: collections.Counter[Node] = collections.Counter()
         self.captured: set[Node] = set()
+        self._fenced: set[Node] = set()  # Nothing before one is fused with anything after it.
         self._schedule(graph.top, graph.outputs)
 
     def carries(self, loop: Loop) -> list[Carry]:
@@ -58,8 +63,8 @@ class Schedule:
             groups.extend(open_groups.values())
             open_groups.clear()
 
-        for node in scope.nodes:
-            if isinstance(node.op, ops.Fence):
+        for node in self._with_overlap(scope.nodes):
+            if isinstance(node.op, ops.Fence) or node in self._fenced:
                 close_all()
             if node not in self.live or isinstance(node.op, Carry):
                 continue
@@ -89,6 +94,22 @@ class Schedule:
         self.readers.update(node for node in reads if node.scope is scope)
         return _distinct(node for node in reads if node.scope is not scope)
 
+    def _with_overlap(self, nodes: list[Node]) -> list[Node]:
+        """Puts work beside the last matmul that streams from HBM, which leaves engines idle.
+
+        It directly follows the matmul, so that it waits for no other work's buffers. The few small
+        values that it starts from go first, since the matmul takes all of PSUM.
+        """
+        streams = [x in self.live and ops.View in (type(y.op) for y in x.operands) for x in nodes]
+        if not any(streams) or any(isinstance(node.op, ops.Fence) for node in nodes):
+            return nodes
+        last = len(nodes) - 1 - streams[::-1].index(True)
+        matmul, *later = (node for node in nodes[last:] if node in self.live)
+        before, beside = _independent_work(matmul, later)
+        after = [node for node in later if node not in before and node not in beside]
+        self._fenced.update([matmul, *after[:1]] if beside else [])
+        return [*nodes[:last], *before, matmul, *beside, *after]
+
     def _loop_reads(self, loop: Loop) -> list[Node]:
         carries = self.carries(loop)
         captured = self._schedule(loop.body, [carry.next_value for carry in carries])
@@ -105,6 +126,25 @@ class Schedule:
                 yield from indented(self._lines(loop.body, names))
             else:
                 yield describe(group, names)
+
+
+def _independent_work(matmul: Node, later: Sequence[Node]) -> tuple[_Nodes, _Nodes]:
+    """The long elementwise passes that do not need `matmul`, such as the noise to sample a token.
+
+    Returns the small nodes among `later` that they need, and then the passes.
+    """
+    stuck, passes, needed = {matmul}, _Nodes(), set[Node]()
+    for node in later:
+        elements = partition_bytes(node.shape2d, uint8)
+        if not stuck.isdisjoint(node.operands) or elements > tuning.OVERLAPPED_ELEMENTS:
+            stuck.add(node)
+        elif elements >= tuning.FIXED_TILE_ELEMENTS and isinstance(node.op, ops.Elementwise):
+            passes[node] = None
+        elif not isinstance(node.op, ops.Elementwise | ops.Move) or passes.keys() & node.operands:
+            stuck.add(node)
+    for node in reversed(later):
+        needed.update(node.operands if node in passes or node in needed else ())
+    return {node: None for node in later if node in needed and node not in passes}, passes
 
 
 def describe(group: FusionGroup, names: Names) -> str:

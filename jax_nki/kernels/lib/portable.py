@@ -40,3 +40,14 @@ def core_barrier(data: Tensor) -> None:
         from nki.lnc import core_barrier
 
         core_barrier(data, (0, 1))
+
+
+def swap_with_other_core(dst: Tensor, src: Tensor) -> None:
+    """Sends `src`, and receives the other core's in `dst`. NKI 0.8 moved this call too."""
+    other = 1 - nl.program_id(0)
+    if nki.__version__.startswith("0.7"):
+        nisa.sendrecv(src=src, dst=dst, send_to_rank=other, recv_from_rank=other, pipe_id=0)
+    else:
+        from nki.lnc import sendrecv
+
+        sendrecv(src=src, dst=dst, send_to_rank=other, recv_from_rank=other)

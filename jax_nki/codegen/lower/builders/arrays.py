@@ -94,6 +94,11 @@ def elementwise(
     axes = {axis for x in arrays for axis in x.order}
     whole = [x for x in arrays if len(x.order) == len(axes)]
     leader = max(whole, key=_layout_priority, default=None)
+    if leader and not split and layout.is_better_transposed(leader.node.shape2d):
+        rows, columns = layout.split_of(leader)
+        if leader.extent(rows) == leader.node.rows:
+            turned = Array(shape, matrices.transpose(leader.node), columns + rows)
+            arrays, leader = [turned if x is leader else x for x in arrays], turned
     if leader and not split and all(len(x.order) in (0, len(axes)) for x in arrays):
         order, shape2d = leader.order, leader.node.shape2d
         nodes = [

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import ml_dtypes
 
 from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
-from jax_nki.ir.dtypes import DType, float32, int32, uint16, uint32
+from jax_nki.ir.dtypes import DType, float16, float32, int32, uint16, uint32
 
 from .values import Value, bits_of, constant, extremum, in_float32, maximum, minimum, select, unary
 
@@ -71,26 +71,24 @@ def signed_extremum(op: str, x: Value, y: Value) -> Value:
     return (a & b if op == "maximum" else a | b).view(float32)
 
 
-def divide(x: Value, y: Value) -> Value:
-    """A product with the reciprocal, corrected once, so that 49 / 49 is 1."""
+def divide(x: Value, y: Value, dtype: DType = float32) -> Value:
+    """A product with the reciprocal, which for a result in float32 is corrected: 49 / 49 is 1."""
     if y.constant is not None and abs(math.frexp(y.constant)[0]) == 0.5 and abs(y.constant) < 1e37:
         return x * reciprocal(y)
     if x.constant == 1:
         return reciprocal(y)
-    # The reciprocal of the largest floats is subnormal.
-    scale = (magnitude(y) > 2.0**125).to(float32) * -0.875 + 1.0
-    inverse = reciprocal(y * scale)
-    quotient = x * inverse * scale
-    # Products of 12-bit halves are exact, and so is what they leave of x.
-    head, y_head = _upper_half(quotient), _upper_half(y)
-    refined = head + (x - head * y_head - head * (y - y_head)) * inverse * scale
-    # The correction is large only if something was zero, was not finite, or underflowed.
-    is_sound = magnitude(refined - quotient) * 2.0**21 < magnitude(quotient)
-    return select(is_sound, refined, quotient)
-
-
-def _upper_half(x: Value) -> Value:
-    return (bits_of(x) & 0xFFFFF000).view(float32)
+    if dtype is not float16:  # The reciprocal of the largest floats is subnormal.
+        scale = (magnitude(y) > 2.0**125).to(float32) * -0.875 + 1.0
+        x, y = x * scale, y * scale
+    quotient = x * (inverse := reciprocal(y))
+    if dtype is not float32:  # Rounding to 16 bits hides the product's error.
+        return quotient
+    # If the quotient is a unit off an exact one, the rounded residual gives from 2/3 to 2 units.
+    # Three quarters of that rounds to one.
+    correction = (x - quotient * y) * (inverse * 0.75)
+    # It is larger only if something was zero, was not finite, or underflowed.
+    is_sound = magnitude(correction) < magnitude(quotient)
+    return select(is_sound, quotient + correction, quotient)
 
 
 def _rounded_magnitude(size: Value) -> Value:

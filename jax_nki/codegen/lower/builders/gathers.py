@@ -18,7 +18,7 @@ from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8, uint32
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from . import arrays, integers, layout, matrices, reductions, relayout, slicing
+from . import arrays, hbm, integers, layout, matrices, reductions, relayout, slicing
 from .arrays import elementwise
 from .values import Value, clamp_index
 
@@ -31,7 +31,7 @@ def is_small(x: Array) -> bool:
 
 def stays_on_chip(x: Array) -> bool:
     """Whether to index `x` in SBUF. Outside loops, it is not worth loading only for that."""
-    is_read_once = not graph().scope.depth and matrices.is_in_hbm(x.node)
+    is_read_once = not graph().scope.depth and hbm.holds(x.node)
     return x.node.size * x.dtype.itemsize <= graph().budget.indexed_total and not is_read_once
 
 
@@ -245,7 +245,7 @@ def row_numbers(
 
 
 def gather_rows(table: Node, numbers: Node, width: int) -> Node:
-    operands = (matrices.flat(table), numbers)
+    operands = (hbm.flat(table), numbers)
     shape2d = (numbers.rows, width)
     return graph().add(ops.GatherRows(), operands, shape2d, table.dtype, table.bounds)
 

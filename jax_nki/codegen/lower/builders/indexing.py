@@ -1,13 +1,13 @@
-"""Dynamic slices and updates, `top_k` and reversal, which are all made of gathers."""
+"""Dynamic slices and updates, and reversal, which are all made of gathers."""
 
 from collections.abc import Mapping, Sequence
 
-from jax_nki.codegen.graph import Array, Node, graph
-from jax_nki.codegen.graph.shapes import AccessPattern, Axes, Shape, Shape2D, without
+from jax_nki.codegen.graph import Array, graph
+from jax_nki.codegen.graph.shapes import AccessPattern, Shape, Shape2D, coalesce, split_off, without
 from jax_nki.ir.dtypes import int32, uint8
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from . import arrays, gathers, layout, matrices, reductions, relayout, slicing, values
+from . import arrays, gathers, hbm, layout, matrices, relayout, slicing, values
 from .arrays import elementwise
 from .gathers import add, both, take_along
 from .values import Value
@@ -21,23 +21,6 @@ def _take_grid(x: Array, shape: Shape, positions: Mapping[int, Array]) -> Array:
         taken = slicing.resized(x.shape, axis, shape[axis])
         x = take_along(x, taken, {axis: arrays.broadcast(position, taken)})
     return arrays.broadcast(x, shape)
-
-
-def largest(x: Array, count: int, axis: int) -> tuple[Array, Array]:
-    """The `count` largest along `axis` in the total order, and their positions, as `lax.top_k`."""
-    keys, places = elementwise(values.order_key, x), arrays.iota(x.shape, axis)
-    lowest = arrays.full((), reductions.identity("maximum", keys.dtype), keys.dtype)
-    last = arrays.full((), x.shape[axis] - 1, int32)
-    is_left, found = arrays.full(x.shape, 1, uint8), []
-    for _ in range(count):
-        best = reductions.reduce("maximum", arrays.where(is_left, keys, lowest), [axis], keep=True)
-        candidates = arrays.where(
-            both(is_left, elementwise(Value.equals, keys, best)), places, last
-        )
-        found.append(reductions.reduce("minimum", candidates, [axis], keep=True))
-        is_left = both(is_left, elementwise(Value.differs, places, found[-1]))
-    positions = slicing.concatenate(found, axis)
-    return take_along(x, positions.shape, {axis: positions}), positions
 
 
 def reverse(x: Array, axes: Sequence[int]) -> Array:
@@ -62,17 +45,34 @@ def _clamped(starts: Sequence[Array], shape: Shape, window: Shape) -> list[Array
     return [arrays.clamped(x, a - b) for x, a, b in zip(starts, shape, window, strict=True)]
 
 
-def _offset(x: Array, starts: Sequence[Array]) -> int | Node:
-    node = gathers.weighted_sum((), [(starts[axis], x.stride(axis)) for axis in x.order]).node
-    return int(node.value) if node.is_constant else node
+def _offset(strides: Mapping[int, int], starts: Sequence[Array]) -> Array:
+    return gathers.weighted_sum((), [(starts[axis], step) for axis, step in strides.items()])
 
 
-def _window_dims(x: Array, window: Shape, order: Axes, shape2d: Shape2D) -> list[AccessPattern]:
-    """The patterns of a window's rows and columns. A vector is folded into `shape2d`."""
+def window_dims(
+    strides: Mapping[int, int], window: Shape, shape2d: Shape2D | None = None
+) -> list[AccessPattern]:
+    """The patterns of a window's rows and columns. They make `shape2d` if they can."""
+    order = tuple(axis for axis in strides if window[axis] > 1)
     if len(order) == 1:
-        step = x.stride(order[0])
-        return [((shape2d[0], shape2d[1] * step),), ((shape2d[1], step),)]
-    return [tuple((window[a], x.stride(a)) for a in axes) for axes in layout.default_split(order)]
+        step, size = strides[order[0]], window[order[0]]
+        rows, columns = shape2d or layout.default_layout((size,))
+        return [((rows, columns * step),), ((columns, step),)]
+    dims = [tuple((window[a], strides[a]) for a in axes) for axes in layout.default_split(order)]
+    _, columns = shape2d or layout.default_layout(tuple(window[axis] for axis in order))
+    return list(split_off(coalesce(dims[0] + dims[1]), columns) or dims)
+
+
+def _sliced_in_hbm(x: Array, starts: Sequence[Array], shape: Shape) -> Array:
+    place, strides = hbm.strides_of(x)
+    offset = _offset(strides, starts)
+    shift = add(offset, Array((), place.shift)) if place.shift else offset
+    node = matrices.window_at(place._replace(shift=shift.node), *window_dims(strides, shape))
+    return arrays.of(shape, node, x.order)
+
+
+def _crowds_sbuf(x: Array) -> bool:
+    return x.node.size * x.dtype.itemsize > graph().budget.windowed_total
 
 
 def dynamic_slice(
@@ -81,10 +81,8 @@ def dynamic_slice(
     """As `lax.dynamic_slice`."""
     starts = _clamped(starts, x.shape, shape)
     moving = [axis for axis in x.order if not starts[axis].node.is_constant]
-    if moving and (in_hbm or not gathers.stays_on_chip(x)):
-        order = tuple(axis for axis in x.order if shape[axis] > 1)
-        dims = _window_dims(x, shape, order, layout.default_layout(tuple(shape[a] for a in order)))
-        return arrays.of(shape, matrices.window(x.node, _offset(x, starts), *dims), order)
+    if moving and (in_hbm or not gathers.stays_on_chip(x) or _crowds_sbuf(x)):
+        return _sliced_in_hbm(x, starts, shape)
     for axis in without(range(len(shape)), moving):
         x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])
     for axis in [axis for axis in moving if gathers.is_long(x, axis) and shape[axis] > 1]:
@@ -116,13 +114,15 @@ def dynamic_update(
     if not update.size or (update.shape == x.shape and not in_hbm):
         return update if update.size else x
     starts = _clamped(starts, x.shape, update.shape)
-    if in_hbm or not gathers.is_small(x):
+    if in_hbm or not gathers.is_small(x) or _crowds_sbuf(x):
         x = filled_out(x)
         order = tuple(axis for axis in x.order if update.shape[axis] > 1)
         split = layout.default_split(order)
         node = relayout.matrix(update, *split) if len(order) > 1 else relayout.in_order(update)
-        dims = _window_dims(x, update.shape, order, node.shape2d)
-        node = matrices.update_window(x.node, node, _offset(x, starts), *dims)
+        node = matrices.for_storing(node) if len(order) == 1 and order == x.order[-1:] else node
+        strides = {axis: x.stride(axis) for axis in x.order}
+        dims = window_dims(strides, update.shape, node.shape2d)
+        node = matrices.update_window(x.node, node, _offset(strides, starts).node, *dims)
         return Array(x.shape, node, x.order)
     inside, positions, zero = arrays.full((), 1, uint8), {}, arrays.full((), 0, x.dtype)
     for axis in x.axes:

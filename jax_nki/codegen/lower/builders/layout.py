@@ -11,7 +11,7 @@ from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph
 from jax_nki.codegen.graph.shapes import Axes, Shape, Shape2D, long_axes, partition_bytes
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ir.dtypes import DType, float32
+from jax_nki.ir.dtypes import DType, bfloat16, float32
 from jax_nki.kernels.lib.ranges import ceil_div
 
 
@@ -31,6 +31,14 @@ def is_wide(shape2d: Shape2D, dtype: DType) -> bool:
     return lacks_rows(shape2d, dtype) and could_fit(2 * shape2d[0] * shape2d[1], dtype)
 
 
+def is_better_transposed(shape2d: Shape2D) -> bool:
+    """Whether so few long rows would leave the engines idle, though they do not crowd SBUF."""
+    rows, columns = shape2d
+    is_long = columns >= tuning.LONG_ROW and columns % PARTITIONS == 0
+    fits = partition_bytes(shape2d, float32) <= tuning.WIDE_BYTES
+    return rows < tuning.FEW_PARTITIONS and is_long and fits and graph().target.chip.generation > 2
+
+
 def is_tall(shape2d: Shape2D) -> bool:
     """Whether transposing a matrix would take many small instructions, one for each block."""
     return shape2d[0] > tuning.TALL_ROWS and shape2d[1] < tuning.TALL_COLUMNS
@@ -46,17 +54,28 @@ def _divisors(size: int) -> list[int]:
     return sorted({*small, *(size // d for d in small)})
 
 
+def least_divisor(size: int, least: float) -> int:
+    """The first divisor of `size` from `least` up, or else `size`."""
+    return next((d for d in _divisors(size) if d >= least), size)
+
+
 def parts_for(rows: int, size: int, present: int = 1) -> int:
     """A divisor of `size` that, times `present`, gives about `rows` rows.
 
-    It is the least that gives so many, unless one nearby fills the blocks of rows better.
+    It is the least that gives so many, unless another fills the blocks of rows better. One that
+    leaves whole blocks in each part is preferred, since the engines can then transpose the parts.
     """
-    divisors = _divisors(size)
-    fewest = next((d for d in divisors if present * d >= rows), size)
-    if rows < PARTITIONS or present * fewest == rows:
+    divisors, fewest = _divisors(size), least_divisor(size, rows / present)
+    if rows < PARTITIONS:
         return fewest
+
+    def per_partition(parts: int) -> float:
+        return ceil_div(present * parts, PARTITIONS) / parts
+
     near = [d for d in divisors if rows <= 2 * present * d <= 8 * rows]
-    return min(near, key=lambda d: ceil_div(present * d, PARTITIONS) / d, default=fewest)
+    best = fewest if present * fewest == rows else min(near, key=per_partition, default=fewest)
+    aligned = (d for d in divisors if size // d % PARTITIONS == 0 and 2 * present * d >= rows)
+    return next((d for d in aligned if per_partition(d) <= 1.1 * per_partition(best)), best)
 
 
 def with_more_rows(shape2d: Shape2D) -> Shape2D:
@@ -83,9 +102,15 @@ def default_layout(shape: Shape) -> Shape2D:
     """The matrix that holds an array of this shape, unless an operation needs another."""
     rows, columns = (math.prod(shape[a] for a in axes) for axes in default_split(long_axes(shape)))
     if columns == 1 and rows > tuning.LONG_VECTOR:  # DMA is quicker with rows of many elements.
+        if rows % PARTITIONS == 0:
+            return with_more_rows((1, rows))
         widths = range(min(rows // PARTITIONS, tuning.TILE_ELEMENTS), 0, -1)
         columns = next(width for width in widths if rows % width == 0)
         return rows // columns, columns
+    if not could_fit(rows * columns, bfloat16) and columns < tuning.DMA_ELEMENTS:
+        run = least_divisor(rows, tuning.DMA_ELEMENTS / columns)  # In HBM, regrouping is free.
+        if columns * run <= tuning.TILE_ELEMENTS:
+            return rows // run, columns * run
     shape2d = rows, columns
     return with_more_rows(shape2d) if is_wide(shape2d, float32) else shape2d
 
@@ -102,14 +127,18 @@ def cut(xs: Sequence[Array], order: Axes, rows: int) -> tuple[list[Array], Axes,
     if at == len(order) or first.extent(order[:at]) == rows:
         return list(xs), order[:at], order[at:]
     axis, new = order[at], len(first.shape)
-    size = first.shape[axis]
-    outer = parts_for(rows, size, first.extent(order[:at]))
-    if outer in (1, size):
+    outer = parts_for(rows, first.shape[axis], first.extent(order[:at]))
+    if outer in (1, first.shape[axis]):
         at += outer > 1
         return list(xs), order[:at], order[at:]
-    shape = (*first.shape[:axis], size // outer, *first.shape[axis + 1 :], outer)
-    divided = [Array(shape, x.node, _with_outer(x.order, axis, new)) for x in xs]
-    return divided, (*order[:at], new), order[at:]
+    return divide(xs, axis, outer), (*order[:at], new), order[at:]
+
+
+def divide(xs: Sequence[Array], axis: int, outer: int) -> list[Array]:
+    """Divides an axis of arrays of one shape. Its outer part, of this size, is a new last axis."""
+    old = xs[0].shape
+    shape = (*old[:axis], old[axis] // outer, *old[axis + 1 :], outer)
+    return [Array(shape, x.node, _with_outer(x.order, axis, len(old))) for x in xs]
 
 
 def _with_outer(order: Axes, axis: int, outer: int) -> Axes:

@@ -13,7 +13,17 @@ from jax_nki.codegen.graph.shapes import Axes, without
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import float16, float32, int32, uint32
 
-from . import arrays, gathers, integers, layout, matrices, reductions, relayout, slicing
+from . import (
+    arrays,
+    contractions,
+    gathers,
+    integers,
+    layout,
+    matrices,
+    reductions,
+    relayout,
+    slicing,
+)
 from .arrays import elementwise
 from .values import Value, clamp_index, select
 
@@ -129,7 +139,7 @@ def last_at_places(keys: Array, axis: int, places: int, is_unique: bool, width: 
 
     rows = one_hot(parts[0], row, arrays.cast(marks, float16))
     columns = one_hot(parts[1], column, arrays.full((), 1, float16))
-    found = reductions.contract(rows, columns, (axis,))
+    found = contractions.contract(rows, columns, (axis,))
     found = elementwise(lambda mark: (mark - 1.0).to(int32), found)
     node = relayout.in_order(found, (*batch, row, column))
     found = arrays.of(slicing.resized(shape, places, height * width), node, (*batch, places))

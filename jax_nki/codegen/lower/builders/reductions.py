@@ -1,13 +1,12 @@
-"""Reductions, cumulative reductions and contractions."""
+"""Reductions and cumulative reductions."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops, shapes
-from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, partition_bytes, without
+from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, without
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import DType, float32, int32, uint32
 from jax_nki.kernels.lib.ranges import ceil_div
@@ -70,7 +69,7 @@ def _reduce_rows(op: str, x: Node) -> Node:
     return _reduce_matrix(ops.ReduceColumns, op, transposed)
 
 
-def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
+def reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
     """The reduction, with the reduced axes left at size 1."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     missing = without((axis for axis in axes if x.shape[axis] > 1), x.order)
@@ -85,6 +84,11 @@ def _reduce_keeping(op: str, x: Array, axes: Axes) -> Array:
         is_wide = layout.is_wide((x.extent(rows), x.extent(columns)), x.dtype)
         if rows and not set(rows) & set(kept) and not is_wide:
             x = Array(x.shape, _reduce_rows(op, relayout.grouped(x, len(rows))), columns)
+            continue
+        runs, left_over = divmod(x.extent(kept), x.node.rows)
+        is_ample = x.node.rows >= PARTITIONS // 2 and runs and not left_over
+        if is_ample and x.order[: len(kept)] == kept:  # Each row holds whole runs to reduce.
+            x = Array(x.shape, reduce_runs(op, x.node, runs), kept)
             continue
         if not columns or set(columns) & set(kept):
             rows, columns = kept, without(x.order, kept)
@@ -105,12 +109,12 @@ def _extreme_integer(op: str, x: Array, axes: Axes) -> Array:
     """Compares the high 16 bits and then the low ones, since float32 holds each half exactly."""
     flip = 2**31 if x.dtype is int32 else 0
     ordered = elementwise(lambda value: value.view(uint32) ^ flip, x)
-    high = _reduce_keeping(op, elementwise(lambda value: value >> 16, ordered), axes)
+    high = reduce_keeping(op, elementwise(lambda value: value >> 16, ordered), axes)
     loser = 0 if op == "maximum" else 0xFFFF
     lows = elementwise(
         lambda v, best: select((v >> 16).equals(best), v & 0xFFFF, loser), ordered, high
     )
-    low = _reduce_keeping(op, lows, axes)
+    low = reduce_keeping(op, lows, axes)
     return elementwise(lambda a, b: (((a << 16) | b) ^ flip).view(x.dtype), high, low)
 
 
@@ -121,14 +125,14 @@ def reduce(op: str, x: Array, axes: Sequence[int], *, keep: bool = False) -> Arr
     if not x.size:
         result = arrays.full(shape, identity(op, dtype), dtype)
     elif not dtype.is_integer:
-        result = arrays.cast(_reduce_keeping(op, x, axes), dtype)
+        result = arrays.cast(reduce_keeping(op, x, axes), dtype)
     elif op in ("maximum", "minimum") and not Value(x.node).is_small:
         result = _extreme_integer(op, x, axes)
     elif op in ("add", "multiply"):
-        total = _reduce_keeping(op, elementwise(integers.widened, x), axes)
+        total = reduce_keeping(op, elementwise(integers.widened, x), axes)
         result = elementwise(lambda value: integers.wrapped(value, dtype), total)
     else:
-        result = _reduce_keeping(op, x, axes)
+        result = reduce_keeping(op, x, axes)
     kept = without(range(len(shape)), axes)
     return result if keep else arrays.reshape(result, [shape[axis] for axis in kept])
 
@@ -191,48 +195,3 @@ def running_by_doubling(
         earlier = slicing.pad_axis(x, arrays.full((), padding, x.dtype), axis, distance, -distance)
         x, distance = elementwise(function, x, earlier), 2 * distance
     return x
-
-
-def _contract_by_halves(x: Array, y: Array, axes: Axes, axis: int, part: range, most: int) -> Array:
-    """Contracts `most` positions of `axis` at a time. Each join spreads them over more rows."""
-    if len(part) <= most:
-        x, y = (slicing.slice_axis(each, axis, part.start, len(part)) for each in (x, y))
-        return contract(x, y, axes)
-    halves = part[: len(part) // 2], part[len(part) // 2 :]
-    results = [_contract_by_halves(x, y, axes, axis, half, most) for half in halves]
-    return slicing.concatenate(results, axis)
-
-
-def contract(x: Array, y: Array, axes: Axes, dtype: DType = float32) -> Array:
-    """The sum of `x * y` along `axes`, in float32, with those left at size 1.
-
-    The two must have one shape, so each is broadcast along the other's free axes. The tensor
-    engine's sums are rounded to `dtype`, which costs nothing as they leave PSUM.
-    """
-    inner = tuple(a for a in dict.fromkeys((*x.order, *y.order, *axes)) if a in axes)
-    batch = tuple(axis for axis in x.order if axis in y.order and axis not in axes)
-    left, right = (without(each.order, batch + inner) for each in (x, y))
-    if not left:  # A vector comes out best as a column.
-        x, y, left, right = y, x, right, left
-    # Rather than transpose a matrix for one use, multiply it by the vector where it lies.
-    is_used_once = x.node.scope.depth >= y.node.scope.depth and x.order[-1:] == inner[-1:]
-    if x.extent(inner) == 1 or (not right and (batch or not left or is_used_once)):
-        return _reduce_keeping("add", elementwise(lambda a, b: a * b, x, y), axes)
-    if x.dtype is not y.dtype:
-        x, y = arrays.cast(x, float32), arrays.cast(y, float32)
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    few, many = min(x.extent(inner), x.extent(left)), x.extent(batch + right)
-    if (
-        right
-        and layout.is_wide((few, many), float32)
-        and partition_bytes((few, many), float32) > graph().budget.large_bytes
-    ):
-        # The tensor engine fixes these few rows, so only a few columns fit in SBUF at a time.
-        axis = max(batch + right, key=x.shape.__getitem__)
-        most = max(1, x.shape[axis] * tuning.WIDE_BYTES // partition_bytes((few, many), float32))
-        with graph().no_hoist_or_cse([x.node, y.node]):
-            return _contract_by_halves(x, y, axes, axis, range(x.shape[axis]), most)
-    operands = relayout.matrix(x, inner, batch + left), relayout.matrix(y, inner, batch + right)
-    node = matrices.matmul(*operands, x.extent(batch), dtype)
-    rows = left + batch if node.rows == x.extent(left) else batch + left
-    return arrays.of(shape, node, rows + right)

@@ -8,7 +8,7 @@ from jax_nki.codegen.graph.shapes import Axes, Shape2D, block_height, partition_
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from . import layout, matrices
+from . import hbm, layout, matrices, move_costs, shuffles
 
 
 def grouped(x: Array, leading: int) -> Node:
@@ -26,7 +26,7 @@ def arrange(x: Array, rows: Axes, columns: Axes) -> Node:
     if not rows or set(rows) & set(x.order):
         return relayout(x, rows, columns)
     height = block_height(x.extent(rows))
-    if matrices.is_in_hbm(x.node) and columns[-1:] == x.order[-1:]:
+    if hbm.holds(x.node) and columns[-1:] == x.order[-1:]:
         return matrices.window(x.node, 0, ((height, 0),), x.dims(columns))
     column = relayout(x, columns, ())
     return matrices.transpose(matrices.broadcast(column, (column.rows, height)))
@@ -59,18 +59,31 @@ def spread(scalar: Node, shape2d: Shape2D) -> Node:
 
 
 def relayout(x: Array, rows: Axes, columns: Axes) -> Node:
-    """Moves the elements so that these axes lie in the rows and the columns.
+    """Moves the elements so that these axes lie in the rows and the columns."""
+    order = rows + columns
+    if order == x.order:
+        return matrices.regroup(x.node, (x.extent(rows), x.extent(columns)))
+    if hbm.holds(x.node) and order[-1:] == x.order[-1:]:
+        return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
+    is_transposed = rows[-1:] == x.order[-1:] and len(order) == len(x.order)
+    is_ample = x.node.size > tuning.TILE_SIZE and x.extent(rows) >= tuning.FEW_PARTITIONS
+    if is_transposed and is_ample and hbm.holds(x.node):
+        return matrices.transpose(relayout(x, columns, rows))
+    in_steps = _in_steps(x, rows, columns)
+    if isinstance(x.node.op, ops.Iota | ops.Fill) and not isinstance(in_steps.op, ops.Move):
+        return in_steps
+    ways = [in_steps, *shuffles.ways(x.node, x.dims(rows), x.dims(columns))]
+    return min(ways, key=lambda node: move_costs.cycles(node, x.node))
 
-    On the chip it can regroup rows, transpose, and copy columns in any order. It goes through HBM
-    only if `x` is already there, or if those steps would need a matrix that is too large.
+
+def _in_steps(x: Array, rows: Axes, columns: Axes) -> Node:
+    """Regroups rows, transposes, and copies columns, which works whatever the sizes.
+
+    It goes through HBM only if those steps would need a matrix that is too large.
     """
     order, shape2d = rows + columns, (x.extent(rows), x.extent(columns))
-    if order == x.order:
-        return matrices.regroup(x.node, shape2d)
     repeats = shape2d[0] * shape2d[1] // x.node.size
     keeps_runs = order[-1:] == x.order[-1:]
-    if keeps_runs and matrices.is_in_hbm(x.node):
-        return matrices.window(x.node, 0, x.dims(rows), x.dims(columns))
     if rows and order[-len(x.order) :] == x.order and repeats <= tuning.FEW_PIECES:
         return matrices.concat_flat([(x.node, 0, x.node.size)] * repeats, shape2d)
     leading = _leading_axes(x, rows, order)
@@ -87,8 +100,8 @@ def relayout(x: Array, rows: Axes, columns: Axes) -> Node:
             way(x, rows, columns) for way in (_via_two_transposes, _in_pieces, _via_split_axis)
         )
         nodes = [matrices.regroup(node, shape2d) for node in found if node is not None]
-        best = min(nodes, key=lambda node: matrices.relayout_cost(node, x.node))
-        if matrices.relayout_cost(best, x.node) < math.inf:
+        best = min(nodes, key=lambda node: move_costs.cycles(node, x.node))
+        if move_costs.cycles(best, x.node) < math.inf:
             return best
     is_awkward = keeps_runs or min(passing) < tuning.FEW_PARTITIONS
     if (

@@ -8,7 +8,7 @@ from jax_nki.codegen.graph.shapes import Axes, without
 from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32
 
-from . import arrays, matrices, reductions, relayout, slicing, values
+from . import arrays, hbm, reductions, relayout, slicing, values
 from .arrays import elementwise
 from .gathers import both, gather_rows, row_numbers, take_along
 from .indexing import filled_out
@@ -78,7 +78,7 @@ def scatter(
         ordered = arrays.transpose(arrays.broadcast(y, shape), picks + within)
         return arrays.reshape(ordered, (count, width))
 
-    tables, node = [as_table(each) for each in (numbers, valid, updates)], matrices.flat(x.node)
+    tables, node = [as_table(each) for each in (numbers, valid, updates)], hbm.flat(x.node)
     for start in range(0, count, PARTITIONS):
         size = min(PARTITIONS, count - start)
         rows, is_valid, new = (slicing.slice_axis(each, 0, start, size) for each in tables)

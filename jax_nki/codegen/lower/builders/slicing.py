@@ -7,7 +7,7 @@ from jax_nki.codegen.graph import Array, Node, graph
 from jax_nki.codegen.graph.shapes import Shape, partition_bytes, without
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from . import arrays, layout, matrices, relayout
+from . import arrays, hbm, layout, matrices, relayout
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -21,7 +21,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
         return Array(shape, x.node, x.order) if count else arrays.full(shape, 0, x.dtype)
     at, stride = x.order.index(axis), x.stride(axis)
     rows, columns = layout.split_of(x)
-    if at == 0 and (step == 1 or count == 1) and (axis in rows or matrices.is_in_hbm(x.node)):
+    if at == 0 and (step == 1 or count == 1) and (axis in rows or hbm.holds(x.node)):
         shape2d = layout.default_layout(tuple(shape[each] for each in x.order))
         node = matrices.concat_flat([(x.node, start * stride, count * stride)], shape2d)
         return arrays.of(shape, node, x.order)
@@ -31,7 +31,7 @@ def slice_axis(x: Array, axis: int, start: int, count: int, step: int = 1) -> Ar
 
     leading = min(at, len(rows))
     passing = (x.extent(x.order[:leading]), x.extent(x.order[leading:]))
-    is_in_hbm = matrices.is_in_hbm(x.node)
+    is_in_hbm = hbm.holds(x.node)
     if not is_in_hbm and layout.lacks_rows(passing, x.dtype):
         node = _runs(x, axis, start, count, step)
     elif is_in_hbm or partition_bytes(passing, x.dtype) > graph().budget.large_bytes:

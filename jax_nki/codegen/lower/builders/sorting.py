@@ -7,12 +7,16 @@ partitions, and the matrices are transposed for the stages whose partners lie in
 import math
 from collections.abc import Sequence
 
+from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS
 from jax_nki.ir.dtypes import float32
 
 from . import arrays, integers, matrices, relayout, slicing, subnormals, values
 from .values import Value, select
+
+_STAGE_INSTRUCTIONS = 20  # For each tile.
 
 
 def _key(x: Value) -> Value:
@@ -21,6 +25,14 @@ def _key(x: Value) -> Value:
         return integers.widened(x)
     x = subnormals.flushed(x).to(float32)
     return select(x.equals(x), select(x.equals(0), 0, values.order_key(x)), 2**31 - 1)
+
+
+def instructions(shape: Shape, axis: int) -> int:
+    """About how many it takes to sort an array of this shape."""
+    bits = (shape[axis] - 1).bit_length()
+    return (
+        _STAGE_INSTRUCTIONS * bits * (bits + 1) // 2 * max(math.prod(shape) // tuning.TILE_SIZE, 1)
+    )
 
 
 def sort(xs: Sequence[Array], num_keys: int, axis: int) -> list[Array]:

@@ -17,7 +17,6 @@ from . import layout, values
 from .arrays import elementwise
 from .values import Value
 
-_MOVES = (ops.Copy, ops.ConcatFlat, ops.Transpose, ops.StridedCopy)
 _CHOICES = ("maximum", "minimum", "abs")
 _SUMS = ("add", "subtract")
 _MAY_UNDERFLOW = (*_SUMS, "multiply", "power", "exp", "sigmoid", "reciprocal")
@@ -117,10 +116,22 @@ def _sources(node: Node) -> tuple[Node, ...]:
     if len(_operators(node)) > 1:
         return ()
     only_signs = op in _CHOICES or (op == "multiply" and constant == -1)
-    return node.operands if isinstance(node.op, _MOVES) or only_signs else ()
+    return node.operands if isinstance(node.op, ops.Move) or only_signs else ()
+
+
+def _before_moves(node: Node) -> Node:
+    """Skips changes of layout, which would otherwise use up `_LOOK_BACK`."""
+    while (
+        isinstance(node.op, ops.Move)
+        and not isinstance(node.op, ops.Copy)
+        and not node.operands[1:]
+    ):
+        (node,) = node.operands
+    return node
 
 
 def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
+    node = _before_moves(node)
     if node.dtype.is_integer or node.dtype is float16:  # Float32 holds float16's as normals.
         return True
     if node.is_constant:
@@ -134,7 +145,7 @@ def _is_never_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
 
 
 def _is_never_moved_subnormal(node: Node, depth: int = _LOOK_BACK) -> bool:
-    if sources := _sources(node):
+    if sources := _sources(node := _before_moves(node)):
         return depth > 0 and all(_is_never_moved_subnormal(each, depth - 1) for each in sources)
     may_underflow = any(op in _MAY_UNDERFLOW for op, _ in _operators(node))
     return may_underflow or isinstance(node.op, ops.Matmul) or _is_never_subnormal(node, 0)

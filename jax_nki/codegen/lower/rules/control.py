@@ -3,81 +3,32 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from jax_nki.codegen.graph import Array, Carry, Loop, LoopResult, Node, graph
-from jax_nki.codegen.graph.shapes import Bounds, Shape
+from jax_nki.codegen.graph import Array, graph
+from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import LoweringContext, Section, Trait, dtype_of, rule
 from jax_nki.codegen.lower.translate import translate_body
-from jax_nki.ir.dtypes import DType, int32, uint8
+from jax_nki.ir.dtypes import int32, uint8
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p, row_p
 from jax_nki.jaxpr.inplace_updates import loop_chains, shared_chains
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import avals_of
 
-from ..builders import arrays, indexing, layout, relayout, subnormals, values
+from ..builders import arrays, indexing, subnormals, values
 from ..builders.arrays import elementwise
+from ..builders.loops import State, build_loop
 
 _STEPS = (0, 2**31 - 1)
 
 
-class _State(NamedTuple):
-    """One array of a loop's state. With no `initial` value, it starts undefined."""
-
-    shape: Shape
-    dtype: DType
-    initial: Array | None
-    bounds: Bounds | None = None
-    is_stack: bool = False
-
-
-def _state_like(aval: ShapedArray, initial: Array | None, is_stack: bool = False) -> _State:
+def _state_like(aval: ShapedArray, initial: Array | None, is_stack: bool = False) -> State:
     bounds = (0, 1) if aval.dtype == np.bool_ else None
-    return _State(aval.shape, dtype_of(aval), initial, bounds, is_stack)
-
-
-def _build_loop(
-    count: Array | None,
-    states: list[_State],
-    step: Callable[..., Sequence[Array]],
-    *,
-    is_branch: bool = False,
-) -> list[Array]:
-    """Returns the final state. With no count, the loop runs while its last array is nonzero."""
-    found = [arrays.full(state.shape, 0, state.dtype) for state in states]
-    layouts = {i: layout.default_layout(x.shape) for i, x in enumerate(found) if x.size}
-    carries, effects = {}, len(graph().effects)
-    for i, shape2d in layouts.items():
-        initial = states[i].initial
-        carries[i] = Carry(
-            initial and relayout.in_order(initial, None, shape2d), states[i].is_stack
-        )
-
-    def define(i: int, op: Carry | LoopResult, *operands: Node) -> Node:
-        node = graph().append(op, operands, layouts[i], states[i].dtype, states[i].bounds)
-        found[i] = arrays.of(states[i].shape, node)
-        return node
-
-    with graph().inside(hoists=not is_branch) as scope:
-        for i, carry in carries.items():
-            carry.node = define(i, carry)
-        results = step(*found)
-        for i, carry in carries.items():
-            carry.next_value = relayout.in_order(results[i], shape2d=layouts[i])
-    flag = None if count else carries[len(states) - 1]
-    loop = graph().append(
-        Loop(scope, list(carries.values()), count and count.node, flag, is_branch)
-    )
-    if len(graph().effects) > effects:
-        graph().effects.append(loop)
-    for i, carry in carries.items():
-        define(i, LoopResult(carry), loop)
-    return found
+    return State(aval.shape, dtype_of(aval), initial, bounds, is_stack)
 
 
 def _row_starts(k: Array, stack: Shape) -> list[Array]:
@@ -125,19 +76,19 @@ def _loop(ctx: LoweringContext, *operands: Array) -> list[Array]:
         carry = [unchanged.get(i, state[i]) for i in range(loop.num_carry)]
         inputs = [k, *consts, *carry, *(_read_row(x, k) for x in xs)]
         carry, ys = split(translate_body(loop.body, inputs), loop.num_carry)
-        to_flush.extend(i for i, x in enumerate(carry) if subnormals.is_worth_flushing(x))
+        to_flush[:] = (i for i, x in enumerate(carry) if subnormals.is_worth_flushing(x))
         stacks = [_write_row(state[loop.num_carry + i], k, y) for i, y in enumerate(ys)]
         flag = [arrays.cast(test(carry), int32)] if loop.cond else []
         return [k if loop.reverse else _stepped(k, 1), *carry, *stacks, *flag]
 
-    states = [_State((), int32, count if loop.reverse else arrays.full((), 0, int32), _STEPS)]
+    states = [State((), int32, count if loop.reverse else arrays.full((), 0, int32), _STEPS)]
     states += (_state_like(aval, x, x is None) for aval, x in itertools.zip_longest(types, initial))
     if loop.cond:
         starts = test(initial)
         if count.dtype is uint8:  # Predication has put a boolean there.
             starts = arrays.where(count, starts, arrays.full((), 0, uint8))
-        states.append(_State((), int32, arrays.cast(starts, int32), (0, 1)))
-    steps, *results = _build_loop(None if loop.cond else count, states, step)
+        states.append(State((), int32, arrays.cast(starts, int32), (0, 1)))
+    steps, *results = build_loop(None if loop.cond else count, states, step)
     steps = steps if loop.cond else count
     # The user sees an outermost loop's results, so subnormals are flushed from them. But a loop
     # with no trips must return its operands bit for bit.
@@ -163,7 +114,7 @@ def run_once_if(
 ) -> list[Array]:
     """Returns `function(*otherwise)` if `truth`, and else `otherwise`, where None is undefined."""
     states = list(map(_state_like, types, otherwise))
-    return _build_loop(arrays.cast(truth, int32), states, function, is_branch=True)
+    return build_loop(arrays.cast(truth, int32), states, function, is_branch=True)
 
 
 @rule(Section.INTERNAL, cond_p.name)

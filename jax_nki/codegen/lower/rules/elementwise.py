@@ -85,9 +85,9 @@ def _multiply(x: Value, y: Value) -> Value:
     return subnormals.product(x, y) if x.is_float else x * y
 
 
-def _divide(x: Value, y: Value) -> Value:
+def _divide(dtype: DType, x: Value, y: Value) -> Value:
     shrinks = y.constant is not None and abs(y.constant) >= 1
-    return floats.divide(x if shrinks else subnormals.flushed(x), subnormals.flushed(y))
+    return floats.divide(x if shrinks else subnormals.flushed(x), subnormals.flushed(y), dtype)
 
 
 def _of_flushed(function: Function) -> Function:
@@ -126,8 +126,18 @@ _arithmetic("min", functools.partial(_extremum, "minimum"), operator.and_)
 _arithmetic("clamp", _clamp)
 _register(Section.ARITHMETIC, "abs", floats.magnitude, integers.magnitude)
 _register(Section.ARITHMETIC, "sign", floats.sign, integers.sign)
-_note = "Exact if a float can hold the quotient, and otherwise within a unit in the last place."
-_register(Section.ARITHMETIC, "div", _divide, integers.divide, note=_note)
+
+
+@_elementwise_rule(
+    Section.ARITHMETIC,
+    "div",
+    note="Exact if a float can hold the quotient, and otherwise within a unit in the last place.",
+)
+def _div(ctx: LoweringContext, x: Array, y: Array) -> Array:
+    function = integers.divide if x.dtype.is_integer else functools.partial(_divide, ctx.dtype)
+    return _map(ctx, function, x, y)
+
+
 _note = "Exact. On floats it takes about 100 instructions a tile."
 _register(Section.ARITHMETIC, "rem", floats.remainder, integers.remainder, note=_note)
 

@@ -28,6 +28,10 @@ def inline_kernel(
     return _kernel_call_p.bind(True, *operands, kernel=kernel, lanes=lanes, types=tuple(types))
 
 
+def is_kernel_call(equation: JaxprEqn) -> bool:
+    return equation.primitive is _kernel_call_p
+
+
 def _instructions(equation: JaxprEqn) -> int:
     kernel = equation.params["kernel"]
     each = 1 if kernel.has_out_shape else kernel.program.size // kernel.target.lnc
@@ -65,7 +69,8 @@ def _kernel_call(ctx: LoweringContext, active: Array, *operands: Array) -> list[
 
 
 def _call_once(kernel: ops.Kernel, inputs: Sequence[Array]) -> list[Array]:
-    call = graph().append(ops.Call(kernel), [matrices.flat(relayout.in_order(x)) for x in inputs])
+    operands = [matrices.for_storing(relayout.in_order(x)) for x in inputs]
+    call = graph().append(ops.Call(kernel), operands)
     results = []
     for position, (shape, dtype) in enumerate(kernel.output_types):
         shape2d = (1, math.prod(shape))

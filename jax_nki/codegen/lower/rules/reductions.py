@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from jax_nki.codegen.graph import Array
 from jax_nki.codegen.graph.shapes import without
-from jax_nki.codegen.lower.limits import tiles
 from jax_nki.codegen.lower.registry import DTYPES, AxisMaps, LoweringContext, Section, Trait, rule
 from jax_nki.codegen.lower.rules.elementwise import convert
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, STATIONARY_COLUMNS
@@ -20,13 +19,20 @@ from jax_nki.ir.dtypes import DType, float32
 from jax_nki.jaxpr.tracing import avals_of
 from jax_nki.kernels.lib.ranges import ceil_div
 
-from ..builders import arrays, floats, indexing, reductions, slicing, sorting, subnormals, values
+from ..builders import (
+    arrays,
+    contractions,
+    floats,
+    indexing,
+    reductions,
+    selection,
+    sorting,
+    subnormals,
+)
 from ..builders.arrays import elementwise
 from ..builders.integers import widened
 
 _ON_BOOLS = {"bitwise_and": "minimum", "bitwise_or": "maximum"}
-_TOP_K_INSTRUCTIONS = 8  # For each tile and each result.
-_SORT_INSTRUCTIONS = 20  # For each tile and each stage.
 _NOTE = "Floats accumulate in float32; integers are exact, and wrap."
 
 
@@ -76,25 +82,16 @@ for _name, _op in {"argmax": "maximum", "argmin": "minimum"}.items():
 @rule(
     Section.REDUCTIONS,
     "top_k",
-    note="It takes `k` passes over the array, or sorts it if that is less. "
+    note="The vector engine finds eight at a time, unless a pass for each or a sort is quicker. "
     "Of equal elements, the earlier comes first.",
     parameters={"axis", "is_stable", "k"},
-    fewest_instructions=lambda e: min(_top_k_costs(e)) * max(tiles(e.invars), 1),
+    fewest_instructions=lambda e: min(
+        selection.costs(avals_of(e.invars)[0].shape, e.params["k"], e.params["axis"]).values()
+    ),
 )
 def _top_k(ctx: LoweringContext, x: Array) -> list[Array]:
-    axis, x = ctx.params["axis"], subnormals.flushed_if_computed(x)
-    by_passes, by_sorting = _top_k_costs(ctx.equation)
-    if by_passes <= by_sorting:
-        return list(indexing.largest(x, ctx.shape[axis], axis))
-    keys = elementwise(lambda value: widened(values.order_key(value)) ^ -1, x)
-    _, *found = sorting.sort([keys, x, arrays.iota(x.shape, axis)], 1, axis)
-    return [slicing.slice_axis(each, axis, 0, ctx.shape[axis]) for each in found]
-
-
-def _top_k_costs(equation: JaxprEqn) -> tuple[int, int]:
-    """The instructions for each tile, by `k` passes and by sorting."""
-    by_sorting = _SORT_INSTRUCTIONS * max(_sort_stages(equation, "axis"), 1)
-    return equation.params["k"] * _TOP_K_INSTRUCTIONS, by_sorting
+    axis = ctx.params["axis"]
+    return list(selection.top_k(subnormals.flushed_if_computed(x), ctx.shape[axis], axis))
 
 
 @rule(
@@ -102,15 +99,12 @@ def _top_k_costs(equation: JaxprEqn) -> tuple[int, int]:
     "sort",
     note="Stable, with any number of keys. Sorting `2**n` elements takes `n * (n + 1) / 2` passes.",
     parameters={"dimension", "is_stable", "num_keys"},
-    fewest_instructions=lambda e: _SORT_INSTRUCTIONS * _sort_stages(e) * max(tiles(e.invars), 1),
+    fewest_instructions=lambda e: sorting.instructions(
+        avals_of(e.invars)[0].shape, e.params["dimension"]
+    ),
 )
 def _sort(ctx: LoweringContext, *xs: Array) -> list[Array]:
     return sorting.sort(xs, ctx.params["num_keys"], ctx.params["dimension"])
-
-
-def _sort_stages(equation: JaxprEqn, axis: str = "dimension") -> int:
-    bits = (avals_of(equation.invars)[0].shape[equation.params[axis]] - 1).bit_length()
-    return bits * (bits + 1) // 2
 
 
 def _algorithm_types(equation: JaxprEqn) -> list[np.dtype]:
@@ -196,6 +190,6 @@ def _dot_general(ctx: LoweringContext, x: Array, y: Array) -> Array:
     else:
         x, y = (convert(each, float32) if each.dtype.is_integer else each for each in (x, y))
         dtype = float32 if of_sum.is_integer else of_sum
-        total = reductions.contract(_rounded(x, of_x), _rounded(y, of_y), inner, dtype)
+        total = contractions.contract(_rounded(x, of_x), _rounded(y, of_y), inner, dtype)
         total = _rounded(arrays.reshape(total, ctx.shape), of_sum)
     return convert(total, ctx.dtype)

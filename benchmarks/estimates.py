@@ -6,6 +6,7 @@ bytes would take, whichever is most, at the rates of the same model.
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -58,21 +59,21 @@ def rings() -> Iterator[Case]:
 
 def experts() -> Iterator[Case]:
     k, groups = 2048, 16
-    for m, tile_rows in (4096, 128), (4096, 256), (32768, 1024):
+
+    def total(*operands: jax.Array) -> jax.Array:
+        return jax_nki.ragged_dot(*operands).sum()
+
+    for m, routing in itertools.product((4096, 32768), ("even", "random")):
         x, w, sizes = _ones(m, k), _ones(groups, k, k), np.full(groups, m // groups)
-        work = m * k * k, 2 * x.nbytes + w.nbytes
-
-        dot = functools.partial(jax_nki.ragged_dot, tile_rows=tile_rows)
-
-        def total(*operands: jax.Array, dot: Any = dot) -> jax.Array:
-            return dot(*operands).sum()
-
+        if routing == "random":
+            sizes = np.random.default_rng(0).multinomial(m, np.full(groups, 1 / groups))
         for name, fun in [
-            (f"ragged_dot, {m} rows by {tile_rows}", dot),
-            ("its rows' gradient", jax.grad(total, 0)),
-            ("its weights' gradient", jax.grad(total, 1)),
+            ("ragged_dot", jax_nki.ragged_dot),
+            ("rows' gradient", jax.grad(total, 0)),
+            ("weights' gradient", jax.grad(total, 1)),
         ]:
-            yield Case(name, jax.jit(fun), (x, w, sizes), *work)
+            work = m * k * k, 2 * x.nbytes + w.nbytes
+            yield Case(f"{name}, {m} {routing}", jax.jit(fun), (x, w, sizes), *work)
 
 
 def attention() -> Iterator[Case]:

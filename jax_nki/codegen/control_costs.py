@@ -38,8 +38,10 @@ def steps_per_trip(target: Target, loop: JaxprEqn) -> int:
     """
     if loop.params["unroll"] > 1 or not loop.params["mode"]:
         return int(loop.params["unroll"])
-    products = sum(map(products_work, _inside(bodies(loop)))) / target.lnc
-    steps = min(round(tuning.AMPLE_TRIP_WORK / max(products, 1)), tuning.MOST_STEPS_A_TRIP)
+    products = sum(map(products_work, _inside(bodies(loop))))
+    steps = min(
+        round(tuning.AMPLE_TRIP_WORK * target.lnc / max(products, 1)), tuning.MOST_STEPS_A_TRIP
+    )
     size, has_loops = _unrolled_size(loop, steps + 1)
     is_short = size <= tuning.UNROLLED_INSTRUCTIONS and not has_loops
     return max(steps, 1) if is_short and products >= tuning.TRIP_WORK else 1
@@ -49,9 +51,13 @@ def products_work(equation: JaxprEqn) -> float:
     """The tensor engine's time on an equation, in elements that the vector engine would process."""
     if equation.primitive.name != "dot_general":
         return 0
-    x, _, result = avals_of([*equation.invars, *equation.outvars])
-    depth = math.prod(x.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
-    return result.size * depth * (x.dtype.itemsize / 4) ** 2 / tuning.PRODUCTS_PER_ELEMENT
+    (contracted, _), (batch, _) = equation.params["dimension_numbers"]
+    x, y = avals_of(equation.invars)
+    shared = math.prod(x.shape[axis] for axis in (*contracted, *batch))
+    few, many = sorted([x.size, y.size])
+    # Loading a tile of one operand takes as long as multiplying it by 64 columns of the other.
+    products = many * max(few // max(shared, 1), PARTITIONS // 2)
+    return products * (x.dtype.itemsize / 4) ** 2 / tuning.PRODUCTS_PER_ELEMENT
 
 
 def _unrolled_size(equation: JaxprEqn, copies: int) -> tuple[int, bool]:

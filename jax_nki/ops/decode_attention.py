@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, SATURATING_BYTES
-from jax_nki.kernels.flash_decode import flash_decode
+from jax_nki.kernels.flash_decode import LOWEST_MAX, flash_decode
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding
+from jax_nki.ops.decode_work import Streams, Work, windows
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
@@ -25,8 +25,6 @@ decode_attention_p = new_primitive("nki_decode_attention")
 
 _kernel = kernel(flash_decode)
 _REFERENCE_TILE = 256
-_LONGEST_RUN = 16
-_MOST_SLOTS = 64
 
 
 def decode_attention(
@@ -114,28 +112,6 @@ def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
     )
 
 
-class _Windows(NamedTuple):
-    """Windows on the cache that cover each stream's live positions, and never pass its end.
-
-    Attributes:
-      tiles: The live positions in tiles, with each stream as a segment.
-      start: The position at which each tile's window starts. The last one may have moved back.
-      lower, upper: Which part of the window is the tile.
-    """
-
-    tiles: ragged.Tiles
-    start: Array
-    lower: Array
-    upper: Array
-
-
-def _windows(lengths: Array, cache_length: int, height: int, capacity: int) -> _Windows:
-    tiles = ragged.cut_into_tiles(lengths, height, capacity)
-    start = jnp.minimum(tiles.offset, cache_length - height)
-    lower = tiles.offset - start
-    return _Windows(tiles, start, lower, lower + tiles.size)
-
-
 def _normalized(values: Array, sums: Array) -> Array:
     return values / jnp.where(sums == 0, np.float32(1), sums)
 
@@ -146,7 +122,7 @@ def _reference(q: Array, k: Array, v: Array, lengths: Array, *, scale: float, **
     out_shape, count = sequences + q.shape[-2:], math.prod(sequences)
     height = min(length, _REFERENCE_TILE)
     capacity = count * -(-length // height)
-    work = _windows(jnp.broadcast_to(lengths, sequences), length, height, capacity)
+    work = windows(jnp.broadcast_to(lengths, sequences), length, height, capacity)
     queries = jnp.broadcast_to(q, out_shape).reshape(count, kv_heads, -1, depth).astype(jnp.float32)
     position = jnp.arange(height, dtype=jnp.int32)
 
@@ -178,89 +154,28 @@ def _reference(q: Array, k: Array, v: Array, lengths: Array, *, scale: float, **
     return _normalized(values, sums).astype(q.dtype).reshape(out_shape)
 
 
-class _Streams(NamedTuple):
-    """How queries are dealt into the kernel's streams, each of which fits the partitions.
-
-    Attributes:
-      shape: `(*lanes, B, KV heads, parts of a KV head's group of queries)`.
-      part: The queries in a part. The last part is padded.
-    """
-
-    shape: Shape
-    part: int
-
-    @classmethod
-    def of(cls, sequences: Shape, query_heads: int, kv_heads: int) -> _Streams:
-        group = query_heads // kv_heads
-        parts = -(-group // PARTITIONS)
-        return cls((*sequences, kv_heads, parts), -(-group // parts))
-
-    def pack(self, q: Array) -> Array:
-        """`[..., H, D]` as the kernel takes it: `[depth in a block, stream, block * query]`."""
-        *sequences, kv_heads, _ = self.shape
-        depth, rows = q.shape[-1], min(q.shape[-1], PARTITIONS)
-        q = jnp.broadcast_to(q, (*sequences, *q.shape[-2:]))
-        q = q.reshape(math.prod(sequences) * kv_heads, -1, depth)
-        padding = 0, -q.shape[1] % self.part, -depth % rows
-        q = lax.pad(q, jnp.zeros((), q.dtype), [(0, after, 0) for after in padding])
-        q = q.reshape(math.prod(self.shape), self.part, -1, rows).transpose(3, 0, 2, 1)
-        return q.reshape(*q.shape[:2], -1)
-
-    def unpack(self, out: Array, query_heads: int) -> Array:
-        """`[query, stream, D]` as `[..., H, D]`."""
-        *sequences, kv_heads, parts = self.shape
-        out = out.swapaxes(0, 1).reshape(-1, parts * self.part, out.shape[-1])
-        return out[:, : query_heads // kv_heads].reshape(*sequences, query_heads, -1)
-
-    def first_rows(self, cache: Shape) -> Array:
-        """For each stream, its first row in a cache of this shape, seen as `[rows, D]`."""
-        return ragged.lane_numbers((*cache[:-2], 1), self.shape) * cache[-2]
-
-
-def _run(cache: Array, queries: int) -> int:
-    """How many adjacent positions a partition reads: enough for DMA's full rate, if they fit."""
-    length, depth = cache.shape[-2:]
-    saturating = -(-SATURATING_BYTES // (depth * cache.dtype.itemsize))
-    return min(saturating, _LONGEST_RUN, MOVING_COLUMNS // queries, -(-length // PARTITIONS))
-
-
-def _slots(streams: int, tiles: int, cores: int) -> int:
-    """How many tiles a core takes in a trip, for a cache that would hold `tiles`.
-
-    More of them hide the cost of a trip, but the last trip computes on all its slots, filled or
-    not. So a trip is an eighth of the cache, or a tile of each stream, within limits.
-    """
-    wanted = min(max(tiles // 8, streams, 8), tiles)
-    return min(-(-wanted // cores), _MOST_SLOTS)
-
-
 def _kernel_form(
     q: Array, k: Array, v: Array, lengths: Array, *, scale: float, mode: Mode
 ) -> Array:
-    kv_heads, length, depth = k.shape[-3:]
+    kv_heads, _, depth = k.shape[-3:]
     sequences = ragged.lanes_of(lengths, q, k, v) + lengths.shape[-1:]
-    streams = _Streams.of(sequences, q.shape[-2], kv_heads)
-    run, cores = _run(k, streams.part), mode.target.lnc
-    runs = min(length // run, PARTITIONS)
-    most_tiles = math.prod(streams.shape) * -(-length // (runs * run))
-    slots = _slots(math.prod(streams.shape), most_tiles, cores)
-    trips = -(-most_tiles // (cores * slots))
-
-    lengths = jnp.broadcast_to(lengths[..., None, None], streams.shape)
-    tiles, start, lower, upper = _windows(lengths, length, runs * run, trips * cores * slots)
-    rows = [tiles.look_up(streams.first_rows(cache.shape)) + start for cache in (k, v)]
-    peaks, totals = _kernel(
-        streams.pack(q if q.dtype == k.dtype == v.dtype else q.astype(jnp.float32)),
+    streams = Streams.of(sequences, q.shape[-2], kv_heads)
+    work = Work(streams, jnp.broadcast_to(lengths[..., None, None], streams.shape), k, mode.target)
+    table = _kernel(
+        work.queries(streams.pack(q if q.dtype == k.dtype == v.dtype else q.astype(jnp.float32))),
         k.reshape(-1, depth),
         v.reshape(-1, depth),
-        tiles.segment.reshape(trips, cores, slots),
-        jnp.concatenate([x.reshape(trips, cores, slots) for x in (*rows, lower, upper)], axis=-1),
-        ragged.ceil_divide(tiles.used, cores * slots).reshape(1, 1),
-        runs,
-        run,
+        work.addresses(k.shape, v.shape),
+        work.bounds,
+        tuple(work.tiling),
+        work.loops,
+        work.table_rows,
         scale,
     )
-    totals = (jnp.exp(peaks - peaks.max(0, keepdims=True)) * totals).sum(0)
+    pieces, is_own = work.pieces_by_stream(table)
+    peaks = jnp.where(is_own, pieces[..., -1:], np.float32(LOWEST_MAX))
+    weighted = jnp.exp(peaks - peaks.max(1, keepdims=True)) * pieces[..., :-1]
+    totals = jnp.where(is_own, weighted, np.float32(0)).sum(1)
     out = _normalized(totals[..., :-1], totals[..., -1:])
     return streams.unpack(out.astype(q.dtype), q.shape[-2])
 

@@ -124,42 +124,49 @@ class Tiles(NamedTuple):
     """Segments cut into tiles, in order. Entries from `used` on are spare, and have no elements.
 
     Attributes:
-      used: How many tiles there are.
+      ends: For each segment, how many tiles there are up to its end.
       segment: For each entry, the segment that it is part of.
       offset: Where in the segment it starts.
       size: How many of the segment's elements it holds.
     """
 
-    used: Array
+    ends: Array
     segment: Array
     offset: Array
     size: Array
 
+    @property
+    def used(self) -> Array:
+        return self.ends[-1]
+
     def look_up(self, values: Array) -> Array:
         """For each entry, its segment's value."""
-        return _take(values.ravel(), self.segment)
+        return take(values.ravel(), self.segment)
 
 
-def _take(values: Array, indices: Array) -> Array:
+def take(values: Array, indices: Array | np.ndarray) -> Array:
     return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def ceil_divide(x: Array, divisor: int) -> Array:
+def ceil_divide(x: Array, divisor: int | Array) -> Array:
     return lax.div(x + (divisor - 1), jnp.int32(divisor))
 
 
-def cut_into_tiles(sizes: Array, tile: int, capacity: int) -> Tiles:
-    """Cuts segments of these sizes, in row-major order, into at most `capacity` tiles."""
-    sizes = sizes.ravel()
-    counts = ceil_divide(sizes, tile)
+def cut_into_tiles(sizes: Array, tile: int | np.ndarray, capacity: int) -> Tiles:
+    """Cuts segments of these sizes, in row-major order, into at most `capacity` tiles.
+
+    `tile` is the size of a tile, and may differ from one segment to another.
+    """
+    sizes, heights = sizes.ravel(), jnp.broadcast_to(jnp.int32(tile), sizes.shape).ravel()
+    counts = ceil_divide(sizes, heights)
     ends = running_totals(counts, capacity)
     entry = jnp.arange(capacity, dtype=jnp.int32)
     # An unrolled binary search for the last segment that starts no later than each entry.
     starts, segment = ends - counts, jnp.zeros_like(entry)
     for bit in reversed(range((sizes.size - 1).bit_length())):
         further = jnp.minimum(segment + (1 << bit), sizes.size - 1)
-        segment = jnp.where(_take(starts, further) <= entry, further, segment)
-    is_live = entry < ends[-1]
-    offset = jnp.where(is_live, entry - _take(starts, segment), np.int32(0)) * tile
-    size = jnp.where(is_live, jnp.minimum(_take(sizes, segment) - offset, tile), np.int32(0))
-    return Tiles(ends[-1], segment, offset, size)
+        segment = jnp.where(take(starts, further) <= entry, further, segment)
+    is_live, height = entry < ends[-1], take(heights, segment)
+    offset = jnp.where(is_live, entry - take(starts, segment), np.int32(0)) * height
+    size = jnp.where(is_live, jnp.minimum(take(sizes, segment) - offset, height), np.int32(0))
+    return Tiles(ends, segment, offset, size)

@@ -6,23 +6,26 @@ The two primitives are bilinear, and each one's transposes are again one of the 
 import math
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jax_nki.ir.chips import PARTITIONS
-from jax_nki.kernels.grouped_matmul import grouped_matmul, grouped_outer_product
-from jax_nki.modes import current_mode
+from jax_nki.ir.chips import PARTITIONS, PSUM_BANKS
+from jax_nki.kernels.grouped_matmul import grouped_matmul, keeps_weights
+from jax_nki.kernels.grouped_outer_product import SUMMED_STRIPS, grouped_outer_product
+from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding
 from jax_nki.ops.common import define_bilinear
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
+from jax_nki.ops.ragged_work import MANY_MATMULS, Groups, Part, kinds_of, matmuls_per_strip
 
 # [..., m, k] by [..., g, k, n] (or [..., g, n, k], if `transposed`) gives [..., m, n].
 ragged_dot_p = new_primitive("nki_ragged_dot")
@@ -32,6 +35,7 @@ ragged_outer_p = new_primitive("nki_ragged_outer")
 _matmul_kernel = kernel(grouped_matmul)
 _outer_kernel = kernel(grouped_outer_product)
 _TILE_ROWS = range(PARTITIONS, 8 * PARTITIONS + 1, PARTITIONS)
+_MOST_STRIPS = 32  # Of 128 rows, in a tile.
 
 
 def ragged_dot(
@@ -59,7 +63,7 @@ def ragged_dot(
       rhs: `[g, k, n]`, in one of those dtypes too.
       group_sizes: `[g]` integers. A negative size counts as 0, and groups are cut off at row `m`.
       tile_rows: How many rows the kernels, the derivatives' too, take at a time: a multiple of 128
-        up to 1024. Each group is rounded up to whole tiles. By default it follows `m / g`.
+        up to 1024. Each group is rounded up to whole tiles. By default it gets tiles to fit it.
       staged: Makes the kernels, the derivatives' too, build their results in private memory and
         then copy them. Set it if AWS's compiler fails with `NCC_IESL012`. It changes no value.
 
@@ -112,77 +116,14 @@ def _outer_type(lhs: Any, rhs: Any, sizes: Any, *, out_lanes: Shape, dtype: Any,
     return _result_type(shape, dtype, lhs, rhs, sizes)
 
 
-class _Work(NamedTuple):
-    """Tiles of rows, each within one group. Those that share weights are consecutive.
-
-    Attributes:
-      used: How many tiles there are; the other fields have spare entries after them.
-      first, second: `[tile, row]`: rows of the two matrices, with lanes flattened. A tile that its
-        group does not fill repeats its last row.
-      is_own: `[tile, row]`: whether the row is not such a repeat.
-      weights: `[tile]`: which weights, with lanes flattened.
-    """
-
-    used: Array
-    first: Array
-    second: Array
-    is_own: Array
-    weights: Array
-
-    def for_kernel(self) -> tuple[Array, Array, Array]:
-        """The work list, as `kernels.grouped_matmul` describes it."""
-        tiles, rows = self.first.shape
-        height = min(rows, PARTITIONS)
-        fields = jnp.stack([self.first, self.second, -self.is_own.astype(jnp.int32)], axis=-1)
-        fields = fields.reshape(tiles, -1, height, 3).swapaxes(1, 2).reshape(tiles, height, -1)
-        previous = jnp.pad(self.weights[:-1], (1, 0), constant_values=jnp.int32(-1))
-        groups = jnp.stack([self.weights, -(self.weights == previous).astype(jnp.int32)], axis=-1)
-        return fields, groups[:, None], self.used.reshape(1, 1)
-
-
-def _plan(
-    sizes: Array, m: int, tile_rows: int | None, first: Shape, second: Shape, weights: Shape
-) -> _Work:
-    """The work for groups of `m` rows, given the shapes of the two matrices and the weights."""
-    rank, groups = sizes.ndim - 1, sizes.shape[-1]
-    lanes = jnp.broadcast_shapes(*(shape[:rank] for shape in (sizes.shape, first, second, weights)))
-    if tile_rows is None:
-        # Taller tiles fetch the weights less often. These pad a mean group by a quarter at most.
-        taller = (rows for rows in (256, 512, 1024) if m >= 2 * rows * groups)
-        tile_rows = max(taller, default=PARTITIONS)
-    ends = ragged.running_totals(sizes, m)
-    starts = jnp.pad(ends[..., :-1], [(0, 0)] * rank + [(1, 0)], constant_values=jnp.int32(0))
-
-    # Lanes that share their weights go last, after the groups.
-    order = sorted(range(rank + 1), key=lambda axis: axis < rank and weights[axis] == 1)
-
-    def ordered(values: Array) -> Array:
-        return jnp.broadcast_to(values, (*lanes, groups)).transpose(order)
-
-    height = m if m <= PARTITIONS else min(tile_rows, PARTITIONS * -(-m // PARTITIONS))
-    capacity = math.prod(lanes) * (m // height + min(groups, m))
-    tiles = ragged.cut_into_tiles(ordered(ends - starts), height, capacity)
-    row = jnp.arange(height, dtype=jnp.int32)[None, :]
-    within_group = tiles.offset[:, None] + jnp.minimum(row, jnp.maximum(tiles.size - 1, 0)[:, None])
-
-    def rows_in(shape: Shape) -> Array:
-        first_rows = ragged.lane_numbers(shape, lanes)[..., None] * m + jnp.minimum(starts, m - 1)
-        return tiles.look_up(ordered(first_rows))[:, None] + within_group
-
-    which = tiles.look_up(ordered(ragged.lane_numbers(weights, (*lanes, groups))))
-    return _Work(tiles.used, rows_in(first), rows_in(second), row < tiles.size[:, None], which)
-
-
-def _dot_plan(lhs: Array, rhs: Array, sizes: Array, tile_rows: int | None) -> tuple[_Work, Shape]:
+def _dot_groups(lhs: Array, rhs: Array, sizes: Array) -> tuple[Groups, Shape]:
     rows = (*ragged.lanes_of(sizes, lhs, rhs), lhs.shape[-2])
-    return _plan(sizes, rows[-1], tile_rows, lhs.shape, rows, rhs.shape), rows
+    return Groups(sizes, rows[-1], lhs.shape, rows, rhs.shape), rows
 
 
-def _outer_plan(
-    lhs: Array, rhs: Array, sizes: Array, tile_rows: int | None, out_lanes: Shape
-) -> tuple[_Work, Shape]:
-    groups = (*out_lanes, sizes.shape[-1])
-    return _plan(sizes, lhs.shape[-2], tile_rows, lhs.shape, rhs.shape, groups), groups
+def _outer_groups(lhs: Array, rhs: Array, sizes: Array, out_lanes: Shape) -> tuple[Groups, Shape]:
+    shape = (*out_lanes, sizes.shape[-1])
+    return Groups(sizes, lhs.shape[-2], lhs.shape, rhs.shape, shape), shape
 
 
 def _stacked(x: Array, kept: int) -> Array:
@@ -190,11 +131,32 @@ def _stacked(x: Array, kept: int) -> Array:
     return x.reshape(-1, *x.shape[-kept:])
 
 
+def _core_sizes(lhs: Array, rhs: Array, columns: int, mode: Mode) -> tuple[int, int, int]:
+    """One core's depth and columns, and the size of the dtype that it multiplies in."""
+    itemsize = lhs.dtype.itemsize if lhs.dtype == rhs.dtype else 4
+    return lhs.shape[-1], -(-columns // mode.target.lnc), itemsize
+
+
 def _dot_kernel_form(
     lhs: Array, rhs: Array, sizes: Array, *, transposed: bool, dtype: Any, **params: Any
 ) -> Array:
-    work, rows = _dot_plan(lhs, rhs, sizes, params["tile_rows"])
-    operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel()
+    groups, rows = _dot_groups(lhs, rhs, sizes)
+    sizes_of_core = _core_sizes(lhs, rhs, rhs.shape[-2 if transposed else -1], params["mode"])
+    matmuls = matmuls_per_strip(*sizes_of_core)
+    most_strips = _MOST_STRIPS if keeps_weights(*sizes_of_core) else PSUM_BANKS
+    *lower, tallest = (
+        [groups.fitted(params["tile_rows"])]
+        if params["tile_rows"]
+        else groups.heights(most_strips, matmuls)
+    )
+    # A group is so many of the tallest tiles, and then the lowest that holds the rest.
+    rest = lax.rem(groups.sizes, np.int32(tallest))
+    parts = groups.by_height(rest, groups.sizes - rest, lower)
+    parts += Part(tallest, 0, groups.sizes - sum(x.size for x in parts)), groups.rows_left(tallest)
+    work = groups.work(parts)
+    work = work._replace(second=work.skipping(work.second, math.prod(rows)))
+    kinds = kinds_of(parts, matmuls, len(work.weights))
+    operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel(kinds, work.weights), kinds
     out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, params["staged"])
     return out.reshape(*rows, -1)
 
@@ -202,10 +164,26 @@ def _dot_kernel_form(
 def _outer_kernel_form(
     lhs: Array, rhs: Array, sizes: Array, *, out_lanes: Shape, dtype: Any, **params: Any
 ) -> Array:
-    work, groups = _outer_plan(lhs, rhs, sizes, params["tile_rows"], out_lanes)
-    operands = _stacked(lhs, 1), _stacked(rhs, 1), *work.for_kernel()
-    out = _outer_kernel(*operands, math.prod(groups), dtype.name, params["staged"])
-    return out.reshape(groups + out.shape[1:])
+    groups, shape = _outer_groups(lhs, rhs, sizes, out_lanes)
+    matmuls = matmuls_per_strip(*_core_sizes(lhs, rhs, rhs.shape[-1], params["mode"]))
+    lhs, rhs, count = _stacked(lhs, 1), _stacked(rhs, 1), math.prod(shape)
+    if params["tile_rows"]:
+        heights = [summed := groups.fitted(params["tile_rows"])]
+    else:
+        heights = groups.heights(
+            _MOST_STRIPS if matmuls <= MANY_MATMULS else SUMMED_STRIPS, matmuls
+        )
+        summed = groups.usual_height()
+    parts = [] if groups.shared else groups.by_height(groups.sizes, 0, heights)
+    parts += Part(summed, 0, groups.sizes - sum(x.size for x in parts)), groups.empty(summed)
+    work = groups.work(parts)
+    first, second = work.skipping(work.first, len(lhs)), work.skipping(work.second, len(rhs))
+    stored = jnp.where(work.has_weights_of_neighbour(1), np.int32(count), work.weights)
+    *direct, _, empty = kinds_of(parts, matmuls, len(work.weights))
+    kinds = *direct, (summed, (1,)), empty  # A running sum in HBM cannot pass between two loops.
+    table = work._replace(first=first, second=second).for_kernel(kinds, stored)
+    out = _outer_kernel(lhs, rhs, *table, kinds, count, dtype.name, params["staged"])
+    return out.reshape(shape + out.shape[1:])
 
 
 def _contract(x: Array, y: Array, axes: tuple[int, int]) -> Array:
@@ -217,7 +195,8 @@ def _contract(x: Array, y: Array, axes: tuple[int, int]) -> Array:
 def _dot_reference(
     lhs: Array, rhs: Array, sizes: Array, *, transposed: bool, dtype: Any, **_: Any
 ) -> Array:
-    work, rows = _dot_plan(lhs, rhs, sizes, None)
+    groups, rows = _dot_groups(lhs, rhs, sizes)
+    work = groups.work([Part(groups.usual_height(), 0, groups.sizes)])
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
     def multiply_tile(i: Array, out: Array) -> Array:
@@ -226,14 +205,15 @@ def _dot_reference(
         return out.at[work.second[i]].set(product)
 
     zeros = ragged.full_like_operand((math.prod(rows), n), 0, jnp.float32, lhs)
-    out = lax.fori_loop(jnp.int32(0), work.used, multiply_tile, zeros)
+    out = lax.fori_loop(jnp.int32(0), work.ends[0], multiply_tile, zeros)
     return out.astype(dtype).reshape(*rows, n)
 
 
 def _outer_reference(
     lhs: Array, rhs: Array, sizes: Array, *, out_lanes: Shape, dtype: Any, **_: Any
 ) -> Array:
-    work, groups = _outer_plan(lhs, rhs, sizes, None, out_lanes)
+    groups, shape = _outer_groups(lhs, rhs, sizes, out_lanes)
+    work = groups.work([Part(groups.usual_height(), 0, groups.sizes)])
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
     def add_tile(i: Array, out: Array) -> Array:
@@ -242,9 +222,9 @@ def _outer_reference(
         right = jnp.where(work.is_own[i][:, None], right[work.second[i]], 0)
         return out.at[work.weights[i]].add(_contract(left, right, (0, 0)))
 
-    zeros = ragged.full_like_operand((math.prod(groups), *matrix), 0, jnp.float32, lhs)
-    out = lax.fori_loop(jnp.int32(0), work.used, add_tile, zeros)
-    return out.astype(dtype).reshape(groups + matrix)
+    zeros = ragged.full_like_operand((math.prod(shape), *matrix), 0, jnp.float32, lhs)
+    out = lax.fori_loop(jnp.int32(0), work.ends[0], add_tile, zeros)
+    return out.astype(dtype).reshape(shape + matrix)
 
 
 def _rows_cotangent(of: Any, rows: Array, weights: Array, sizes: Array, **params: Any) -> Array:

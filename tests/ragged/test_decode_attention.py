@@ -91,6 +91,32 @@ def test_the_kernel_on_large_shapes(shape, chip, lnc):
         assert_close(decode_attention(q, k, v, lengths), numpy_attention(q, k, v, lengths))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "chip", "lnc"),
+    [
+        ((9, 8, 2, 4200, 128), jnp.bfloat16, "trn2", 2),
+        ((5, 3, 3, 9000, 24), jnp.float32, "trn2", 1),
+        ((3, 40, 1, 5000, 160), jnp.float16, "trn3", 2),
+        ((6, 6, 2, 3000, 64), jnp.float32, "trn1", 1),
+    ],
+)
+def test_streams_that_span_slots_trips_and_cores_stay_apart(shape, dtype, chip, lnc):
+    rng, (batch, heads, kv_heads, length, _) = np.random.default_rng(0), shape
+    with jax_nki.simulate(), jax_nki.target(chip, lnc=lnc):
+        run = jax.jit(decode_attention)
+        for share in 1, 0.9, 0.5, 0.3, 0.1, 0.01:
+            q, k, v = operands(*shape, dtype)
+            lengths = np.int32((length - 1) * rng.uniform(share**2, share, batch) + 1)
+            lengths[2] *= share == 1
+            spoil_unused(k, v, lengths)
+            expected = numpy_attention(q, k, v, lengths)
+            k[0, 0, lengths[0] - 1] = v[1, -1, 0] = np.nan
+            out, group = np.array(run(q, k, v, lengths)), heads // kv_heads
+            assert np.isnan(out[0, :group]).all() and np.isnan(out[1, -group:]).all()
+            out[0, :group] = out[1, -group:] = expected[0, :group] = expected[1, -group:] = 0
+            assert_close(out, expected)
+
+
 @BOTH_FORMS
 def test_any_scale(form):
     (q, k, v), lengths = operands(2, 4, 2, 300, 8), np.uint16([300, 131])

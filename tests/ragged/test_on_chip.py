@@ -52,6 +52,26 @@ def test_ragged_dot_works_on_whole_tiles_of_its_groups_and_no_more(lnc):
     assert nothing.macs == 0 and nothing.hbm_bytes < nothing.result.nbytes + w[0].nbytes
 
 
+@pytest.mark.parametrize(("m", "groups", "lnc"), [(3000, 24, 1), (6000, 20, 2), (9000, 3, 2)])
+def test_groups_of_every_height_and_rows_left_over(m, groups, lnc):
+    random = np.random.default_rng(0)
+    x, w = (np.float32(random.integers(-1, 2, shape)) for shape in [(m, 24), (groups, 24, 10)])
+    with jax_nki.simulate(), jax_nki.target("trn2", lnc=lnc):
+        run = jax.jit(value_and_gradients(ragged_dot))
+        for evenness, share in (100, 1), (1, 0.95), (0.2, 1), (1, 0.1):
+            sizes = np.int32(random.dirichlet(np.full(groups, evenness)) * m * share)
+            close(run(x, w, sizes), value_and_gradients(jax.lax.ragged_dot)(x, w, sizes), 0)
+
+
+def test_each_kernel_moves_a_groups_weights_once():
+    x, w = jnp.ones((4096, 512), jnp.bfloat16), jnp.ones((8, 512, 2048), jnp.bfloat16)
+    sizes = np.int32([512, 1000, 24, 640, 384, 512, 1024, 0])
+    with jax_nki.target("trn2", lnc=1):
+        report = jax_nki.profile(jax.jit(value_and_gradients(ragged_dot)), x, w, sizes)
+    needed = 3 * (x.nbytes + report.result[0].nbytes) + (3 - 2 / 8) * w.nbytes
+    assert needed <= report.hbm_bytes < 1.05 * needed
+
+
 @pytest.mark.parametrize("tile_rows, rows", [(128, 384), (256, 512), (1024, 2048)])
 def test_tile_rows_sets_the_work_of_all_three_kernels_and_no_value(tile_rows, rows):
     random, sizes = np.random.default_rng(0), np.int32([130, 0, 1])

@@ -244,8 +244,9 @@ def exchange(dst: Matrix, src: Matrix, memory: Memory) -> None:
             own, other = (tile._replace(left=tile.left + at * columns) for at in (core, 1 - core))
             with Scratch(memory) as scratch:
                 mine = read(src, tile, scratch)
-                # DMA would be slow to write short rows apart.
-                theirs = scratch.tile(tile, src.dtype)
+                is_direct = dst.on_chip and tile.blocks == 1  # DMA is slow to write rows apart.
+                theirs = dst.view(other) if is_direct else scratch.tile(tile, src.dtype)
                 swap_with_other_core(theirs.operand, mine.operand)
                 write(dst, own, mine)
-                write(dst, other, theirs)
+                if not is_direct:
+                    write(dst, other, theirs)

@@ -34,6 +34,8 @@ def emit_node(node: Node, matrices: Mapping[Node, Matrix], memory: Memory) -> No
             _concat_flat(dst, operands, runs)
         case ops.Transpose(batch), [x]:
             transpose(dst, x, batch, memory)
+        case ops.ReduceRows(operator), [x]:
+            _reduce_rows(dst, x, operator, memory)
         case ops.Reblock(), [x]:
             transfers.reblock(dst, x, memory)
         case ops.Exchange(), [x]:
@@ -85,6 +87,15 @@ def _call_host(op: ops.HostCall, values: list[Matrix]) -> None:
         place = Matrix(payload, False, value.shape2d, value.dtype, offset // value.dtype.itemsize)
         transfers.copy_matrix(place, value)
     nl.device_print(op.callback, payload)
+
+
+def _reduce_rows(dst: Matrix, src: Matrix, operator: str, memory: Memory) -> None:
+    (square,), (column,) = tiles_of(src.shape2d, src.size), row_blocks(dst.shape2d[0])
+    with Scratch(memory) as scratch, writing(dst, column, memory) as result:
+        transposed = nl.ndarray(src.shape2d[::-1], float32, nl.psum)
+        data = read(src, square, scratch).operand
+        nisa.nc_transpose(dst=transposed, data=data, engine=nisa.tensor_engine)
+        nisa.tensor_reduce(dst=result.operand, op=getattr(nl, operator), data=transposed, axis=1)
 
 
 def _scan(dst: Matrix, src: Matrix, op: ops.Scan, memory: Memory) -> None:

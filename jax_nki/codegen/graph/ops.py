@@ -150,6 +150,13 @@ class ReduceBlocks(Reduction):
 
 
 @dataclass(frozen=True)
+class ReduceRows(Op):
+    """Reduces each column of one square of float32, as the tensor engine transposes it."""
+
+    operator: str
+
+
+@dataclass(frozen=True)
 class ConcatFlat(Move):
     """A run `(start, length)` of each operand's elements, end to end in row-major order."""
 

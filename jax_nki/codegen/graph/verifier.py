@@ -4,6 +4,7 @@ from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.builder import Graph
 from jax_nki.codegen.graph.nodes import Carry, Loop, LoopResult, Node, Scope
 from jax_nki.codegen.graph.shapes import AccessPattern, block_height, length
+from jax_nki.ir.chips import PARTITIONS
 
 
 class InvalidGraphError(AssertionError):
@@ -60,6 +61,8 @@ def _is_well_typed(node: Node) -> bool:
             return x.rows == node.rows and x.columns % node.columns == 0
         case ops.ReduceBlocks(), [x]:
             return node.shape2d == (block_height(x.rows), x.columns)
+        case ops.ReduceRows(), [x]:
+            return node.shape2d == (x.columns, 1) and max(x.shape2d) <= PARTITIONS
         case ops.ConcatFlat(runs), _:
             fits = all(sum(run) <= x.size for x, run in zip(xs, runs, strict=True))
             return fits and _moves(node, *xs) and sum(count for _, count in runs) == node.size

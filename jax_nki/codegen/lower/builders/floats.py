@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
+from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.ops import SMALLEST_NORMAL
 from jax_nki.ir.dtypes import DType, float16, float32, int32, uint16, uint32
 
@@ -78,17 +79,19 @@ def divide(x: Value, y: Value, dtype: DType = float32) -> Value:
     if x.constant == 1:
         return reciprocal(y)
     if dtype is not float16:  # The reciprocal of the largest floats is subnormal.
-        scale = (magnitude(y) > 2.0**125).to(float32) * -0.875 + 1.0
+        # The test need not wait for a flush, since that does not change its answer.
+        size = magnitude(Value(y.node.operands[0]) if y.node.op == ops.Unary("flush") else y)
+        scale = maximum(in_float32("less_equal", size, size.like(2.0**125), float32), 0.125)
         x, y = x * scale, y * scale
     quotient = x * (inverse := reciprocal(y))
     if dtype is not float32:  # Rounding to 16 bits hides the product's error.
         return quotient
     # If the quotient is a unit off an exact one, the rounded residual gives from 2/3 to 2 units.
     # Three quarters of that rounds to one.
-    correction = (x - quotient * y) * (inverse * 0.75)
-    # It is larger only if something was zero, was not finite, or underflowed.
-    is_sound = magnitude(correction) < magnitude(quotient)
-    return select(is_sound, quotient + correction, quotient)
+    residual = x - quotient * y
+    # It is as large only if something was zero, was not finite, or underflowed.
+    is_sound = magnitude(residual) < magnitude(x)
+    return select(is_sound, quotient + residual * (inverse * 0.75), quotient)
 
 
 def _rounded_magnitude(size: Value) -> Value:

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, Node, graph, ops, shapes
 from jax_nki.codegen.graph.shapes import Axes, Bounds, block_height, without
 from jax_nki.ir.chips import PARTITIONS
@@ -65,8 +66,11 @@ def reduce_runs(op: str, x: Node, runs: int) -> Node:
 
 def _reduce_rows(op: str, x: Node) -> Node:
     """Reduces over the rows. The result is a column, with an entry for each column of `x`."""
-    transposed = matrices.transpose(_reduce_matrix(ops.ReduceBlocks, op, x))
-    return _reduce_matrix(ops.ReduceColumns, op, transposed)
+    block = _reduce_matrix(ops.ReduceBlocks, op, x)
+    is_tall = block.rows > tuning.FEW_PARTITIONS and block.dtype is float32
+    if is_tall and block.columns <= PARTITIONS and graph().target.chip.generation > 2:
+        return graph().add(ops.ReduceRows(op), (block,), (block.columns, 1), float32)
+    return _reduce_matrix(ops.ReduceColumns, op, matrices.transpose(block))
 
 
 def reduce_keeping(op: str, x: Array, axes: Axes) -> Array:

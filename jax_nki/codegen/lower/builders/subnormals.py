@@ -103,7 +103,7 @@ def _operators(node: Node) -> list[tuple[str | None, float | None]]:
     """The operators that a node applies, in order, each with its constant if it has one."""
     if isinstance(node.op, ops.WithScalars):
         return [(stage.operator, stage.constant.value) for stage in node.op.stages]
-    if isinstance(node.op, ops.Binary | ops.Unary | ops.Scan | ops.Reduction):
+    if isinstance(node.op, ops.Binary | ops.Unary | ops.Scan | ops.Reduction | ops.ReduceRows):
         return [(node.op.operator, None)]
     return [(None, None)]
 

@@ -7,13 +7,16 @@ in SBUF. Only an inlined kernel shares memory between them, so only its buffers 
 import itertools
 from collections.abc import Sequence
 
+from jax_nki.codegen import forwarding
 from jax_nki.codegen.emit import transfers, unfused
 from jax_nki.codegen.emit.fused import emit_fused
 from jax_nki.codegen.emit.memory import Memory, Scratch
-from jax_nki.codegen.graph.shapes import Shape
+from jax_nki.codegen.emit.tiles import TileView
+from jax_nki.codegen.graph.shapes import AccessPattern, Shape, Shape2D
 from jax_nki.codegen.plan import commands
 from jax_nki.ir.dtypes import DType, bool_
 from jax_nki.ir.findings import Topic
+from jax_nki.ir.values import View
 from jax_nki.kernels.lib.portable import core_barrier
 from jax_nki.lang.nki import isa as nisa
 from jax_nki.lang.nki import language as nl
@@ -75,18 +78,33 @@ class _Emitter:
             core_barrier(matrix.tensor)
 
     def _call(self, call: commands.CallKernel) -> None:
-        kernel, two_cores = call.kernel, call.kernel.target.lnc > 1
-        tensors = [
-            _viewed_as(self.memory.tensors[buffer.allocation], *wanted)
-            for buffer, wanted in zip(call.inputs, kernel.input_types, strict=True)
-        ]
+        kernel, block = call.kernel, current().open_blocks[-1].block
+        start, tensors = len(block), []
+        for buffer, (shape, dtype) in zip(call.inputs, kernel.input_types, strict=True):
+            if buffer.on_chip:  # The kernel is shown a tensor that is then removed.
+                tensors.append(nl.ndarray(shape, dtype, nl.private_hbm))
+            else:
+                tensors.append(_viewed_as(self.memory.tensors[buffer.allocation], shape, dtype))
+        shares = kernel.target.lnc > 1 and forwarding.shares_memory(kernel.program, call.forwarded)
         with current().inlining(f"_call{next(self._calls)}", kernel.check):
-            if two_cores and (self.memory.depth or kernel.program.written_inputs):
+            if shares and (self.memory.depth or kernel.program.written_inputs):
                 _barrier()  # The other core may still be reading the last trip's results.
             results = [_whole_tensor(result) for result in kernel.inline(*tensors)]
-            if two_cores:
+            if shares:
                 _barrier()
         self.memory.tensors |= {each: results[position] for position, each in call.results.items()}
+        pairs = [*zip(tensors, call.inputs, strict=True)]
+        pairs += ((results[position], buffer) for position, buffer in call.forwarded.items())
+        in_sbuf = {x._ir.tensor.id: self._locator(buffer) for x, buffer in pairs if buffer.on_chip}
+        forwarding.forward(block, in_sbuf, start)
+
+    def _locator(self, buffer: commands.Buffer) -> tuple[Shape2D, forwarding.Locate]:
+        tensor = self.memory.tensors[buffer.allocation]
+
+        def locate(rows: int, offset: int, dims: AccessPattern) -> View:
+            return TileView(tensor, buffer.dtype, rows, offset, dims).operand._ir
+
+        return buffer.shape2d, locate
 
     def _loop(self, loop: commands.RunLoop) -> None:
         control = self.memory.matrix(loop.control)

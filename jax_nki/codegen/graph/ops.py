@@ -298,9 +298,14 @@ class Kernel(Protocol):
 
 @dataclass(frozen=True)
 class Call(Op):
-    """Runs a kernel on operands in HBM. It has no value; `CallResult` nodes name its results."""
+    """Runs a kernel. It has no value; `CallResult` nodes name its results.
+
+    Attributes:
+      forwarded: The positions of the operands that may be in SBUF. The others must be in HBM.
+    """
 
     kernel: Kernel
+    forwarded: frozenset[int] = frozenset()
     works_in_place = True
 
 
@@ -310,6 +315,12 @@ class CallResult(Op):
 
     position: int
     is_in_hbm = True
+
+
+class ForwardedResult(CallResult):
+    """A result that the kernel can be made to leave in SBUF."""
+
+    is_in_hbm = False
 
 
 @dataclass(frozen=True)

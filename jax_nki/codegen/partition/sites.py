@@ -22,6 +22,8 @@ from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, constant_count, loop_p
 from jax_nki.jaxpr.tracing import Atom, avals_of
 
+_COMBINING = 1.25  # Partial results take longer to combine than halves do to join.
+
 
 class Value(NamedTuple):
     """A variable in one place. Two loops may share their inputs, so `scope` tells them apart."""
@@ -54,7 +56,7 @@ class Site:
 
     def gain(self, way: Way) -> float:
         """The saving, less the cost of combining the cores' partial results."""
-        return self.savings[way] - (self.results[0].join_cost if way.combines else 0)
+        return self.savings[way] - (_COMBINING * self.results[0].join_cost if way.combines else 0)
 
 
 def key_of(equation: JaxprEqn | None, role: str = "", position: int = 0) -> Hashable:

@@ -218,20 +218,28 @@ class _Planner:
                 location=call.location,
             )
         inputs = [self.buffers[operand] for operand in call.operands]
+        for position, buffer in enumerate(inputs):
+            if not buffer.is_whole:  # It could have been forwarded, but SBUF had no room.
+                inputs[position] = self._writable_operand(call, position)
         for position in program.written_inputs:
             inputs[position] = self._writable_operand(call, position, shared=self.two_cores)
         # A result may be one of the inputs, or the same tensor as another result.
         known = {x.id: buffer.allocation for x, buffer in zip(program.inputs, inputs, strict=True)}
         results: dict[int, Allocation] = {}
+        forwarded: dict[int, Buffer] = {}
         for node in group.results:
             assert isinstance(node.op, ops.CallResult)
+            may_stay = not node.op.is_in_hbm and node not in self.needs_hbm
+            if may_stay and (on_chip := self.memory.on_chip(node.shape2d, node.dtype)):
+                forwarded[node.op.position] = self._bind(node, on_chip)
+                continue
             tensor = program.outputs[node.op.position].tensor.id
             if tensor not in known:
                 space = Space.SHARED_HBM if self.two_cores else Space.HBM
                 known[tensor] = results[node.op.position] = Allocation(space, node.size, node.dtype)
             self._bind(node, Buffer(known[tensor], node.shape2d, node.dtype))
         self.writable.update(() if self.two_cores else results.values())
-        self._add(commands.CallKernel(kernel, inputs, results))
+        self._add(commands.CallKernel(kernel, inputs, results, forwarded))
         for buffer in inputs:
             self._free_if_unused(buffer)
 

@@ -108,11 +108,17 @@ class Compute(Command):
 
 @dataclass
 class CallKernel(Command):
-    """Inlines a kernel. `results` has, by position, the live tensors that it allocates itself."""
+    """Inlines a kernel. It is made to read any of its `inputs` that is in SBUF from there.
+
+    Attributes:
+      results: By position, the live tensors that it allocates itself.
+      forwarded: By position, the results that it is made to leave in SBUF.
+    """
 
     kernel: ops.Kernel
     inputs: Sequence[Buffer]
     results: Mapping[int, Allocation]
+    forwarded: Mapping[int, Buffer]
 
 
 @dataclass
@@ -171,9 +177,10 @@ class _Printer:
                 case Compute(group, buffers):
                     at = (f"{self.nodes(x)} in {self.name(buffers[x].allocation)}" for x in buffers)
                     yield f"{describe(group, self.nodes)}; {', '.join(at)}"
-                case CallKernel(kernel, inputs, results):
+                case CallKernel(kernel, inputs, results, forwarded):
+                    made = [*results.values(), *(each.allocation for each in forwarded.values())]
                     operands = ", ".join(self.name(each.allocation) for each in inputs)
-                    yield f"call {kernel.name}({operands}) -> {[*map(self.name, results.values())]}"
+                    yield f"call {kernel.name}({operands}) -> {[*map(self.name, made)]}"
                 case RunLoop(body, control, keyword):
                     yield f"{keyword} {self.name(control.allocation)}:"
                     yield from indented(self.lines(body))

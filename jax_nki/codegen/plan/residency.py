@@ -13,7 +13,9 @@ def needed_in_hbm(nodes: Collection[Node]) -> set[Node]:
     views = [x for node in nodes for x in node.operands if isinstance(x.op, ops.View)]
     found = {node.operands[0] for node in (*nodes, *views) if node.op.reads_hbm}
     found.update(node for node in nodes if isinstance(node.op, ops.OwnPart))
-    found.update(x for node in nodes if isinstance(node.op, ops.Call) for x in node.operands)
+    for node in nodes:
+        if isinstance(call := node.op, ops.Call):
+            found.update(x for i, x in enumerate(node.operands) if i not in call.forwarded)
     # A large array that an inner loop needs in HBM stays there in the loops that pass it down.
     # Otherwise the whole of it would move in and out on each of their trips.
     links = [

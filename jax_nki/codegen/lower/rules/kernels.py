@@ -8,14 +8,17 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
+from jax_nki.codegen import forwarding, tuning
 from jax_nki.codegen.graph import Array, graph, ops
+from jax_nki.codegen.graph.shapes import Shape, partition_bytes
 from jax_nki.codegen.lower.registry import DTYPES, LoweringContext, Section, rule
 from jax_nki.codegen.lower.rules.control import run_once_if
+from jax_nki.ir.dtypes import DType
 from jax_nki.ir.lanes import Lanes
 from jax_nki.ir.statements import ForLoop, WhileLoop
 from jax_nki.jaxpr.predication import GuardedPrimitive
 
-from ..builders import arrays, matrices, relayout, slicing
+from ..builders import arrays, hbm, matrices, relayout, slicing
 
 _kernel_call_p = GuardedPrimitive("kernel_call")
 _kernel_call_p.def_abstract_eval(lambda *_, types, **__: types)
@@ -68,12 +71,33 @@ def _kernel_call(ctx: LoweringContext, active: Array, *operands: Array) -> list[
     return run(operands)
 
 
+def _is_worth_forwarding(shape: Shape, dtype: DType, most_bytes: int = tuning.WIDE_BYTES) -> bool:
+    shape2d = forwarding.as_matrix(shape)
+    return graph().scope.depth > 0 and partition_bytes(shape2d, dtype) <= most_bytes
+
+
 def _call_once(kernel: ops.Kernel, inputs: Sequence[Array]) -> list[Array]:
-    operands = [matrices.for_storing(relayout.in_order(x)) for x in inputs]
-    call = graph().append(ops.Call(kernel), operands)
-    results = []
-    for position, (shape, dtype) in enumerate(kernel.output_types):
-        shape2d = (1, math.prod(shape))
-        node = graph().append(ops.CallResult(position), [call], shape2d, DTYPES[dtype.storage.name])
-        results.append(arrays.stored(shape, node))
+    operands, forwarded = [], set()
+    for position, x in enumerate(inputs):
+        most_bytes = tuning.SMALL_BYTES if hbm.holds(x.node) else tuning.WIDE_BYTES
+        is_small = _is_worth_forwarding(x.shape, x.dtype, most_bytes)
+        if (
+            is_small
+            and x.dtype is kernel.input_types[position][1]
+            and forwarding.can_forward_input(kernel.program, position)
+        ):
+            forwarded.add(position)
+            operands.append(relayout.in_order(x, shape2d=forwarding.as_matrix(x.shape)))
+        else:
+            operands.append(matrices.for_storing(relayout.in_order(x)))
+    call, results = graph().append(ops.Call(kernel, frozenset(forwarded)), operands), []
+    for position, (shape, declared) in enumerate(kernel.output_types):
+        dtype = DTYPES[declared.storage.name]
+        is_small = dtype is declared and _is_worth_forwarding(shape, dtype)
+        if is_small and forwarding.can_forward_output(kernel.program, position):
+            op, shape2d = ops.ForwardedResult(position), forwarding.as_matrix(shape)
+            results.append(arrays.of(shape, graph().append(op, [call], shape2d, dtype)))
+        else:
+            node = graph().append(ops.CallResult(position), [call], (1, math.prod(shape)), dtype)
+            results.append(arrays.stored(shape, node))
     return results

@@ -15,7 +15,7 @@ from jax_nki.backends.cpu.library import cpu_level
 
 def main() -> None:
     modules = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)}
-    names = sorted(modules - {"__main__", "estimates", "scaling", "timing"})
+    names = sorted(modules - {"__main__", "estimates", "llama", "scaling", "timing"})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(names)}; all by default")
     chosen = parser.parse_args().names or names

@@ -33,11 +33,11 @@ def should_unroll(loop: JaxprEqn) -> bool:
 def steps_per_trip(target: Target, loop: JaxprEqn) -> int:
     """How many steps a counted loop should take in each trip.
 
-    Unless the user has said, it is one. But a trip drains the engines, so a user's loop whose short
-    steps keep the tensor engine busy takes several.
+    A trip drains the engines, so by default short steps that keep the tensor engine busy share one.
     """
-    if loop.params["unroll"] > 1 or not loop.params["mode"]:
-        return int(loop.params["unroll"])
+    has_stacks = len(loop.outvars) > 1 + loop.params["num_carry"]  # They would have to be zeroed.
+    if loop.params["unroll"] or has_stacks:
+        return max(loop.params["unroll"], 1)
     products = sum(map(products_work, _inside(bodies(loop))))
     steps = min(
         round(tuning.AMPLE_TRIP_WORK * target.lnc / max(products, 1)), tuning.MOST_STEPS_A_TRIP
@@ -100,7 +100,9 @@ def should_flatten(target: Target, nest: Nest) -> bool:
     if len(nest.inner.outvars) > 1 + nest.inner.params["num_carry"]:
         return False  # Every step would have to pass on the rows that it stacks.
     tests = [each.params["cond"] for each in (nest.outer, nest.inner) if each.params["cond"]]
-    state = sum(aval.size for each in (nest.outer, nest.inner) for aval in avals_of(each.outvars))
+    sizes = [aval.size for each in (nest.outer, nest.inner) for aval in avals_of(each.outvars)]
+    # Each step selects the whole state, so a large array could no longer be updated in place.
+    state = sum(size * (tuning.DENSE_SHARE if size > tuning.TILE_SIZE else 1) for size in sizes)
     after = _work(nest.after.eqns)
     after = min(after, tuning.COSTLY_WORK / 2) if target.has_nki_08 else after
     added = _work(_inside([nest.before, *tests])) + after + state

@@ -16,8 +16,6 @@ from jax_nki.codegen.graph.shapes import Shape
 from jax_nki.codegen.lower import narrowing, rules  # noqa: F401 (it registers the rules)
 from jax_nki.codegen.lower.errors import combine_errors
 from jax_nki.codegen.lower.registry import RULES
-from jax_nki.codegen.lower.rules import cores
-from jax_nki.codegen.lower.rules.kernels import is_kernel_call
 from jax_nki.codegen.lower.support import find_unsupported
 from jax_nki.codegen.lower.translate import translate
 from jax_nki.codegen.partition import partition
@@ -96,12 +94,8 @@ def _prepare(jaxpr: ClosedJaxpr, target: Target) -> ClosedJaxpr:
 
 
 def _lower(jaxpr: ClosedJaxpr, target: Target, is_crowded: bool = False) -> Graph:
-    cores_meet = target.lnc > 1 and any(
-        each.primitive in cores.PRIMITIVES or is_kernel_call(each)
-        for each in all_equations(jaxpr.eqns)
-    )
     try:
-        graph = translate(jaxpr, target, cores_meet=cores_meet, is_crowded=is_crowded)
+        graph = translate(jaxpr, target, is_crowded=is_crowded)
     except KernelError as error:
         raise _located(error, jaxpr) from None
     verify(_after("lowering", graph, format_graph))

@@ -45,7 +45,8 @@ class LoopParams(NamedTuple):
         one, which only predication makes, says whether the loop runs at all.
       length: The rows of each `ys`. Step `k` reads and writes row `min(k, length - 1)` of `xs`
         and `ys`, and the other rows of `ys` are undefined.
-      unroll: How many steps a counted loop should take in each trip of the chip's loop.
+      unroll: How many steps a counted loop should take in each trip of the chip's loop, or 0 to
+        let the compiler choose.
       max_steps, mode, call_jaxpr: These belong to `ops/control`. The passes only carry them along.
     """
 

@@ -215,6 +215,15 @@ FAMILIES: dict[str, Callable[[], Family]] = {
         _whole(5, 40),
         _whole(1),
     ),
+    "selection": lambda: Family(
+        {"top_k with ties": lambda x, _: lax.top_k(x, 20)[1]}, _whole(3, 2000), _whole(1)
+    ),
+    # At LNC2 this is large enough to be divided between the cores, which then exchange their sums.
+    "two-cores": lambda: Family(
+        {"layer": lambda x, w: jnp.sign(jnp.sign(x - 4) @ (w - 4)) @ (w - 4).T},
+        _whole(4, 1024),
+        _whole(1024, 4096),
+    ),
     "windows": lambda: Family(
         {
             "convolution": lambda x, y: lax.conv(x[None, None], y[None, None], (1, 2), "SAME"),

@@ -96,7 +96,7 @@ def profiles(step, *arguments, trips=3):
     """The reports at both degrees, once their results have been held to `lax`'s."""
 
     def run(control, n, x, *weights):
-        return control.fori_loop(0, n, lambda _, x: step(x, *weights), x)
+        return control.fori_loop(0, n, lambda _, x: step(x, *weights), x, unroll=1)
 
     reports = []
     for lnc in 1, 2:
@@ -156,3 +156,14 @@ def test_the_cores_keep_in_step_even_if_their_values_differ(is_counted):
     with typed, jax_nki.target("trn2", lnc=2):
         (found,) = as_kernel(lambda *xs: [run(*xs)], x, limits)(x, limits)
     np.testing.assert_array_equal(found, 8 * x)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("int32", 0), ("bfloat16", 2)])
+def test_a_flag_that_rounding_could_change_comes_from_the_first_core(dtype, expected):
+    def run(x):
+        return jax_nki.while_loop(lambda x: x.max() < 50, lambda x: x * 3, x)
+
+    with jax_nki.target("trn2", lnc=2):
+        report = jax_nki.profile(jax.jit(run), jnp.ones(4, dtype))
+    assert report.result.tolist() == [81] * 4
+    assert exchanges(report) == expected  # Before the first trip, and at the end of each.

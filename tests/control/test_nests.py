@@ -204,3 +204,15 @@ def test_a_scan_that_is_partly_unrolled(length):
         )
 
     profiled(fun, X, 2)
+
+
+@pytest.mark.parametrize(("unroll", "trips"), [(None, 3 + 2), (1, 14), (False, 14)])
+def test_short_steps_of_large_products_share_a_trip_by_default(unroll, trips):
+    w = np.eye(1024, dtype=np.float32)[::-1]
+
+    def run(n, x):
+        return jax_nki.fori_loop(0, n, lambda i, x: w @ x + i.astype("f"), x, unroll=unroll)
+
+    report = jax_nki.profile(jax.jit(run), 14, np.arange(1024, dtype=np.float32))
+    np.testing.assert_array_equal(report.result, np.arange(1024) + sum(range(14)))
+    assert round(report.busy_seconds["loop"] / 7e-6) == trips

@@ -184,12 +184,12 @@ def test_our_copies_never_span_4_gib():
     assert rows and max(rows) < 128
 
 
-def test_attention_whose_tables_are_in_hbm_has_no_awkward_dma():
-    cache, lengths = array(32, 8, 512, 128, dtype="bfloat16"), array(32, dtype="int32")
-    query = array(32, 32, 128, dtype="bfloat16")
+def test_attention_with_few_queries_has_no_awkward_dma():
+    cache, lengths = array(1, 1, 300, 128, dtype="bfloat16"), array(1, dtype="int32")
+    query = array(1, 4, 128, dtype="bfloat16")
     (program,) = given_to_aws(jax_nki.decode_attention, query, cache, cache, lengths)
     copies = [x for x in program.instructions() if x.spec.name == "dma_copy"]
-    few = [x for x in copies if x.view("src").index and x.view("dst").rows == 4]
+    few = [x for x in copies if x.view("dst").index and x.view("src").rows == 4]
     assert few and all(x.arguments["dge_mode"].name == "swdge" for x in few)
 
 

@@ -52,13 +52,14 @@ def test_other_arguments_are_passed_as_they_are():
     assert seen == [(2,)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 def test_they_take_no_memory():
     script = """if True:
-        import resource, sys, jax, jax_nki
+        import jax, jax_nki
         step = lambda w: lambda i, x: x + w[i].max(0)
         run = jax.jit(lambda w, n: jax_nki.fori_loop(0, n, step(w), w[0, 0]))
         report = jax_nki.profile(run, jax.ShapeDtypeStruct((512, 1024, 1024), "f"), 512)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        assert report.hbm_bytes >= 2**31 > 2 * peak * (1 if sys.platform == "darwin" else 1024)
+        peak = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+        assert report.hbm_bytes >= 2**31 > 2 * peak
     """
     subprocess.run([sys.executable, "-c", script], check=True)

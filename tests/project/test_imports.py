@@ -27,6 +27,7 @@ ALLOWED = {
         "jax_nki.lang",
         "jax_nki.ir",
         "jax",
+        "scipy",
         *NUMPY,
     ),
     "compat.py": ("jax",),

@@ -26,7 +26,6 @@ class Graph:
       scope, location: Where the equation being translated stands, here and in the user's source.
       effects: The nodes that must run even if no output needs them.
       concatenations: For the node of a concatenation: its array, the axis, and the parts.
-      cores_meet: Whether the cores depend on each other, and so must take the same decisions.
       by_dma: For a node that the engines lay out, an equal one that says where it comes from.
     """
 
@@ -38,7 +37,6 @@ class Graph:
         self.outputs: list[Node] = []
         self.effects: list[Node] = []
         self.concatenations: dict[Node, tuple[Array, int, Sequence[Array]]] = {}
-        self.cores_meet = False
         self.by_dma: dict[Node, Node] = {}
         self._cse_table: dict[Hashable, Node] = {}
 
@@ -137,21 +135,26 @@ class Graph:
 
     def live_nodes(self) -> set[Node]:
         """The nodes that the outputs and effects depend on."""
-        live: set[Node] = set()
-        pending: list[Node | None] = [*self.outputs, *self.effects]
-        while pending:
-            if (node := pending.pop()) is None or node in live:
-                continue
-            live.add(node)
-            pending += node.reads
-            match node.op:
-                case Loop(control=control):
-                    pending.append(control)
-                case LoopResult(carry):
-                    pending.append(carry.node)
-                case Carry():
-                    pending += node.op.initial, node.op.next_value
-        return live
+        return dependencies([*self.outputs, *self.effects])
+
+
+def dependencies(nodes: Sequence[Node]) -> set[Node]:
+    """These nodes, and all that they depend on."""
+    found: set[Node] = set()
+    pending: list[Node | None] = list(nodes)
+    while pending:
+        if (node := pending.pop()) is None or node in found:
+            continue
+        found.add(node)
+        pending += node.reads
+        match node.op:
+            case Loop(control=control):
+                pending.append(control)
+            case LoopResult(carry):
+                pending.append(carry.node)
+            case Carry():
+                pending += node.op.initial, node.op.next_value
+    return found
 
 
 _BUILDING: contextvars.ContextVar[Graph] = contextvars.ContextVar("graph")

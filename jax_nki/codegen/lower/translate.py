@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from jax_nki.codegen.graph import Array, Graph, building, graph, ops
 from jax_nki.codegen.lower import errors, narrowing
-from jax_nki.codegen.lower.builders import arrays, matrices, relayout
+from jax_nki.codegen.lower.builders import arrays, cores, matrices, relayout
 from jax_nki.codegen.lower.chunking import Operand, defer, materialize
 from jax_nki.codegen.lower.registry import RULES, LoweringContext, dtype_of
 from jax_nki.ir.chips import Target
@@ -17,21 +17,21 @@ from jax_nki.ir.errors import KernelError
 from jax_nki.jaxpr.tracing import Atom, avals_of
 
 
-def translate(
-    jaxpr: ClosedJaxpr, target: Target, *, cores_meet: bool = False, is_crowded: bool = False
-) -> Graph:
+def translate(jaxpr: ClosedJaxpr, target: Target, *, is_crowded: bool = False) -> Graph:
     """Builds the graph of a jaxpr that has been through the jaxpr passes of `pipeline.py`."""
     for aval in filter(narrowing.is_wide, (*jaxpr.in_avals, *jaxpr.out_avals)):
         problem = narrowing.problem(aval)
         raise KernelError(f"cannot compile an operand or a result for the chip: {problem}")
     with building(target, is_crowded) as built:
-        built.cores_meet, inputs = cores_meet, []
+        inputs = []
         for position, aval in enumerate(jaxpr.in_avals):
             bounds = (0, 1) if aval.dtype == np.bool_ else None
             node = built.add(ops.Input(position), (), (1, aval.size), dtype_of(aval), bounds)
             inputs.append(arrays.stored(aval.shape, node))
         results = translate_body(jaxpr, inputs)
         built.outputs = [matrices.for_storing(relayout.in_order(result)) for result in results]
+    if target.lnc > 1:
+        cores.drop_needless_agreements(built.top)
     first_line = next((node.location for node in built.top.nodes if node.location), None)
     for node in built.top.nodes:  # Loading an input is part of the user's loop.
         node.location = node.location or first_line

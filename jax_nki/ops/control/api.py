@@ -53,7 +53,8 @@ def fori_loop(
       max_steps: How many states to save for reverse mode, which needs it if a bound is traced. It
         never changes a value; if the loop runs longer, its gradient is NaN.
       unroll: How many steps to take in each trip of the chip's loop, which has a fixed cost. True
-        takes them all, and needs constant bounds. It never changes a value.
+        takes them all, and needs constant bounds. By default it is one, or up to four if a step is
+        short and mostly matmuls. It never changes a value.
 
     Returns:
       The last carry.
@@ -272,7 +273,7 @@ def _as_unroll(unroll: object, count: Array) -> int:
     if unroll is not None and (not isinstance(unroll, numbers.Integral) or int(unroll) < 0):
         raise ValueError(f"fori_loop: unroll is {unroll!r}; pass a bool, or a positive Python int")
     if unroll is None or unroll is False:
-        return 1
+        return int(unroll is False)
     steps = MOST_STEPS if unroll is True or not unroll else int(unroll)
     if not isinstance(count, jax.core.Tracer):
         return max(min(steps, int(count)), 1)

@@ -1,8 +1,9 @@
 """Passes values between the two cores, which run one graph on different halves of the data."""
 
-from jax_nki.codegen.graph import Array, Node, graph, ops
+from jax_nki.codegen.graph import Array, Loop, Node, Scope, graph, ops
+from jax_nki.codegen.graph.builder import dependencies
 from jax_nki.codegen.graph.shapes import block_height
-from jax_nki.ir.dtypes import int32
+from jax_nki.ir.dtypes import float32, int32
 
 from . import arrays, gathers, hbm, indexing, matrices, shuffles, slicing
 from .values import Value
@@ -40,10 +41,41 @@ def join(x: Array, axis: int) -> Array:
 
 def agreed(decision: Array) -> Array:
     """The first core's copy of a count or a flag, where two that differed could hang the cores."""
-    is_shared = isinstance(hbm.origin(decision.node)[0].op, ops.Input)
-    if is_shared or not graph().cores_meet:
-        return decision
-    return both(decision)[0]
+    return both(decision)[0] if graph().target.lnc > 1 else decision
+
+
+def drop_needless_agreements(scope: Scope) -> None:
+    """Lets each core use its own copy of a decision that is sure to be the same on both.
+
+    That can be told only from a whole graph, since a decision may depend on any loop's carries.
+    """
+
+    def own(decision: Node) -> Node:
+        if decision.is_constant:
+            return decision
+        (copy,) = decision.operands[0].operands
+        return decision if _may_differ(copy) else copy
+
+    for loop in (node.op for node in scope.nodes if isinstance(node.op, Loop)):
+        loop.count = loop.count and own(loop.count)
+        if flag := loop.flag:
+            flag.initial, flag.next_value = flag.initial and own(flag.initial), own(flag.next_value)
+        drop_needless_agreements(loop.body)
+
+
+def _may_differ(x: Node) -> bool:
+    """Whether `x` needs a core's own data, a kernel, or floats, which may be rounded at random.
+
+    Float32 values that only carry integers through the engines do not count.
+    """
+    for node in dependencies([x]):
+        is_half = isinstance(node.op, ops.Window) and node.op.core_step > 0
+        if is_half or isinstance(node.op, ops.ByCore | ops.Call):
+            return True
+        is_source = not node.operands and not node.is_constant
+        if not node.dtype.is_integer and (is_source or node.dtype is not float32):
+            return True
+    return False
 
 
 def own_half(x: Array, axis: int) -> Array:

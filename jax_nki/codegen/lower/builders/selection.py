@@ -154,11 +154,11 @@ def _choose(keys: Value, count: int, must_sort: bool) -> Node:
     """
     if keys.is_small:
         return _largest(keys, count, positions=True)
-    upper, lower = (keys ^ -(2**31)) >> 8, keys & 0xFF
+    upper = (keys ^ -(2**31)) >> 8
     least = Value(matrices.columns(_largest(upper, count, positions=False), count - 1, ((1, 1),)))
     side = values.in_float32("subtract", upper, least, float32)
     side = values.minimum(values.maximum(side, -1.0), 1.0) * 256.0
-    chosen = _largest(values.in_float32("add", side, lower, float32), count, positions=True)
+    chosen = _largest(values.in_float32("add", side, keys & 0xFF, float32), count, positions=True)
     if not must_sort:
         return chosen
     # Keys with equal upper bits are now in order, and a stable sort by those bits keeps them so.

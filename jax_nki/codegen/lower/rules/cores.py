@@ -29,7 +29,6 @@ combine_p = Primitive("combine_cores")  # The total of the cores' partial result
 search_p = Primitive("search_halves")  # An `argmax`, `argmin` or `top_k` along a split axis.
 output_half_p = Primitive("output_half")  # The whole, as an output that each core writes half of.
 search_p.multiple_results = True
-PRIMITIVES = (own_half_p, join_p, combine_p, search_p, output_half_p)
 
 
 @rule(Section.INTERNAL, own_half_p.name)

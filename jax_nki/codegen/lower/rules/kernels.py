@@ -31,10 +31,6 @@ def inline_kernel(
     return _kernel_call_p.bind(True, *operands, kernel=kernel, lanes=lanes, types=tuple(types))
 
 
-def is_kernel_call(equation: JaxprEqn) -> bool:
-    return equation.primitive is _kernel_call_p
-
-
 def _instructions(equation: JaxprEqn) -> int:
     kernel = equation.params["kernel"]
     each = 1 if kernel.has_out_shape else kernel.program.size // kernel.target.lnc

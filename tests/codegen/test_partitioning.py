@@ -167,3 +167,18 @@ def test_a_flag_that_rounding_could_change_comes_from_the_first_core(dtype, expe
         report = jax_nki.profile(jax.jit(run), jnp.ones(4, dtype))
     assert report.result.tolist() == [81] * 4
     assert exchanges(report) == expected  # Before the first trip, and at the end of each.
+
+
+def test_a_large_carry_does_not_make_both_cores_read_the_weights():
+    def run(n, x, w, history):
+        def step(i, state):
+            x = jnp.sign(state[0] @ w)
+            return x, state[1].at[:, i].set(x)
+
+        return jax_nki.fori_loop(0, n, step, (x, history), unroll=1)[0]
+
+    x = whole_numbers(np.random.default_rng(0), (2, 4096), "bfloat16", size=1)
+    w, history = (jax.ShapeDtypeStruct(s, x.dtype) for s in [(4096, 4096), (2, 40000, 4096)])
+    with jax_nki.target("trn2", lnc=2):
+        short, long = (jax_nki.profile(jax.jit(run), n, x, w, history) for n in (1, 2))
+    assert long.hbm_bytes - short.hbm_bytes < 1.01 * 2 * w.size

@@ -91,7 +91,7 @@ def _sites(jaxpr: ClosedJaxpr, scope: _Scope) -> Iterator[Site]:
             operands, results = (
                 list(map(scope.value, x)) for x in (equation.invars, equation.outvars)
             )
-            savings = {way: scope.runs * _saving(equation, way) for way in ways_of(equation)}
+            savings = {way: scope.runs * saving for way, saving in _good_ways(equation).items()}
             yield Site(key_of(equation), operands, results, savings, scope.runs)
 
 
@@ -159,6 +159,16 @@ def _work(aval: ShapedArray, axis: Split) -> float:
         run = math.prod(aval.shape[axis:]) * aval.dtype.itemsize
         share = min(max(SATURATING_BYTES / run, share), 1.0)
     return max(share * aval.size, PARTITIONS * tuning.INSTRUCTION_CYCLES)
+
+
+def _good_ways(equation: JaxprEqn) -> dict[Way, float]:
+    """Leaves out any way that saves far less than another, as a batch's halves do on weights.
+
+    A neighbour that wanted it would otherwise rule the better way out.
+    """
+    savings = {way: _saving(equation, way) for way in ways_of(equation)}
+    least = max(savings.values(), default=0) / 2 - tuning.EXCHANGE_WORK
+    return {way: saving for way, saving in savings.items() if saving >= least}
 
 
 def _saving(equation: JaxprEqn, way: Way) -> float:

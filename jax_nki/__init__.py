@@ -10,6 +10,8 @@ from jax_nki import primitives
 from jax_nki.faults import check_faults
 from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.modes import simulate, target
+from jax_nki.ops import kernel_derivatives  # noqa: F401 (it registers the rule)
+from jax_nki.ops.check_kernel import check_kernel
 from jax_nki.ops.control import cond, fori_loop, on_chip, switch, while_loop
 from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel
@@ -29,6 +31,7 @@ __all__ = [
     "TileLoader",
     "all_gather_matmul",
     "check_faults",
+    "check_kernel",
     "col_major",
     "cond",
     "decode_attention",

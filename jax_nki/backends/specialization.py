@@ -17,6 +17,7 @@ from jax_nki.ir.dtypes import as_dtype
 from jax_nki.ir.errors import KernelError, Location
 from jax_nki.ir.program import Program
 from jax_nki.lang.recorder import Check, TensorType
+from jax_nki.lang.replay import checked, replay
 from jax_nki.lang.tracing import record
 
 
@@ -38,6 +39,7 @@ class Specialization:
       leaves_rows_undefined: Whether its outputs are by design partly unwritten, which exempts it
         from `simulate`'s `check_uninitialized`.
       effects: JAX's effects of the host callbacks in a generated kernel.
+      max_steps: Bounds its dynamic loops, for reverse mode.
       running: Makes the context in which the function or its reference runs.
     """
 
@@ -54,6 +56,7 @@ class Specialization:
     is_generated: bool = False
     leaves_rows_undefined: bool = False
     effects: frozenset[Any] = frozenset()
+    max_steps: int | None = None
     running: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __repr__(self) -> str:
@@ -87,6 +90,27 @@ class Specialization:
             returned = [(view.shape, as_dtype(view.dtype.storage)) for view in program.outputs]
             self.check_results("the kernel", returned)
         return program
+
+    def with_program(self, program: Program) -> "Specialization":
+        """A kernel that runs a program derived from this one's, and returns a list."""
+        types = [(each.shape, each.dtype) for each in program.inputs]
+        leaves, tree = jax.tree.flatten(((TensorSlot,) * len(types), {}))
+        derived = Specialization(
+            program.name,
+            lambda *tensors: replay(program, tensors),
+            tree,
+            leaves,
+            types,
+            self.target,
+            self.check,
+            original=self.original,
+            is_generated=True,
+            leaves_rows_undefined=self.leaves_rows_undefined,
+            max_steps=self.max_steps,
+        )
+        derived.program = checked(program, self.check)
+        derived._recorded_tree = jax.tree.structure([0] * len(program.outputs))
+        return derived
 
     @property
     def output_tree(self) -> Any:

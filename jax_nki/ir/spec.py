@@ -7,7 +7,8 @@ end with. Its annotations give each argument's kind, and its body yields what is
     def reciprocal(dst: Out, data: In) -> Findings:
         yield from same_tile(dst=dst, data=data)
 
-The executor finds its half, in `csrc/instructions/`, by the same name.
+The executor finds its half, in `csrc/instructions/`, by the same name. Its derivative follows the
+description, in the terms of `ir.derivatives`.
 """
 
 from __future__ import annotations
@@ -69,6 +70,9 @@ class Spec:
       refuses_kernel_io: Whether no operand may be an input or an output of the kernel.
       takes_name: Whether its last positional parameter is `name=None`, a label for AWS's tools.
       indirect: The operands that may be `NkiTensor.indirect` views.
+      jvp: Its derivative. It is passed a `Linearization` first.
+      decomposition: Emits simpler instructions to differentiate instead, and returns whether it
+        did. It is passed a `Decomposing` and the whole call.
     """
 
     describe: Callable[..., Findings]
@@ -83,6 +87,8 @@ class Spec:
     refuses_kernel_io: bool = False
     takes_name: bool = True
     indirect: tuple[str, ...] = ()
+    jvp: Callable[..., None] | None = None
+    decomposition: Callable[..., bool] | None = None
 
     def __post_init__(self) -> None:
         self.name = self.describe.__name__
@@ -103,6 +109,20 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"nki.{self.module}.{self.name}"
+
+    def define_jvp(self, rule: Callable[..., None]) -> Callable[..., None]:
+        self.jvp = rule
+        return rule
+
+    def define_decomposition(self, rule: Callable[..., bool]) -> Callable[..., bool]:
+        self.decomposition = rule
+        return rule
+
+    def with_defaults(
+        self, args: tuple[Argument, ...], kwargs: Mapping[str, Argument]
+    ) -> dict[str, Any]:
+        """As `bind`, for arguments that are already in the form that a program holds."""
+        return {**self._defaults, **dict(zip(self._defaults, args, strict=False)), **kwargs}
 
     def bind(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Argument]:
         """The arguments of a call, complete and in the form that a program holds."""

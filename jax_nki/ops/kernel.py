@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Effect, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from jax_nki import codegen, compat
 from jax_nki.backends import cpu, neuron
@@ -20,7 +20,6 @@ from jax_nki.ir.errors import KernelError
 from jax_nki.ir.lanes import Lanes
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
 from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first
-from jax_nki.jaxpr.masks import compress, merge_by_mask
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
@@ -77,7 +76,7 @@ def _strongly_typed(x: Array) -> jax.Array:
     return jax.lax.convert_element_type(x, x.dtype)
 
 
-def _reference(*operands: Array, kernel: Specialization, lanes: Lanes, **_: object) -> Arrays:
+def apply_reference(*operands: Array, kernel: Specialization, lanes: Lanes, **_: object) -> Arrays:
     def one_lane(*tensors: Array) -> Arrays:
         assert kernel.reference is not None
         args, kwargs = kernel.arguments([_strongly_typed(x) for x in tensors])
@@ -94,7 +93,7 @@ def _reference(*operands: Array, kernel: Specialization, lanes: Lanes, **_: obje
 
 
 def _lowered_reference(*operands: Array, kernel: Specialization, **params: Any) -> Any:
-    traced = jax.make_jaxpr(functools.partial(_reference, kernel=kernel, **params))(*operands)
+    traced = jax.make_jaxpr(functools.partial(apply_reference, kernel=kernel, **params))(*operands)
     for value in traced.consts:
         if isinstance(value, jax.core.Tracer):
             raise KernelError(
@@ -103,32 +102,6 @@ def _lowered_reference(*operands: Array, kernel: Specialization, **params: Any) 
                 kernel.name,
             )
     return jaxpr_as_fun(traced)(*operands)
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> tuple[Any, Any]:
-    kernel: Specialization = params["kernel"]
-    results = kernel_p.bind(*primals, **params)
-    inexact = [jnp.issubdtype(result.dtype, jnp.inexact) for result in results]
-    outputs: list[Any] = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    nonzero = [type(tangent) is not ad.Zero for tangent in tangents]
-    if not any(nonzero) or not any(inexact):
-        return results, outputs
-    if kernel.reference is None:
-        raise KernelError(
-            "it has no derivative; pass reference= (a JAX function of the same signature) to "
-            "jax_nki.kernel, or wrap the call in jax.custom_vjp",
-            kernel.name,
-        )
-
-    def of_perturbed(*values: Array) -> Arrays:
-        return _reference(*merge_by_mask(nonzero, values, primals), **params)
-
-    with params["mode"].restored():
-        _, found = jax.jvp(of_perturbed, compress(nonzero, primals), compress(nonzero, tangents))
-    for i, result in enumerate(results):
-        if inexact[i]:
-            outputs[i] = sharding.vary(found[i], sharding.varying_axes(jax.typeof(result)))
-    return results, outputs
 
 
 def _with_own_copies(
@@ -225,5 +198,4 @@ def _inline(context: DecompositionContext, *operands: Array) -> Arrays:
 
 
 batching.fancy_primitive_batchers[kernel_p] = _batch
-ad.primitive_jvps[kernel_p] = _jvp
 register_lowering(kernel_p, _choose)

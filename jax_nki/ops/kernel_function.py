@@ -20,11 +20,13 @@ from jax_nki.ir.errors import KernelError
 from jax_nki.lang import recorder
 from jax_nki.lang.recorder import Check, TensorType
 from jax_nki.modes import check_lnc, current_mode
+from jax_nki.ops.common import static_int
 from jax_nki.ops.kernel import call
 from jax_nki.ops.statics import Bindings, by_value
 
 Function = Callable[..., Any]
 _RECORDINGS_KEPT = 256
+_MOST_STEPS = 1 << 24  # Trips are counted in float32.
 
 
 @overload
@@ -35,6 +37,7 @@ def kernel(
     reference: Function | None = None,
     check: Check = "error",
     out_shape: Any = None,
+    max_steps: int | None = None,
 ) -> Function: ...
 
 
@@ -45,6 +48,7 @@ def kernel(
     reference: Function | None = None,
     check: Check = "error",
     out_shape: Any = None,
+    max_steps: int | None = None,
 ) -> Callable[[Function], Function]: ...
 
 
@@ -55,6 +59,7 @@ def kernel(
     reference: Function | None = None,
     check: Check = "error",
     out_shape: Any = None,
+    max_steps: int | None = None,
 ) -> Any:
     """Makes a JAX function of an NKI kernel. It is also a decorator.
 
@@ -73,7 +78,8 @@ def kernel(
     need at least one dimension and one element. Everything else is static. The caller's arrays
     never change, even if the kernel writes to its inputs. Shapes, dtypes and precision are the
     kernel's own. The function works eagerly and under `jit`, `vmap`, `scan`, `remat` and
-    `shard_map`; derivatives come from `reference`, or from your own `jax.custom_vjp`.
+    `shard_map`. Its derivatives are NKI kernels too, derived from this one, unless you give it a
+    `reference` or a `jax.custom_vjp`.
 
     Args:
       fn: The kernel, plain or `@nki.jit`.
@@ -85,6 +91,8 @@ def kernel(
       out_shape: The results' shapes and dtypes, as a pytree of `jax.ShapeDtypeStruct`. With it
         the kernel is recorded only for a CPU run, so on Neuron it may use NKI calls that this
         package lacks; there its `vmap` is one call for each element.
+      max_steps: The most trips that a dynamic loop may take, which reverse mode needs if it must
+        save values from each. It changes no result; if a loop runs longer, the gradient is NaN.
 
     Raises:
       KernelError: When the function is called, if the kernel is invalid or exceeds a limit.
@@ -97,12 +105,21 @@ def kernel(
             raise TypeError(f"{role} is {value!r}; pass a function")
     if not all(hasattr(x, "shape") and hasattr(x, "dtype") for x in jax.tree.leaves(out_shape)):
         raise TypeError(f"out_shape is {out_shape!r}; pass a pytree of jax.ShapeDtypeStruct")
+    if max_steps is not None:
+        max_steps = static_int("kernel", "max_steps", max_steps)
+        if not 0 <= max_steps < _MOST_STEPS:
+            raise ValueError(f"max_steps is {max_steps}; pass from 0 to {_MOST_STEPS - 1:,}")
     if fn is None:
         return functools.partial(
-            kernel, lnc=lnc, reference=reference, check=check, out_shape=out_shape
+            kernel,
+            lnc=lnc,
+            reference=reference,
+            check=check,
+            out_shape=out_shape,
+            max_steps=max_steps,
         )
     function, bracketed_lnc = sdk.unwrap(fn)
-    recordings = _Recordings(function, fn, check, reference, out_shape)
+    recordings = _Recordings(function, fn, check, reference, out_shape, max_steps)
 
     @functools.wraps(function)
     def jax_function(*args: Any, **kwargs: Any) -> Any:
@@ -115,7 +132,7 @@ def kernel(
     return jax_function
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
@@ -125,7 +142,7 @@ def _holds_no_array(value: object) -> bool:
         return all(map(_holds_no_array, value.values()))
     children, _ = jax.tree.flatten(value, is_leaf=lambda each: each is not value)
     if len(children) == 1 and children[0] is value:
-        return not _is_array(value)
+        return not is_array(value)
     return all(map(_holds_no_array, children))
 
 
@@ -149,7 +166,7 @@ jax.tree_util.register_pytree_with_keys(_InOrder, _InOrder.flatten, _InOrder.unf
 
 def _in_order(value: Any) -> Any:
     """Wraps each dict in `value` that holds an array in `_InOrder`."""
-    if _is_array(value) or _holds_no_array(value):
+    if is_array(value) or _holds_no_array(value):
         return value
     if type(value) is dict:
         return _InOrder({key: _in_order(each) for key, each in value.items()})
@@ -170,6 +187,7 @@ class _Recordings:
     check: Check
     reference: Function | None
     out_shape: Any
+    max_steps: int | None
 
     def __post_init__(self) -> None:
         named = getattr(self.function, "func", self.function)  # A partial has no name.
@@ -188,9 +206,9 @@ class _Recordings:
         placed, tree = jax.tree.flatten_with_path(
             whole, is_leaf=lambda x: id(x) not in containers and _holds_no_array(x)
         )
-        arrays = [leaf for _, leaf in placed if _is_array(leaf)]
-        types = tuple(self._type_of(leaf, path) for path, leaf in placed if _is_array(leaf))
-        leaves = [TensorSlot if _is_array(leaf) else leaf for _, leaf in placed]
+        arrays = [leaf for _, leaf in placed if is_array(leaf)]
+        types = tuple(self._type_of(leaf, path) for path, leaf in placed if is_array(leaf))
+        leaves = [TensorSlot if is_array(leaf) else leaf for _, leaf in placed]
         key = (tree, by_value(leaves), types, target, World.current())
         with self._lock:
             if key in self._cache and self._cache[key].bindings.changed():
@@ -218,6 +236,7 @@ class _Recordings:
             self.out_shape,
             self.original,
             is_generated=self._was_redefined or not inspect.isfunction(self.function),
+            max_steps=self.max_steps,
             running=bindings.ignoring_changes,
         )
         _ = specialization.output_types  # Records it, so that a failure is not cached.

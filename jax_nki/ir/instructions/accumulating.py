@@ -4,11 +4,17 @@ The scalar and vector engines each keep one float32 a partition between instruct
 reduced is the float32 result, before it is rounded into `dst`.
 """
 
-from typing import Annotated
+import functools
+from typing import Annotated, Any
 
 import numpy as np
 
-from jax_nki.ir import dtypes, enums, operators
+from jax_nki.ir import dtypes, enums, operators, views
+from jax_nki.ir.derivatives import calculus
+from jax_nki.ir.derivatives.calculus import Dual, activate, apply
+from jax_nki.ir.derivatives.decomposing import Decomposing
+from jax_nki.ir.derivatives.expressions import Value, combine
+from jax_nki.ir.derivatives.linearization import Linearization
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
@@ -17,11 +23,13 @@ from jax_nki.ir.instructions.elementwise import scalar_operand, two_input_work
 from jax_nki.ir.kinds import ActivationOp, ArithmeticOp, ComparisonOp, In, InOrNumber, OneOf, Out
 from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import instruction
+from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import View
 
 AccumulateOp = Annotated[Operator, OneOf(operators.ACCUMULATIONS)]
 LOWEST_FLOAT32 = float(np.finfo(np.float32).min)
 _IDLE, _RESET_REDUCE = enums.reduce_cmd.idle, enums.reduce_cmd.reset_reduce
+_IDENTITIES = {"multiply": 1.0, "maximum": -np.inf, "minimum": np.inf, "abs_min": np.inf}
 _ACTIVATE2_STAGES = (
     "multiply add, multiply subtract, multiply bypass, add bypass, subtract bypass, bypass bypass"
 )
@@ -71,7 +79,60 @@ def _function_rules(
         yield unsupported("nl.log1p runs only on gpsimd; pass engine=nisa.engine.gpsimd")
 
 
-@instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
+def _write(d: Linearization, dst: View, result: Dual, default_op: str, given: Any) -> None:
+    """Writes a result and its reduction, which `_with_own_totals` has made start afresh."""
+    d.write(dst, result)
+    if given["reduce_res"] is not None:
+        total = calculus.reduce(given.get("reduce_op") or default_op, result)
+        d.write(given["reduce_res"], total * Dual(-1.0 if given.get("reduce_res_negate") else 1.0))
+
+
+def _start(at: Decomposing, call: Instruction, op: str, initial: View | float | None) -> View:
+    """Returns the tile that replaces the accumulators, after doing `reduce_cmd`'s reset to it."""
+    e, totals = at.emitter, at.accumulators(call.spec.engine, call.view("dst").rows)
+    command = call.arguments.get("reduce_cmd", _RESET_REDUCE)
+    if command is enums.reduce_cmd.load_reduce and initial is not None:
+        return e.copy(totals, initial) if isinstance(initial, View) else e.fill(totals, initial)
+    if command in (_IDLE, enums.reduce_cmd.reduce):
+        return totals
+    return e.fill(totals, _IDENTITIES.get(op, 0.0))
+
+
+def _with_own_totals(at: Decomposing, call: Instruction) -> bool:
+    """Keeps a total that outlasts its instruction in a tile, where it can have a tangent."""
+    e, spec = at.emitter, call.spec
+    given: dict[str, Any] = dict(call.arguments)
+    command, result = given.get("reduce_cmd", _RESET_REDUCE), given["reduce_res"]
+    is_alone = command is _RESET_REDUCE and spec.engine not in at.carried
+    if is_alone or (command is _IDLE and result is None):
+        return False
+    op = given.get("reduce_op") or (operators.MAXIMUM if "select" in spec.name else Operator("add"))
+    totals = _start(at, call, op, given.get("reduce_init"))
+    reduces = command not in (_IDLE, enums.reduce_cmd.reset)
+    part = e.allocate(totals.shape) if reduces else None
+    changes: dict[str, Any] = {
+        "reduce_cmd": _RESET_REDUCE if reduces else _IDLE,
+        "reduce_res": part,
+    }
+    changes |= {"reduce_res_negate": False, "reduce_op": op}
+    if "reduce_init" in given:
+        changes["reduce_init"] = spec.parameters["reduce_init"].default
+    e.emit(spec.name, **{name: changes.get(name, value) for name, value in given.items()})
+    if part is not None:
+        e.emit("tensor_tensor", totals, totals, part, op)
+    if result is not None:
+        e.copy(
+            result, e.binary("multiply", totals, -1.0) if given.get("reduce_res_negate") else totals
+        )
+    return True
+
+
+_accumulating = functools.partial(
+    instruction, effects=_accumulator_effects, decomposition=_with_own_totals
+)
+
+
+@_accumulating(engine.scalar, indirect=("dst", "data"))
 def activation(
     dst: Out,
     op: ActivationOp,
@@ -103,7 +164,7 @@ def activation(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.scalar, effects=Effect.RESETS_ACCUMULATORS, indirect=("dst", "data"))
+@_accumulating(engine.scalar, effects=Effect.RESETS_ACCUMULATORS, indirect=("dst", "data"))
 def activation_reduce(
     dst: Out,
     op: ActivationOp,
@@ -117,7 +178,14 @@ def activation_reduce(
     return activation.describe(dst, op, data, bias, scale, reduce_op, reduce_res, _RESET_REDUCE)
 
 
-@instruction(engine.scalar, effects=_accumulator_effects, indirect=("dst", "data"))
+@activation.define_jvp
+@activation_reduce.define_jvp
+def _activation_jvp(d: Linearization, dst: View, op: Operator, data: View, **given: Any) -> None:
+    scale, bias = (d.read_optional(given[name]) for name in ("scale", "bias"))
+    _write(d, dst, activate(op, d.read(data), scale, bias), "add", given)
+
+
+@_accumulating(engine.scalar, indirect=("dst", "data"))
 def activate2(
     dst: Out,
     op: ActivationOp,
@@ -154,7 +222,17 @@ def activate2(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.vector, effects=_accumulator_effects, indirect=("dst", "src"))
+@activate2.define_jvp
+def _activate2_jvp(d: Linearization, dst: View, op: Operator, data: View, **given: Any) -> None:
+    x = d.read(data)
+    for n in (0, 1):
+        x = apply(given[f"op{n}"], x, d.read_optional(given[f"imm{n}"]), given[f"reverse{n}"])
+    if op == "prelu":
+        x = calculus.where(combine("less", x.value, 0.0), x * d.read(given["relu_param"]), x)
+    _write(d, dst, x if op == "prelu" else activate(op, x), "add", given)
+
+
+@_accumulating(engine.vector, indirect=("dst", "src"))
 def exponential(
     dst: Out,
     src: In,
@@ -174,7 +252,12 @@ def exponential(
     yield from _start_rules(reduce_cmd, src.rows, reduce_init=reduce_init)
 
 
-@instruction(engine.vector, effects=_accumulator_effects, work=two_input_work)
+@exponential.define_jvp
+def _exponential_jvp(d: Linearization, dst: View, src: View, **given: Any) -> None:
+    _write(d, dst, activate("exp", d.read(src) - d.read(given["max_value"])), "add", given)
+
+
+@_accumulating(engine.vector, work=two_input_work)
 def scalar_tensor_tensor(
     dst: Out,
     data: In,
@@ -200,7 +283,7 @@ def scalar_tensor_tensor(
     yield from _start_rules(reduce_cmd, data.rows)
 
 
-@instruction(engine.vector, effects=_accumulator_effects, indirect=("dst", "data"))
+@_accumulating(engine.vector, indirect=("dst", "data"))
 def tensor_scalar_reduce(
     dst: Out,
     data: In,
@@ -222,6 +305,15 @@ def tensor_scalar_reduce(
     yield from _start_rules(reduce_cmd, data.rows, reduce_init=reduce_init)
     if reverse0:
         yield hazard("reverse0 is documented as not supported yet; use nisa.tensor_scalar")
+
+
+@scalar_tensor_tensor.define_jvp
+@tensor_scalar_reduce.define_jvp
+def _stages_jvp(d: Linearization, dst: View, data: View, **given: Any) -> None:
+    x = d.read(data)
+    for n in range(1 + ("op1" in given)):
+        x = apply(given[f"op{n}"], x, d.read_optional(given[f"operand{n}"]), given[f"reverse{n}"])
+    _write(d, dst, x, "add", given)
 
 
 @instruction(engine.vector, effects=_scan_effects, indirect=("dst", "src"))
@@ -246,7 +338,20 @@ def tensor_scalar_cumulative(
         )
 
 
-@instruction(engine.vector, effects=_accumulator_effects)
+@tensor_scalar_cumulative.define_decomposition
+def _as_scan(at: Decomposing, call: Instruction) -> bool:
+    e, dst = at.emitter, call.view("dst")
+    given: dict[str, Any] = call.arguments
+    terms, sums = (e.allocate((dst.rows, dst.columns)) for _ in range(2))
+    e.emit("tensor_scalar", terms, given["src"], given["op0"], given["imm0"])
+    totals = _start(at, call, given["op1"], given["imm1"])
+    e.emit("tensor_tensor_scan", sums, terms, terms, totals, given["op1"], Operator("bypass"))
+    e.copy(totals, views.sliced(sums, 1, dst.columns - 1, dst.columns))
+    e.copy(dst, sums)
+    return True
+
+
+@_accumulating(engine.vector)
 def range_select(
     dst: Out,
     on_true_tile: In,
@@ -281,7 +386,18 @@ def range_select(
         )
 
 
-@instruction(engine.vector, effects=_accumulator_effects, work=two_input_work)
+@range_select.define_jvp
+def _range_select_jvp(d: Linearization, dst: View, on_true_tile: View, **given: Any) -> None:
+    columns = Value(dst.rows, dst.columns, lambda at: at.emitter.iota(dst.rows, dst.columns))
+    positions = columns + float(given["range_start"])
+    first, second = (
+        combine(given[f"comp_op{n}"], positions, Value.of(given[f"bound{n}"])) for n in (0, 1)
+    )
+    kept = calculus.where(first * second, d.read(on_true_tile), Dual(LOWEST_FLOAT32))
+    _write(d, dst, kept, "maximum", given)
+
+
+@_accumulating(engine.vector, work=two_input_work)
 def select_reduce(
     dst: Out,
     predicate: In,
@@ -302,3 +418,10 @@ def select_reduce(
     yield from rules.dtype_in(rules.FLOATS, reduce_res=reduce_res)
     yield from rules.one_of("maximum", reduce_op=reduce_op)
     yield from _start_rules(reduce_cmd, dst.rows)
+
+
+@select_reduce.define_jvp
+def _select_reduce_jvp(d: Linearization, dst: View, predicate: View, **given: Any) -> None:
+    choices = d.read(given["on_true"]), d.read(given["on_false"])
+    chosen = calculus.where(Value.of(predicate), *choices[:: -1 if given["reverse_pred"] else 1])
+    _write(d, dst, chosen, "maximum", given)

@@ -1,17 +1,20 @@
 """Collectives between ranks: the implicit ring, and the queries that go with it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
 from jax_nki.ir.chips import Target
+from jax_nki.ir.derivatives.emitter import Emitter
+from jax_nki.ir.derivatives.linearization import Linearization, refuse
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
 from jax_nki.ir.instructions.dma import priority_rules
 from jax_nki.ir.instructions.rules import same_size
 from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Group, Ints, Many, RingOp
+from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import instruction
 from jax_nki.ir.transfers import CollectivePattern, RankQuery, Route, Transfer
-from jax_nki.ir.values import Groups, View
+from jax_nki.ir.values import Groups, Shape, View
 
 ByChannel = tuple[tuple[View, ...], ...]
 InByChannel = Annotated[ByChannel, Many(Many(DMA_IN))]
@@ -130,6 +133,33 @@ def collective_permute_implicit_reduce(
     )
     yield from priority_rules(priority)
     yield from reduction_rules(dst for (dst,) in dsts_by_channel)
+
+
+def require_sum(op: Operator | None) -> None:
+    if op not in (None, "add"):
+        refuse(f"a collective's nl.{op} has no derivative", "move the data, and then reduce it")
+
+
+@collective_permute_implicit.define_jvp
+@collective_permute_implicit_reduce.define_jvp
+def _ring_jvp(d: Linearization, **given: Any) -> None:
+    def go_round(e: Emitter, cts: Sequence[View], allocate: Callable[[Shape], View]) -> list[View]:
+        """The ring has no reverse, so they go the rest of the way round."""
+        here, spare = list(cts), [allocate(each.shape) for each in cts]
+        for _ in range(len(given["replica_group"][0]) - 1):
+            by_channel = (tuple((view,) for view in each) for each in (here, spare))
+            e.emit(
+                "collective_permute_implicit",
+                *by_channel,
+                given["replica_group"],
+                given["channel_ids"],
+            )
+            here, spare = spare, here
+        return here
+
+    require_sum(given.get("op"))
+    transfers = _ring_transfers(**given)
+    d.communicate([each.sources for each in transfers], [each.dst for each in transfers], go_round)
 
 
 @instruction(engine.sync, "collectives", limits=_channel_limit, rank_query=_ring_query)

@@ -1,7 +1,13 @@
 """Instructions between the two cores of an LNC2 device."""
 
-from jax_nki.ir import enums
-from jax_nki.ir.chips import Target
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax_nki.ir import enums, views
+from jax_nki.ir.chips import PARTITIONS, Target
+from jax_nki.ir.derivatives.decomposing import Decomposing
+from jax_nki.ir.derivatives.emitter import Emitter
+from jax_nki.ir.derivatives.linearization import Linearization
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, SBUF, engine
 from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
@@ -9,6 +15,8 @@ from jax_nki.ir.instructions.dma import copy_work
 from jax_nki.ir.instructions.rules import same_dtype, same_tile, within
 from jax_nki.ir.kinds import Axes, DmaIn, DmaOut, RingOp
 from jax_nki.ir.spec import Work, instruction
+from jax_nki.ir.statements import Instruction
+from jax_nki.ir.values import Shape, View
 
 
 def _barrier_limits(target: Target, cores: Axes, **_: object) -> Findings:
@@ -59,6 +67,16 @@ def sendrecv(
         yield from within(1, 256, "with gpsimd_dma, the size of a partition of src", src.columns)
 
 
+@sendrecv.define_jvp
+def _sendrecv_jvp(d: Linearization, src: View, dst: View, **given: Any) -> None:
+    def send_back(e: Emitter, cts: Sequence[View], allocate: Callable[[Shape], View]) -> list[View]:
+        returned, ranks = allocate(src.shape), (given["send_to_rank"], given["recv_from_rank"])
+        e.emit("sendrecv", cts[0], returned, *ranks, 0)
+        return [returned]
+
+    d.communicate([[src]], [dst], send_back)
+
+
 @instruction(engine.dma, effects=Effect.CORE_EXCHANGE, limits=_exchange_limits, work=copy_work)
 def sendrecv_compute(
     src: DmaIn, dst: DmaOut, send_to_rank: int, recv_from_rank: int, reduce_op: RingOp
@@ -70,3 +88,17 @@ def sendrecv_compute(
         yield unsupported(
             f"src is {src} and dst is {dst}; put both in sbuf, or both in private_hbm"
         )
+
+
+@sendrecv_compute.define_decomposition
+def _as_sendrecv(at: Decomposing, call: Instruction) -> bool:
+    e, given, src, dst = at.emitter, call.arguments, call.view("src"), call.view("dst")
+    for top in range(0, src.rows, PARTITIONS):
+        own = e.duplicate(views.row_range(src, top, top + PARTITIONS))
+        other = e.allocate(own.shape, own.dtype)
+        e.emit("sendrecv", own, other, given["send_to_rank"], given["recv_from_rank"], 0)
+        e.copy(
+            views.row_range(dst, top, top + PARTITIONS),
+            e.binary(str(given["reduce_op"]), own, other),
+        )
+    return True

@@ -1,9 +1,13 @@
 """Instructions of the DMA engines."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from jax_nki.ir import dtypes, enums, findings
+from jax_nki.ir import dtypes, enums, findings, views
 from jax_nki.ir.chips import PARTITIONS
+from jax_nki.ir.derivatives import expressions as ex
+from jax_nki.ir.derivatives.expressions import Evaluation, Tangent, Value
+from jax_nki.ir.derivatives.linearization import Linearization, refuse
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import SBUF, engine
 from jax_nki.ir.findings import Findings, doubtful, hazard, invalid, needs_generation, unsupported
@@ -122,6 +126,42 @@ def dma_copy(
         yield findings.needs_nki_08("dma_copy(dma_engines=)")
 
 
+def _assign_moved(
+    d: Linearization, dst: View, src: View, moved: Tangent | None, oob_mode: enums.oob_mode
+) -> None:
+    """Assigns what a DMA moved. Where it skipped a row of `src`, `dst` keeps its own tangent."""
+    if oob_mode is enums.oob_mode.skip and src.index is not None:
+        if dst.index is not None or not dst.tensor.on_chip:
+            refuse("it skips rows of src on the way to HBM, or to an offset", "load a tile first")
+
+        def find_skipped(at: Evaluation) -> View:
+            e, source = at.emitter, at.primal(src)
+            low, high = (e.full(dst.shape, fill, src.dtype) for fill in (1.0, 2.0))
+            for tile in (low, high):
+                e.copy(tile, source, skips=True)
+            return e.binary("less", low, high)
+
+        moved = ex.summed(
+            moved, ex.selected(d.tangent(dst), Value(dst.rows, dst.columns, find_skipped))
+        )
+    d.assign(dst, moved)
+
+
+@dma_copy.define_jvp
+def _copy_jvp(
+    d: Linearization, dst: View, src: View, oob_mode: enums.oob_mode, **_: object
+) -> None:
+    for to, source in d.as_floats(dst, src):
+        moved = d.tangent(source)
+        if source.index is not None and to.tensor.on_chip:  # It may be added to the tile's own.
+            moved = ex.linear(moved, to.columns, *[_shaped_like(to)] * 2)
+        _assign_moved(d, to, source, moved, oob_mode)
+
+
+def _shaped_like(view: View) -> ex.Linear:
+    return lambda at, x: at.emitter.shaped(x, view.shape)
+
+
 def _narrow_transpose_rules(src: View, how: str) -> Findings:
     if src.dtype.itemsize != 2:
         yield unsupported(f"src is {src.dtype}, but {how} moves 2-byte elements; use nc_transpose")
@@ -181,6 +221,38 @@ def dma_transpose(
     yield from _descriptor_rules(dge_mode, dst, src)
 
 
+@dma_transpose.define_jvp
+def _transpose_jvp(d: Linearization, dst: View, src: View, **given: Any) -> None:
+    if given["oob_mode"] is enums.oob_mode.skip and src.index is not None and d.varying(dst):
+        refuse("it skips rows into a tile that has a derivative", "clear the tile first")
+    between = src.shape[1:-1]
+    shape = (dst.rows, *between, src.rows)
+
+    def swapping(first: int, last: int) -> ex.Linear:
+        def swap(at: Evaluation, x: View) -> View:
+            e = at.emitter
+            x = e.shaped(x, (first, *between, last))
+            result = e.allocate((last, *between, first), x.dtype)
+            e.emit("dma_transpose", result, x)
+            return result
+
+        return swap
+
+    def place(top: int) -> ex.Pick:
+        def pick(tile: View) -> View:
+            whole = views.reshaped(tile, shape)
+            assert whole is not None
+            return views.sliced(whole, len(shape) - 1, top, top + PARTITIONS)
+
+        return pick
+
+    parts = []
+    for top, rows in views.row_tiles(src):  # A cotangent must fit the partitions too.
+        there, back = swapping(rows.rows, dst.rows), swapping(dst.rows, rows.rows)
+        parts.append((ex.linear(d.tangent(rows), rows.size // dst.rows, there, back), place(top)))
+    d.assign(dst, parts[0][0] if len(parts) == 1 else ex.assembled(parts, dst.columns))
+
+
 @instruction(engine.dma, work=lambda dst, srcs, **_: _dma_work(dst, *srcs), effects=_skip_effects)
 def dma_compute(
     dst: DmaOut,
@@ -212,3 +284,17 @@ def dma_compute(
         yield hazard("a scalar_offset is not documented here; copy that tensor with dma_copy first")
     elif oob_mode is enums.oob_mode.skip:
         yield unsupported("oob_mode.skip needs a vector_offset; leave it out")
+
+
+@dma_compute.define_jvp
+def _compute_jvp(d: Linearization, dst: View, srcs: Sequence[View], **_: object) -> None:
+    def add(at: Evaluation, *xs: View) -> View:
+        total = at.emitter.buffer(dst.shape)
+        at.emitter.emit("dma_compute", total, xs, Operator("add"))
+        return total
+
+    terms = [each for each in map(d.tangent, srcs) if each is not None]
+    total = Tangent(
+        max(each.columns for each in terms), terms, add, lambda _, ct: [ct] * len(terms)
+    )
+    d.assign(dst, total)

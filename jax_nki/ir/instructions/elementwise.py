@@ -3,7 +3,15 @@
 Arithmetic is float32, rounded once into `dst`, unless an instruction says otherwise.
 """
 
-from jax_nki.ir import dtypes, enums, operators
+import math
+from typing import Any
+
+from jax_nki.ir import dtypes, enums, operators, views
+from jax_nki.ir.derivatives import calculus
+from jax_nki.ir.derivatives import expressions as ex
+from jax_nki.ir.derivatives.calculus import Dual, activate, apply
+from jax_nki.ir.derivatives.expressions import Evaluation, Value, combine
+from jax_nki.ir.derivatives.linearization import Linearization, refuse
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, doubtful, hazard, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
@@ -55,6 +63,12 @@ def tensor_copy(dst: Out, src: In, engine: enums.engine = engine.unknown) -> Fin
         yield needs_generation(3, "a copy on the scalar engine")
 
 
+@tensor_copy.define_jvp
+def _copy_jvp(d: Linearization, dst: View, src: View, **_: object) -> None:
+    for to, source in d.as_floats(dst, src):
+        d.assign(to, d.tangent(source))
+
+
 @instruction(engine.vector)
 def memset(dst: Out, value: float, engine: enums.engine = engine.unknown) -> Findings:
     """Fills `dst` with `value`. An int goes into an integer tile exactly."""
@@ -93,6 +107,40 @@ def tensor_tensor(
         )
     engine = enums.engine.gpsimd if op == "power" else engine
     yield from rules.engine_in(engine, "vector gpsimd", dst=dst, data1=data1, data2=data2)
+
+
+@tensor_tensor.define_jvp
+def _tensor_tensor_jvp(
+    d: Linearization, dst: View, data1: View, data2: View, op: Operator, **_: object
+) -> None:
+    if op == "bitwise_and" and bool(d.varying(data1)) != bool(d.varying(data2)):
+        data, mask = (data1, data2) if d.varying(data1) else (data2, data1)
+        _mask_jvp(d, dst, data, mask)
+    else:
+        d.write(dst, apply(op, d.read(data1), d.read(data2)))
+
+
+def _mask_jvp(d: Linearization, dst: View, data: View, mask: View) -> None:
+    """A mask of all ones keeps a float, and one of zeros clears it. Any other gives NaN."""
+    to, source = _whole_floats(d, dst, data)
+    signed = views.retyped(mask, dtypes.as_dtype(f"int{8 * mask.dtype.itemsize}"))
+    if signed is None or mask.dtype.itemsize != data.dtype.itemsize:
+        refuse(f"it masks {source.dtype} values with {mask.dtype}", "use a mask of their width")
+    bits = Value.of(signed)
+    is_kept = combine("equal", bits, -1.0)
+    is_valid = is_kept + combine("equal", bits, 0.0)
+    poison = calculus.where(is_valid, Dual(1.0), Dual(math.nan)).value
+    d.assign(to, ex.selected(ex.scaled(d.tangent(source), poison), bits))
+
+
+def _whole_floats(d: Linearization, dst: View, data: View) -> tuple[View, View]:
+    """The floats under the operands of a bitwise operator, one to each integer."""
+    pairs = d.as_floats(dst, data)
+    if len(pairs) > 1 or pairs[0][1].shape != data.shape:
+        refuse(
+            f"it works on several floats at once, as {data.dtype}", "use integers of their width"
+        )
+    return pairs[0]
 
 
 def _tensor_scalar_engine(engine: enums.engine, op0: Operator, op1: Operator | None) -> Findings:
@@ -138,10 +186,50 @@ def tensor_scalar(
     yield from rules.engine_in(engine, "vector scalar gpsimd", dst=dst, data=data)
 
 
+@tensor_scalar.define_jvp
+def _tensor_scalar_jvp(d: Linearization, dst: View, data: View, **given: Any) -> None:
+    stages = [[given[f"{name}{n}"] for name in ("op", "operand", "reverse")] for n in (0, 1)]
+    if given["op0"] in operators.BITWISE and d.varying(data):
+        to, source = _whole_floats(d, dst, data)
+        x = d.read(source)
+        for op, operand, _ in stages:
+            x = x if op in (None, "bypass") else _with_sign_changed(x, op, operand, source)
+        d.write(to, x)
+        return
+    x = d.read(data)
+    for op, operand, reverse in stages:
+        x = apply(op, x, d.read_optional(operand if op else None), reverse)
+    d.write(dst, x)
+
+
+def _with_sign_changed(x: Dual, op: Operator, operand: View | int | None, floats: View) -> Dual:
+    """A bitwise operator with a constant, if it keeps a float's magnitude or clears it."""
+    sign = 1 << (8 * floats.dtype.itemsize - 1)
+    bits = operand % (2 * sign) if isinstance(operand, int) else None
+    if (op, bits) in (("bitwise_and", 2 * sign - 1), ("bitwise_or", 0), ("bitwise_xor", 0)):
+        return x
+    if (op, bits) == ("bitwise_xor", sign):
+        return x * Dual(-1.0)
+    if (op, bits) in (("bitwise_and", sign - 1), ("bitwise_or", sign)):
+        return activate("abs", x) * Dual(1.0 if op == "bitwise_and" else -1.0)
+    if (op, bits) in (("bitwise_and", sign), ("bitwise_and", 0)):
+        return x * Dual(0.0)
+    refuse(
+        f"nl.{op} changes the bits of {floats.dtype} values beyond their sign, which would lose "
+        "their derivative",
+        f"compute on them as {floats.dtype}",
+    )
+
+
 @instruction(engine.vector, work=lambda dst, **_: Work(engine.vector, 8 * dst.columns))
 def reciprocal(dst: Out, data: In) -> Findings:
     """`dst = 1 / data`."""
     yield from rules.same_tile(dst=dst, data=data)
+
+
+@reciprocal.define_jvp
+def _reciprocal_jvp(d: Linearization, dst: View, data: View, **_: object) -> None:
+    d.write(dst, activate("reciprocal", d.read(data)))
 
 
 @instruction(engine.gpsimd)
@@ -165,6 +253,17 @@ def affine_select(
     yield from rules.index_pattern(pattern, dst)
 
 
+@affine_select.define_jvp
+def _affine_select_jvp(d: Linearization, dst: View, on_true_tile: View, **given: Any) -> None:
+    def select(at: Evaluation, x: View) -> View:
+        e, options = at.emitter, given | {"on_false_value": 0.0, "name": None}
+        x, result = e.in_sbuf(x), e.allocate((dst.rows, dst.columns))
+        e.emit("affine_select", result, on_true_tile=x, **options)
+        return result
+
+    d.assign(dst, ex.linear(d.tangent(on_true_tile), dst.columns, select, select))
+
+
 @instruction(engine.vector, work=two_input_work, indirect=("dst", "predicate"))
 def tensor_copy_predicated(
     dst: InOut, src: InOrNumber, predicate: In, reverse_pred: bool = False
@@ -175,3 +274,13 @@ def tensor_copy_predicated(
     unsigned = (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.bool_)
     yield from rules.dtype_in(unsigned, predicate=predicate)
     yield from rules.not_both_in_psum(src=src, predicate=predicate)
+
+
+@tensor_copy_predicated.define_jvp
+def _predicated_jvp(
+    d: Linearization, dst: View, src: View | float, predicate: View, reverse_pred: bool, **_: object
+) -> None:
+    varied = src if isinstance(src, View) and d.varying(src) else None
+    to, source = _whole_floats(d, dst, varied or dst)
+    choices = d.read(source if varied else 0.0), d.read(to)
+    d.write(to, calculus.where(Value.of(predicate), *choices[:: -1 if reverse_pred else 1]))

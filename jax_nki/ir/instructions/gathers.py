@@ -1,7 +1,15 @@
 """Instructions that rearrange a tile's elements on the chip, bit for bit."""
 
+from typing import Any
+
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import partition_alignment
+from jax_nki.ir.derivatives import calculus
+from jax_nki.ir.derivatives import expressions as ex
+from jax_nki.ir.derivatives.calculus import Dual
+from jax_nki.ir.derivatives.emitter import Emitter
+from jax_nki.ir.derivatives.expressions import Evaluation, Value
+from jax_nki.ir.derivatives.linearization import Linearization
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, hazard, invalid, unsupported
@@ -20,6 +28,11 @@ def nc_n_gather(dst: SbufOut, data: SbufIn, indices: SbufIn) -> Findings:
     yield from rules.tile_of(dst.rows, data.columns, data=data)
     yield from rules.same_dtype(dst=dst, data=data)
     yield from rules.dtype_in((dtypes.uint32,), indices=indices)
+
+
+@nc_n_gather.define_jvp
+def _gather_jvp(d: Linearization, dst: View, data: View, indices: View, **_: object) -> None:
+    d.assign(dst, ex.gathered(d.tangent(data), d.read(indices).tile))
 
 
 def _local_gather_work(dst: View, num_elem_per_idx: int, **_: object) -> Work:
@@ -59,6 +72,20 @@ def local_gather(
     yield from rules.dtype_in((dtypes.uint16,), index=index)
 
 
+@local_gather.define_jvp
+def _local_gather_jvp(
+    d: Linearization, dst: View, src_buffer: View, index: View, **given: Any
+) -> None:
+    def find_positions(e: Emitter, indices: View) -> View:
+        numbers = e.iota(dst.rows, src_buffer.columns, dtypes.uint32)
+        positions = e.allocate(dst.shape, dtypes.uint32)
+        e.emit("local_gather", positions, numbers, e.in_sbuf(indices), **given | {"name": None})
+        return positions
+
+    positions = d.read(index).tile.map(find_positions, columns=dst.columns)
+    d.assign(dst, ex.gathered(d.tangent(src_buffer), positions))
+
+
 def _shuffle_effects(shuffle_mask: Ints, **_: object) -> Effect:
     return Effect.PARTIAL_WRITE if _KEEP in shuffle_mask else Effect.NONE
 
@@ -82,3 +109,31 @@ def nc_stream_shuffle(dst: Out, src: In, shuffle_mask: Ints) -> Findings:
                 f"{role} starts at partition {view.first_partition}, but a shuffle over {rows} "
                 f"partitions starts at a multiple of {alignment}; move it with nisa.dma_copy"
             )
+
+
+@nc_stream_shuffle.define_jvp
+def _shuffle_jvp(d: Linearization, dst: View, src: View, shuffle_mask: Ints, **_: object) -> None:
+    def shuffle(e: Emitter, x: View) -> View:
+        x, result = e.in_sbuf(x), e.full((dst.rows, x.columns), 0.0, x.dtype)
+        e.emit("nc_stream_shuffle", result, x, shuffle_mask)
+        return result
+
+    def find_matrix(at: Evaluation) -> View:
+        """The shuffle as a matrix, which is what it makes of the identity."""
+        e, rows = at.emitter, -(-max(dst.rows, src.rows) // rules.QUADRANT) * rules.QUADRANT
+        identity = e.full((rows, src.rows), 1.0)
+        e.emit("affine_select", identity, ((-1, src.rows),), 1, identity, 0.0)
+        return shuffle(e, identity)
+
+    matrix = Value(dst.rows, src.rows, find_matrix)
+    moved = ex.linear(
+        d.tangent(src),
+        dst.columns,
+        lambda at, t: shuffle(at.emitter, t),
+        lambda at, ct: at.emitter.matmul([(at.view(matrix), ct)], dtypes.float32),
+    )
+    is_kept = 1 - calculus.reduce("add", Dual(matrix)).tile
+    mask = is_kept.map(lambda e, x: e.spread(x, dst.columns), columns=dst.columns)
+    d.assign(
+        dst, ex.summed(moved, ex.selected(d.tangent(dst), mask) if _KEEP in shuffle_mask else None)
+    )

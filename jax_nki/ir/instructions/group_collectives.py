@@ -1,19 +1,22 @@
 """The collectives in which ranks name their partners: a whole group, or explicit pairs."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from jax_nki.ir import dtypes
 from jax_nki.ir.chips import Target
+from jax_nki.ir.derivatives.emitter import Emitter
+from jax_nki.ir.derivatives.linearization import Linearization
 from jax_nki.ir.enums import HBM, SBUF, engine
 from jax_nki.ir.findings import Findings, hazard, invalid, needs_generation, unsupported
-from jax_nki.ir.instructions.collectives import buffer_rules, reduction_rules
+from jax_nki.ir.instructions.collectives import buffer_rules, reduction_rules, require_sum
 from jax_nki.ir.instructions.dma import priority_rules
 from jax_nki.ir.kinds import DMA_IN, DMA_OUT, Access, Group, Many, Operand, Pairs, RingOp
+from jax_nki.ir.operators import Operator
 from jax_nki.ir.spec import Spec, instruction
 from jax_nki.ir.transfers import CollectivePattern, Counts, Route, Transfer
-from jax_nki.ir.values import Groups, View, is_row_major
+from jax_nki.ir.values import Groups, Shape, View, is_row_major
 
 Views = tuple[View, ...]
 Sources = Annotated[Views, Many(DMA_IN)]
@@ -55,6 +58,24 @@ def _collective(
         ]
 
     return instruction(engine.sync, "collectives", transfers=transfers, **options)
+
+
+def _transposes_to(spec: Spec, name: str, options: Callable[..., dict[str, Any]]) -> None:
+    """Makes a collective linear. Its transpose is the one called `name`, with those options."""
+
+    def jvp(d: Linearization, srcs: Views, dsts: Views, **given: Any) -> None:
+        def send_back(e: Emitter, cts: Sequence[View], allocate: Callable[[Shape], View]) -> Views:
+            if dim := given.get("collective_dim"):  # Each rank's share must be contiguous.
+                ranks = len(given["replica_group"][0])
+                cts = [e.copy(allocate((x.size,)), _by_rank(x, dim, ranks)) for x in cts]
+            returned = tuple(allocate(src.shape) for src in srcs)
+            e.emit(name, tuple(cts), returned, **options(**given))
+            return returned
+
+        require_sum(given.get("op"))
+        d.communicate([[src] for src in srcs], dsts, send_back)
+
+    spec.define_jvp(jvp)
 
 
 def _list_rules(srcs: Views, dsts: Views, priority: int | None) -> Findings:
@@ -181,6 +202,21 @@ def collective_permute(
         )
     if sources != targets:
         yield hazard(f"the pairs {list(pairs)} do not form cycles, as the runtime asks; close them")
+
+
+def _in_group(**options: Any) -> Callable[..., dict[str, Any]]:
+    return lambda replica_group, **_: {"replica_group": replica_group, **options}
+
+
+def _reversed_pairs(source_target_pairs: Pairs, **_: object) -> dict[str, Any]:
+    return {"source_target_pairs": tuple(pair[::-1] for pair in source_target_pairs)}
+
+
+_transposes_to(all_reduce, "all_reduce", _in_group(op=Operator("add")))
+_transposes_to(all_gather, "reduce_scatter", _in_group(collective_dim=0, op=Operator("add")))
+_transposes_to(reduce_scatter, "all_gather", _in_group(collective_dim=0))
+_transposes_to(all_to_all, "all_to_all", _in_group(collective_dim=0))
+_transposes_to(collective_permute, "collective_permute", _reversed_pairs)
 
 
 def _metadata_rules(metadata: View, groups: Groups, has_rdispls: bool) -> Findings:

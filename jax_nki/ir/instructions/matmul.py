@@ -1,7 +1,13 @@
 """Instructions of the tensor engine."""
 
-from jax_nki.ir import dtypes, enums
+import functools
+from typing import Any
+
+from jax_nki.ir import dtypes, enums, views
 from jax_nki.ir.chips import MOVING_COLUMNS, PARTITIONS, PSUM_BYTES, STATIONARY_COLUMNS, Target
+from jax_nki.ir.derivatives import expressions as ex
+from jax_nki.ir.derivatives.expressions import Evaluation, Tangent
+from jax_nki.ir.derivatives.linearization import Linearization, refuse
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PSUM, SBUF, engine, matmul_perf_mode
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
@@ -163,6 +169,65 @@ def nc_matmul(
     yield from tiling_rules(tile_position, tile_size, *operands, splits_columns=depth == 1)
 
 
+def _transposed(t: Tangent | None, rows: int) -> Tangent | None:
+    def transpose(at: Evaluation, x: View) -> View:
+        return at.emitter.transpose(x)
+
+    return ex.linear(t, rows, transpose, transpose)
+
+
+def _product_tangent(
+    a: View, b: View, da: Tangent | None, db: Tangent | None, pick: ex.Pick
+) -> Tangent | None:
+    """The tangent of `pick(a).T @ pick(b)`. Tangents take the type of the factor that they meet."""
+
+    def factor(at: Evaluation, view: View) -> View:
+        dtype = dtypes.bfloat16 if view.dtype in _FP8 else view.dtype
+        return pick(at.emitter.in_sbuf(at.primal(view), dtype))
+
+    def by_stationary(at: Evaluation, t: View) -> View:
+        other = factor(at, b)
+        return at.emitter.matmul([(t, other)], other.dtype)
+
+    def to_stationary(at: Evaluation, ct: View) -> View:
+        e, other = at.emitter, factor(at, b)
+        both = e.flat(other), e.flat(e.in_sbuf(ct, other.dtype))
+        pairs = []
+        for left in range(0, other.columns, PARTITIONS):
+            x, y = (e.transpose(views.sliced(each, 1, left, left + PARTITIONS)) for each in both)
+            pairs.append((x, y))
+        return e.matmul(pairs, other.dtype)
+
+    def by_moving(at: Evaluation, t: View) -> View:
+        other = factor(at, a)
+        return at.emitter.matmul([(other, t)], other.dtype)
+
+    def to_moving(at: Evaluation, ct: View) -> View:
+        other = factor(at, a)
+        return at.emitter.matmul([(at.emitter.transpose(other), ct)], other.dtype)
+
+    columns = pick(b).columns
+    first = ex.linear(da, columns, by_stationary, to_stationary)
+    return ex.summed(first, ex.linear(db, columns, by_moving, to_moving))
+
+
+@nc_matmul.define_jvp
+def _matmul_jvp(d: Linearization, dst: View, stationary: View, moving: View, **given: Any) -> None:
+    is_transpose = given["is_transpose"] and dst.columns == stationary.rows
+    adds = given["accumulate"] or (given["accumulate"] is None and not is_transpose)
+    terms = [d.tangent(dst) if adds else None]
+    if is_transpose:
+        terms.append(_transposed(d.tangent(stationary), dst.columns))
+    else:
+        picks: list[ex.Pick] = [lambda view: view]
+        if given["perf_mode"] is matmul_perf_mode.double_row:
+            picks = [functools.partial(views.sliced, dim=1, start=i, stop=i + 1) for i in (0, 1)]
+        for pick in picks:
+            tangents = d.tangent(pick(stationary)), d.tangent(pick(moving))
+            terms.append(_product_tangent(stationary, moving, *tangents, pick))
+    d.assign(dst, ex.summed(*terms))
+
+
 @instruction(engine.tensor, work=_transpose_work, limits=_transpose_limits)
 def nc_transpose(dst: Out, data: In, engine: enums.engine = engine.unknown) -> Findings:
     """Swaps the partitions of `data` with its flattened free dimensions, bit for bit."""
@@ -178,3 +243,11 @@ def nc_transpose(dst: Out, data: In, engine: enums.engine = engine.unknown) -> F
             f"data is {data}, but the vector engine transposes {_VECTOR_TRANSPOSE_SIDE} a side at "
             "most; transpose from sbuf to psum, on the tensor engine"
         )
+
+
+@nc_transpose.define_jvp
+def _transpose_jvp(d: Linearization, dst: View, data: View, **_: object) -> None:
+    for to, source in d.as_floats(dst, data) if data.dtype.is_integer else [(dst, data)]:
+        if source.shape != data.shape:
+            refuse(f"it transposes {source.dtype} values as {data.dtype}", "keep their type")
+        d.assign(to, _transposed(d.tangent(source), dst.columns))

@@ -1,12 +1,14 @@
 """Random numbers. The vector and gpsimd engines each keep a generator for every partition."""
 
 from jax_nki.ir import dtypes, enums
+from jax_nki.ir.derivatives.decomposing import Decomposing
 from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
 from jax_nki.ir.kinds import In, InOrNumber, Out, SbufIn
 from jax_nki.ir.spec import instruction
+from jax_nki.ir.statements import Instruction
 from jax_nki.ir.values import View
 
 
@@ -48,6 +50,21 @@ def dropout(dst: Out, data: In, prob: InOrNumber) -> Findings:
     yield from rules.dtype_in(
         (dtypes.float32,) if data.dtype.is_integer else rules.FLOATS, prob=prob
     )
+
+
+@dropout.define_decomposition
+def _as_mask(at: Decomposing, call: Instruction) -> bool:
+    """Drops ones instead, so that a tangent can be masked as its value was."""
+    e, data = at.emitter, call.view("data")
+    if data.dtype.is_integer:
+        return False
+    ones, mask = e.full(data.shape, 1.0, data.dtype), e.allocate(data.shape, data.dtype)
+    e.emit("dropout", mask, ones, call.arguments["prob"])
+    e.copy(call.view("dst"), e.select(mask, data))
+    return True
+
+
+dropout.define_jvp(lambda d, **_: None)  # The mask is constant between steps of `prob`.
 
 
 @instruction(engine.vector, effects=Effect.HIDDEN_STATE)

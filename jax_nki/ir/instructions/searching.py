@@ -1,6 +1,10 @@
 """Instructions that find the largest values of a tile, or the positions of given ones."""
 
 from jax_nki.ir import dtypes
+from jax_nki.ir.derivatives import expressions as ex
+from jax_nki.ir.derivatives.emitter import Emitter
+from jax_nki.ir.derivatives.expressions import Evaluation, Value, combine
+from jax_nki.ir.derivatives.linearization import Linearization
 from jax_nki.ir.enums import engine
 from jax_nki.ir.findings import Findings, invalid, needs_generation, unsupported
 from jax_nki.ir.instructions import rules
@@ -25,6 +29,18 @@ def max8(dst: Out, src: In) -> Findings:
     yield from _search_rules("src", src)
 
 
+@max8.define_jvp
+def _max8_jvp(d: Linearization, dst: View, src: View, **_: object) -> None:
+    def find_positions(e: Emitter, x: View) -> View:
+        x, largest = e.operand(x), e.allocate((src.rows, 8), x.dtype)
+        positions = e.allocate(largest.shape, dtypes.uint32)
+        e.emit("max8", largest, x)
+        e.emit("nc_find_index8", positions, x, largest)
+        return positions
+
+    d.assign(dst, ex.gathered(d.tangent(src), Value.of(src).map(find_positions, columns=8)))
+
+
 @instruction(engine.vector)
 def nc_find_index8(dst: Out, data: In, vals: In) -> Findings:
     """Where each of 8 values first occurs, or all ones. Repeats take later occurrences."""
@@ -42,6 +58,22 @@ def nc_match_replace8(
     yield from rules.tile_of(data.rows, 8, vals=vals, dst_idx=dst_idx)
     yield from _search_rules("data", data)
     yield from rules.dtype_in(_POSITIONS, dst_idx=dst_idx)
+
+
+@nc_match_replace8.define_jvp
+def _match_replace_jvp(d: Linearization, dst: View, data: View, vals: View, **_: object) -> None:
+    def replaced_by(fill: float) -> Value:
+        def replace(at: Evaluation) -> View:
+            e = at.emitter
+            operands = e.operand(at.primal(data)), e.operand(at.primal(vals))
+            result = e.allocate((dst.rows, dst.columns))
+            e.emit("nc_match_replace8", result, *operands, fill)
+            return result
+
+        return Value(dst.rows, dst.columns, replace)
+
+    is_kept = combine("equal", replaced_by(-3e38), replaced_by(-2e38))
+    d.assign(dst, ex.selected(d.tangent(data), is_kept))
 
 
 @instruction(

@@ -11,7 +11,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from jax_nki.ir.values import Shape, Tensor, View
+from jax_nki.ir.values import Shape, Tensor, View, reach
 
 _ALL = -1  # Every bit is set.
 _WIDEST_ROW = 1 << 18
@@ -76,18 +76,27 @@ def _pattern(shape: Shape, strides: Shape, itemsize: int, width: int) -> tuple[i
 def region(view: View) -> Region:
     """The bytes of its tensor that a view may touch."""
     index, itemsize, width = view.index, view.dtype.itemsize, _row_bytes(view.tensor)
-    if index is not None and (index.columns or index.dims or index.stride * itemsize % width):
+    if index is None:
+        return _static_region(view.offset, view.shape, view.strides, itemsize, width)
+    if index.columns or index.dims or index.stride * itemsize % width:
         return ANYWHERE
-    skip = int(view.has_index_per_row)
-    pattern = _pattern(view.shape[skip:], view.strides[skip:], itemsize, width)
-    low, high = view.byte_span()
-    top, left = divmod(low, width)
+    skip = int(index.per_row)  # The index moves it by whole rows, so its columns are known.
+    first = _static_region(
+        view.offset % width, view.shape[skip:], view.strides[skip:], itemsize, width
+    )
+    return Region(_ALL, first.columns, is_exact=False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _static_region(offset: int, shape: Shape, strides: Shape, itemsize: int, width: int) -> Region:
+    low, high = (offset + each for each in reach(shape, strides))
+    top, left = divmod(low * itemsize, width)
+    if top < 0:
+        return ANYWHERE
+    pattern = _pattern(shape, strides, itemsize, width)
     if pattern is not None and left + pattern[1].bit_length() <= width:
-        rows, columns = pattern
-        return Region(_ALL if index else rows << top, columns << left, index is None)
-    if index is not None:
-        return ANYWHERE
-    return Region((1 << -(-high // width)) - (1 << top), _ALL, is_exact=False)
+        return Region(pattern[0] << top, pattern[1] << left)
+    return Region((1 << -(-(high + 1) * itemsize // width)) - (1 << top), _ALL, is_exact=False)
 
 
 class Area:
@@ -111,6 +120,8 @@ class Area:
         return [Region(rows, columns) for columns, rows in self._rows.items()]
 
     def __add__(self, added: Region) -> Area:
+        if not self._rows:
+            return Area([(added.columns, added.rows)])
         groups, rest = list[tuple[int, int]](), added.rows
         for columns, rows in self._rows.items():
             groups += (columns | added.columns, rows & added.rows), (columns, rows & ~added.rows)

@@ -182,7 +182,7 @@ class View:
     def span(self) -> tuple[int, int]:
         """The lowest and highest element reached when every run-time index is zero."""
         skip = 1 if self.has_index_per_row else 0
-        low, high = _reach(self.shape[skip:], self.strides[skip:])
+        low, high = reach(self.shape[skip:], self.strides[skip:])
         return self.offset + low, self.offset + high
 
     def byte_span(self) -> tuple[int, int]:
@@ -195,7 +195,8 @@ class View:
 
 
 @functools.lru_cache(maxsize=4096)
-def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+def reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    """The lowest and highest element of a pattern that starts at 0."""
     ends = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
     return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
 

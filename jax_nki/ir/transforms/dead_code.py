@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from jax_nki.ir import views
 from jax_nki.ir.dtypes import float32
 from jax_nki.ir.effects import Effect
-from jax_nki.ir.enums import SBUF, SHARED_HBM
+from jax_nki.ir.enums import SBUF, SHARED_HBM, engine
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.regions import EVERYWHERE, Areas, region
 from jax_nki.ir.statements import Allocate, Block, IfElse, Instruction, Statement, WhileLoop
@@ -19,6 +19,8 @@ _ELEMENTWISE = ("tensor_copy", "tensor_tensor", "tensor_scalar", "activation", "
 def without_dead_code(blocks: Sequence[Block], outputs: Sequence[View]) -> list[Block]:
     """The cores keep the same loops and exchanges, and whatever the other reads in shared HBM."""
     sweeps = [_Sweep(block, outputs) for block in blocks]
+    for sweep, other in zip(sweeps, sweeps[::-1], strict=True) if len(sweeps) > 1 else ():
+        sweep.learn(other)
     results = [each.run() for each in sweeps]
     while len(sweeps) > 1 and any(stale := [a.learn(b) for a, b in (sweeps, sweeps[::-1])]):
         results = [
@@ -44,6 +46,10 @@ class _Sweep:
         self._read_by_other, self._used = Areas(), set[int]()
         self.met: set[Hashable] = set()
         self.shared_reads = Areas()
+        returned = {view.tensor.id for view in outputs}
+        for call in rewriting.calls(block[-4 * len(outputs) :]):  # Knowing these saves a sweep.
+            if any(view.tensor.id in returned for view in rewriting.written(call)):
+                self._update(call, Areas())
 
     def run(self) -> Block:
         return self._sweep(self._block, Areas({x.tensor.id: EVERYWHERE for x in self._outputs}))
@@ -59,30 +65,28 @@ class _Sweep:
 
     def _sweep(self, block: Block, live: Areas) -> Block:
         kept: Block = []
-        is_last_use = False  # Whether the statement just kept copies a tile that is then dead.
+        copy_at = None  # The place of the call just kept, if it copies a tile that is then dead.
         for each in reversed(block):
             if type(each) is Instruction:
                 if not self._is_needed(each, live):
                     continue
-                if is_last_use and (merged := _into_destination(each, kept[-1])):
-                    self._update(each, live)
-                    kept[-1], is_last_use = merged, False
-                    continue
-                is_last_use = (
-                    each.spec.name == "tensor_copy" and not live[each.view("src").tensor.id]
-                )
+                if copy_at is not None and (merged := _into_destination(each, kept[copy_at])):
+                    kept[copy_at], copy_at = merged, None
+                else:
+                    is_copy = each.spec.name == "tensor_copy"
+                    copy_at = (
+                        len(kept) if is_copy and not live[each.view("src").tensor.id] else None
+                    )
+                    kept.append(each)
                 self._update(each, live)
             elif type(each) is Allocate:
                 if each.tensor.on_chip:
                     live.pop(each.tensor.id, None)
-                if each.tensor.id not in self._used:
-                    continue
-                is_last_use = False
+                if each.tensor.id in self._used:
+                    kept.append(each)
             elif (swept := self._region(each, live)) is not None:
-                each, is_last_use = swept, False
-            else:
-                continue
-            kept.append(each)
+                kept.append(swept)
+                copy_at = None
         kept.reverse()
         return kept
 
@@ -118,15 +122,19 @@ class _Sweep:
                 live[view.tensor.id] += (reached := region(view))
                 if view.space is SHARED_HBM:
                     self.shared_reads[view.tensor.id] += reached
+        if call.spec.engine is engine.sync or any(view.index for view, _ in call.accesses):
+            self._update_registers(call, live)
+        if call.has(Effect.HIDDEN_STATE):
+            live[_GENERATORS] = EVERYWHERE
+        if id(call) in self._meetings:
+            self.met.add(self._meetings[id(call)])
+
+    def _update_registers(self, call: Instruction, live: Areas) -> None:
         registers = list(call.registers())
         for register, access in registers:
             if access is Access.WRITE:
                 live.pop(register.id, None)
         live.update((x.id, EVERYWHERE) for x, access in registers if access is Access.READ)
-        if call.has(Effect.HIDDEN_STATE):
-            live[_GENERATORS] = EVERYWHERE
-        if id(call) in self._meetings:
-            self.met.add(self._meetings[id(call)])
 
     def _region(self, statement: Statement, live: Areas) -> Statement | None:
         is_kept = self._meetings.get(id(statement)) in self.met

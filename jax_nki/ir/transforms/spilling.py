@@ -12,7 +12,7 @@ from jax_nki.ir.effects import Effect
 from jax_nki.ir.enums import PRIVATE_HBM, PSUM, SBUF, engine
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.liveness import LiveRange
-from jax_nki.ir.statements import Allocate, Block, IfElse, Instruction
+from jax_nki.ir.statements import Allocate, Block, IfElse, Instruction, walk
 from jax_nki.ir.transforms import rewriting
 from jax_nki.ir.values import Tensor
 
@@ -67,6 +67,9 @@ def with_room_in_psum(block: Block, e: Emitter) -> Block:
 def fitted(block: Block, e: Emitter) -> Block:
     """Keeps in HBM what does not fit in SBUF. Each use of it then goes through a tile."""
     room = e.target.chip.usable_sbuf_bytes
+    made = (each.tensor for each in walk(block) if type(each) is Allocate)
+    if sum(each.partition_bytes for each in made if each.space is SBUF) <= room:
+        return block
     for _ in range(_ROUNDS):
         if not (tiles := _chosen(block, room)):
             break

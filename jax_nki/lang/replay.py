@@ -18,7 +18,7 @@ def checked(program: Program, check: Check) -> Program:
     """Holds a program to the chip's rules, without repeating the hazards of single calls."""
     recorder = Recorder(program.name, program.target, check)
     recorder.needs_nki_08 = program.needs_nki_08
-    recorder.accepted = set(Topic)  # They follow from the loops of the kernel that it came from.
+    recorder.accepted = {Topic.NESTED_LOOPS, Topic.RING_IN_LOOP}  # Its source has them too.
     for call in program.instructions():
         for finding in call.spec.check(call.arguments, program.target):
             if finding.severity not in (Severity.HAZARD, Severity.DOUBTFUL):

@@ -24,11 +24,11 @@ def _unrolled(count: Any, body: Callable[[Any, Any], Any], carry: Any) -> Any:
     return carry
 
 
-def _kernel() -> str:
+def _kernel(has_reference: bool = True) -> str:
     def plain(x: Any, y: Any, count: Any) -> Any:
         return _unrolled(count[0, 0], lambda _, product: product * x, y)
 
-    ours = jax_nki.kernel(times_power, reference=plain)
+    ours = jax_nki.kernel(times_power, reference=plain if has_reference else None, max_steps=_STEPS)
     return compare(ours, plain, normal(128, 40), normal(128, 40), _COUNT.reshape(1, 1))
 
 
@@ -160,6 +160,7 @@ def _decode_attention() -> str:
 
 _RUNS: dict[str, Callable[[], str]] = {
     "kernel": _kernel,
+    "derived-gradient": functools.partial(_kernel, has_reference=False),
     "fori_loop": lambda: _recurrence(_by_fori),
     "while_loop": lambda: _recurrence(_by_while),
     "on_chip": lambda: _recurrence(_by_on_chip),

@@ -89,7 +89,7 @@ def random_block(rng, length, may_nest=True):
         columns, kind = rng.integers(2, 24), rng.random()
         if kind < 0.2 and may_nest:
             block.append(("loop" if kind < 0.12 else "branch", random_block(rng, 3, False)))
-        elif kind < 0.3:
+        elif kind < 0.35:
             block.append(("swap", [window(columns), window(columns)]))
         else:
             block.append(
@@ -107,6 +107,12 @@ def run_kernel(block, tiles, trips):
         views = [tiles[i][:, columns] for i, columns in operands]
         if step != "swap":
             step[0](*views)
+        elif nl.num_programs() == 2 and operands[0][0] == 0:
+            shared = nl.ndarray((2, *views[0].shape), nl.float32, nl.shared_hbm)
+            nl.store(shared[nl.program_id(0)], views[1])
+            nisa.core_barrier(shared, (0, 1))
+            nisa.dma_copy(views[0], shared[1 - nl.program_id(0)])
+            nisa.core_barrier(shared, (0, 1))
         elif nl.num_programs() == 2:
             nisa.sendrecv(nl.copy(views[1]), views[0], *[1 - nl.program_id(0)] * 2, 0)
 

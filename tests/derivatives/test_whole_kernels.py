@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from derivative_support import assert_close, assert_derivatives, normal, stored, tile
 from jax import lax
+from neuron_double import CUSTOM_CALL, assert_neuron_accepts, installed, lower_for_neuron
 
 import jax_nki
 import nki.collectives as ncc
@@ -92,6 +93,38 @@ def test_views_that_reach_an_element_twice(pattern):
     assert_derivatives(kernel, lambda x: x.at[reached + 1].set(jnp.sin(x[reached])), normal(90))
 
 
+def test_copies_that_change_the_shape():
+    @jax_nki.kernel
+    def kernel(x, at):
+        row, total = tile(1, 32), tile(4, 8)
+        nisa.dma_copy(row, x[nl.ds(nisa.scalar_load(nl.load(at)), 32)])
+        nisa.dma_compute(total, [x[:32], nl.exp(row)], nl.add)
+        return stored(nl.square(total))
+
+    def maths(x, _):
+        return (x[:32] + jnp.exp(x[5:37])).reshape(4, 8) ** 2
+
+    assert_derivatives(kernel, maths, normal(40, 1), count(5))
+
+
+@both_degrees
+@pytest.mark.parametrize("version", ["0.7", "0.8"])
+def test_on_neuron_each_pass_is_one_kernel(lnc, version):
+    @jax_nki.kernel(max_steps=4)
+    def kernel(x, n):
+        state, trips = nl.load(x), nisa.register_alloc()
+        nisa.register_load(trips, nl.load(n))
+        nl.fori_loop(0, trips, lambda _: nisa.activation(state, nl.tanh, state))
+        return stored(state)
+
+    step = jax.value_and_grad(lambda x, n: kernel(x, n).sum())
+    with installed() as double, jax_nki.target("trn2", lnc=lnc, nki_version=version):
+        text = lower_for_neuron(step, X, count(2))
+        assert not double.calls[-1].program.needs_nki_08 or version == "0.8"
+    assert_neuron_accepts(text)
+    assert text.count(CUSTOM_CALL) == 2
+
+
 def test_writes_in_place_through_overlapping_views():
     @jax_nki.kernel
     def kernel(x, w):
@@ -112,11 +145,13 @@ def test_writes_in_place_through_overlapping_views():
     assert_derivatives(kernel, maths, X / 2, W)
 
 
-def test_padding_that_nothing_wrote_does_not_reach_a_gradient():
-    @jax_nki.kernel
+@both_degrees
+@pytest.mark.parametrize("space", [nl.sbuf, nl.private_hbm, nl.shared_hbm])
+def test_padding_that_nothing_wrote_does_not_reach_a_gradient(space, lnc):
+    @jax_nki.kernel(lnc=lnc)
     def kernel(x, w):
-        padded = tile(32, 64)
-        nisa.dma_copy(padded[:, :24], x)
+        nisa.dma_copy((scratch := tile(32, 64, buffer=space))[:, :24], x)
+        padded = scratch if space is nl.sbuf else nl.load(scratch)
         return stored(nl.copy(nl.matmul(nl.load(w), nl.tanh(padded), transpose_x=True))[:, :24])
 
     assert_derivatives(kernel, lambda x, w: w.T @ jnp.tanh(x), X, W)
@@ -155,7 +190,7 @@ def recurrent_maths(x, w, n):
 @pytest.mark.parametrize("trips", [0, 1, 5])
 def test_a_loop_with_a_branch(lnc, trips):
     op = jax_nki.kernel(recurrent, lnc=lnc, max_steps=5)
-    assert_derivatives(op, recurrent_maths, X, W, count(trips), prints=False)
+    assert_derivatives(op, recurrent_maths, X, W, count(trips))
 
 
 @pytest.mark.filterwarnings("ignore:.*dynamic loop is inside")
@@ -201,6 +236,41 @@ def test_max_steps_bounds_only_reverse_mode():
     assert np.isnan(lanes[1]).all()
     with pytest.raises(ValueError, match="max_steps is -1"):
         jax_nki.kernel(recurrent, max_steps=-1)
+
+
+@pytest.mark.parametrize("meeting", ["barrier", "sendrecv"])
+def test_cores_that_swap_through_hbm(meeting):
+    @jax_nki.kernel(lnc=2)
+    def kernel(x):
+        core, other = nl.program_id(0), 1 - nl.program_id(0)
+        scratch, out = (nl.ndarray(x.shape, x.dtype, nl.shared_hbm) for _ in range(2))
+        nl.store(scratch[core], nl.square(nl.load(x[core])))
+        if meeting == "barrier":
+            nisa.core_barrier(scratch, (0, 1))
+        else:
+            nisa.sendrecv(nl.zeros((1, 1), nl.int32), tile(1, 1, dtype=nl.int32), other, other, 0)
+        nl.store(out[core], nl.sin(nl.load(scratch[other])))
+        return out
+
+    assert_derivatives(kernel, lambda x: jnp.sin(x[::-1] ** 2), normal(2, 32, 24))
+
+
+def test_a_tall_source_added_to_itself():
+    @jax_nki.kernel
+    def kernel(x):
+        nisa.dma_compute(out := nl.ndarray(x.shape, x.dtype, nl.shared_hbm), [x, x], nl.add)
+        return out
+
+    assert_derivatives(kernel, lambda x: 2 * x, normal(200, 3, dtype=jnp.bfloat16))
+
+
+def test_one_instruction_over_most_of_sbuf():
+    @jax_nki.kernel
+    def kernel(x):
+        nisa.activation(data := nl.load(x), nl.tanh, data)
+        return stored(data)
+
+    assert_derivatives(kernel, jnp.tanh, normal(128, 33000))
 
 
 def test_cores_that_share_inputs_scratch_and_tiles():

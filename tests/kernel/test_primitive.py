@@ -153,8 +153,9 @@ def test_the_users_custom_vjp_in_any_order_with_vmap():
     close(jax.grad(lambda xs: jax.vmap(cube)(xs).sum())(xs), 3 * xs**2)
 
 
-def test_no_derivative_names_the_kernel_and_both_remedies():
-    with pytest.raises(KernelError, match=r"'power_times'.*reference=.*jax\.custom_vjp"):
+def test_a_loop_without_a_reference_has_a_derivative_too():
+    close(jax.jvp(lambda x: bare(x, Y, count(2)), (X,), (Y,))[1], 2 * X * Y * Y)
+    with pytest.raises(KernelError, match=r"'power_times'.*max_steps="):
         jax.grad(lambda x: bare(x, Y, count(1)).sum())(X)
     close(jax.grad(lambda s: (s * bare(X, Y, count(1))).sum())(1.0), (X * Y).sum())
 

@@ -64,7 +64,7 @@ class Evaluation:
                 continue
             parts = tangent.transpose(self, cotangent)
             for operand, part in zip(tangent.operands, parts, strict=True):
-                is_repeated = operand.columns == 1 < part.columns
+                is_repeated = tangent.broadcasts and operand.columns == 1 < part.columns
                 add(operand, self.emitter.reduce("add", part) if is_repeated else part)
         return found
 
@@ -119,10 +119,11 @@ def _unreachable(*_: object) -> View:
 class Tangent:
     """A linear function of other tangents, and its transpose; or else the tangent `of` a view.
 
+    If it `broadcasts`, the cotangent of an operand of one column is summed over the columns.
     Functions here take None for a tangent that is known to be zero, and may return it.
     """
 
-    __slots__ = ("apply", "columns", "of", "operands", "serial", "transpose")
+    __slots__ = ("apply", "broadcasts", "columns", "of", "operands", "serial", "transpose")
 
     def __init__(
         self,
@@ -131,9 +132,10 @@ class Tangent:
         apply: Callable[..., View] = _unreachable,
         transpose: Callable[[Evaluation, View], Sequence[View]] = lambda *_: (),
         of: View | None = None,
+        broadcasts: bool = False,
     ) -> None:
         self.columns, self.operands, self.of = columns, operands, of
-        self.apply, self.transpose = apply, transpose
+        self.apply, self.transpose, self.broadcasts = apply, transpose, broadcasts
         self.serial = next(_serial)
 
 
@@ -145,6 +147,11 @@ def linear(t: Tangent | None, columns: int, apply: Linear, transpose: Linear) ->
     return t and Tangent(columns, [t], apply, lambda at, ct: [transpose(at, ct)])
 
 
+def _elementwise(t: Tangent | None, columns: int, apply: Linear) -> Tangent | None:
+    """Applies a diagonal map, which is its own transpose."""
+    return t and Tangent(columns, [t], apply, lambda at, ct: [apply(at, ct)], broadcasts=True)
+
+
 def scaled(t: Tangent | None, factor: Factor) -> Tangent | None:
     if t is None or factor == 0:
         return None
@@ -153,7 +160,7 @@ def scaled(t: Tangent | None, factor: Factor) -> Tangent | None:
         return at.emitter.binary("multiply", x, at.operand(factor))
 
     columns = max(t.columns, factor.columns) if isinstance(factor, Value) else t.columns
-    return t if factor == 1 else linear(t, columns, multiply, multiply)
+    return t if factor == 1 else _elementwise(t, columns, multiply)
 
 
 def summed(*terms: Tangent | None) -> Tangent | None:
@@ -166,7 +173,11 @@ def summed(*terms: Tangent | None) -> Tangent | None:
 def _sum(a: Tangent, b: Tangent) -> Tangent:
     columns = max(a.columns, b.columns)
     return Tangent(
-        columns, [a, b], lambda at, x, y: at.emitter.binary("add", x, y), lambda _, ct: [ct, ct]
+        columns,
+        [a, b],
+        lambda at, x, y: at.emitter.binary("add", x, y),
+        lambda _, ct: [ct, ct],
+        broadcasts=True,
     )
 
 
@@ -176,14 +187,18 @@ def selected(t: Tangent | None, mask: Value) -> Tangent | None:
     def select(at: Evaluation, x: View) -> View:
         return at.emitter.select(at.view(mask), x)
 
-    return linear(t, mask.columns, select, select)
+    return _elementwise(t, mask.columns, select)
 
 
 def widened(t: Tangent | None, columns: int) -> Tangent | None:
     """Repeats a tangent of one column."""
     if t is None or t.columns == columns:
         return t
-    return linear(t, columns, lambda at, x: at.emitter.spread(x, columns), lambda _, ct: ct)
+
+    def spread(at: Evaluation, x: View) -> View:
+        return at.emitter.spread(x, columns)
+
+    return linear(t, columns, spread, lambda at, ct: at.emitter.reduce("add", ct))
 
 
 Pick = Callable[[View], View]  # Takes some elements of a two-dimensional tile.

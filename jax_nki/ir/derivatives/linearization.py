@@ -47,13 +47,15 @@ class Linearization:
 
     Attributes:
       varying: Gives the float types under which part of a view may now have a tangent.
+      reads: Each use of an operand's tangent.
     """
 
     def __init__(self, varying: Callable[[View], list[DType]]) -> None:
         self.varying = varying
         self.assignments: list[Assignment] = []
         self.exchange: Exchange | None = None
-        self.leaves: list[Tangent] = []
+        self.reads: list[View] = []
+        self._leaves: list[Tangent] = []
 
     def tangent(self, view: View) -> Tangent | None:
         types = self.varying(view)
@@ -66,11 +68,12 @@ class Linearization:
                 )
         if not types:
             return None
-        for leaf in self.leaves:
+        self.reads.append(view)
+        for leaf in self._leaves:
             if leaf.of == view:
                 return leaf
-        self.leaves.append(Tangent(view.columns, of=view))
-        return self.leaves[-1]
+        self._leaves.append(Tangent(view.columns, of=view))
+        return self._leaves[-1]
 
     def read(self, operand: View | float) -> Dual:
         if not isinstance(operand, View):

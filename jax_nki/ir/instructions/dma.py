@@ -293,7 +293,8 @@ def _compute_jvp(d: Linearization, dst: View, srcs: Sequence[View], **_: object)
         at.emitter.emit("dma_compute", total, xs, Operator("add"))
         return total
 
-    terms = [each for each in map(d.tangent, srcs) if each is not None]
+    # A source that is repeated gets two leaves, since only a DMA can add its cotangents.
+    terms = [Tangent(t.columns, of=t.of) for t in map(d.tangent, srcs) if t is not None]
     total = Tangent(
         max(each.columns for each in terms), terms, add, lambda _, ct: [ct] * len(terms)
     )

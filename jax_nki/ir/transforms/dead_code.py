@@ -105,6 +105,7 @@ class _Sweep:
             return False
         return (
             call.has(Effect.BARRIER)
+            or (call.result is not None and call.result.id in self._used)  # It is only assigned.
             or self._meetings.get(id(call)) in self.met
             or (call.has(Effect.HIDDEN_STATE) and _GENERATORS in live)
             or any(x.id in live for x, access in call.registers() if access is Access.WRITE)
@@ -131,6 +132,7 @@ class _Sweep:
 
     def _update_registers(self, call: Instruction, live: Areas) -> None:
         registers = list(call.registers())
+        self._used.update(register.id for register, _ in registers if register is not call.result)
         for register, access in registers:
             if access is Access.WRITE:
                 live.pop(register.id, None)

@@ -161,7 +161,7 @@ class _Linearizer:
             self.varied[key] = (
                 self.varied[key] - reached if tangent is None else self.varied[key] + reached
             )
-        return Step(call, assignments, [leaf.of for leaf in d.leaves if leaf.of is not None])
+        return Step(call, assignments, d.reads)
 
     def _unset(self, result: View, d: Linearization) -> Iterator[View]:
         """Yields a result under each type of float for which its rule gave it no tangent."""

@@ -3,35 +3,55 @@
 import dataclasses
 from collections.abc import Iterator
 
+from jax_nki.ir import views
 from jax_nki.ir.derivatives.decomposing import Decomposing
-from jax_nki.ir.derivatives.emitter import Emitter
 from jax_nki.ir.derivatives.linearization import OWN_RULE
 from jax_nki.ir.effects import Effect
-from jax_nki.ir.enums import PSUM, engine
+from jax_nki.ir.enums import PSUM, SHARED_HBM, engine
 from jax_nki.ir.errors import KernelError
-from jax_nki.ir.kinds import Access
 from jax_nki.ir.program import Program
 from jax_nki.ir.regions import Areas, region
 from jax_nki.ir.statements import Allocate, Block, IfElse, Instruction, NoReorder, walk
-from jax_nki.ir.transforms import rewriting
+from jax_nki.ir.transforms import assembly, padding, rewriting
 from jax_nki.ir.transforms.rewriting import calls, with_blocks, written
 from jax_nki.ir.values import Tensor
+
+_ELEMENTWISE = (
+    "tensor_copy",
+    "tensor_tensor",
+    "tensor_scalar",
+    "scalar_tensor_tensor",
+    "activation",
+    "reciprocal",
+)
+_WIDEST = 8192
 
 
 def normalized(program: Program, ids: Iterator[int]) -> Program:
     """The same computation, without prints, scheduling hints, addresses or hidden state."""
-    cores = []
-    for block in program.cores:
+    cores, emitters = [], assembly.emitters(program, ids)
+    padding.fill_scratch(program, emitters)
+    contested = _contested(program)
+    for block, emitter in zip(program.cores, emitters, strict=True):
         _require_seeds(program, block)
-        emitter = Emitter(program.target, ids, next(walk(block)).location) if block else None
-        if emitter is not None:
-            carried = {x.spec.engine for x in calls(block) if x.has(Effect.READS_ACCUMULATORS)}
-            _Expansion(program, Decomposing(emitter, carried)).expand(block)
-            block = _with_defined_tiles(program, emitter.blocks[0], emitter)
+        carried = {x.spec.engine for x in calls(block) if x.has(Effect.READS_ACCUMULATORS)}
+        _Expansion(program, Decomposing(emitter, carried), contested).expand(block)
+        block = padding.with_defined_tiles(program, emitter.blocks[0], emitter)
         placed = (x.tensor for x in walk(block) if isinstance(x, Allocate) and x.tensor.address)
         free = {each.id: dataclasses.replace(each, address=None) for each in placed}
         cores.append(rewriting.renamed(block, free))
     return dataclasses.replace(program, cores=tuple(cores))
+
+
+def _contested(program: Program) -> Tensor | None:
+    """A tensor that is written, and of which both cores use some element, if there is any."""
+    tensors, areas = {}, [Areas() for _ in program.cores]
+    for block, touched in zip(program.cores, areas, strict=True) if len(areas) > 1 else ():
+        for view in (view for call in calls(block) for view, _ in call.accesses):
+            if view.space is SHARED_HBM and view.tensor.id in program.written:
+                tensors[view.tensor.id] = view.tensor
+                touched[view.tensor.id] += region(view)
+    return next((x for key, x in tensors.items() if areas[0][key].meets(areas[1][key])), None)
 
 
 def _require_seeds(program: Program, block: Block) -> None:
@@ -53,8 +73,10 @@ def _require_seeds(program: Program, block: Block) -> None:
 class _Expansion:
     """Applies the decompositions, and says of each matmul whether it adds, if that is known."""
 
-    def __init__(self, program: Program, decomposing: Decomposing) -> None:
-        self._program, self._decomposing = program, decomposing
+    def __init__(
+        self, program: Program, decomposing: Decomposing, contested: Tensor | None
+    ) -> None:
+        self._program, self._decomposing, self._contested = program, decomposing, contested
         self._surely, self._possibly = Areas(), Areas()  # Where a matmul has written.
         self._copied_into = Areas()
 
@@ -69,7 +91,11 @@ class _Expansion:
                 if not (
                     each.has(Effect.PRINT) or (decompose and decompose(self._decomposing, each))
                 ):
-                    e.append(self._with_accumulate(each))
+                    for part in _in_column_blocks(self._with_accumulate(each)):
+                        e.append(part)
+                if self._contested and each.has(Effect.CORE_EXCHANGE | Effect.COLLECTIVE):
+                    # It orders the cores' uses of HBM, even if no derivative needs its data.
+                    e.emit("core_barrier", self._contested.whole(), (0, 1))
             elif isinstance(each, Allocate):
                 e.append(each)
             else:
@@ -119,51 +145,26 @@ def _multiplies(call: Instruction) -> bool:
     return is_matmul and not call.arguments.get("is_transpose")
 
 
-def _with_defined_tiles(program: Program, block: Block, emitter: Emitter) -> Block:
-    """Fills with ones the float tiles that may be read where nothing has written.
+def _in_column_blocks(call: Instruction) -> list[Instruction]:
+    """Cuts up a wide elementwise call, whose derivative needs several float32 tiles of its size."""
+    is_plain = call.spec.name in _ELEMENTWISE and call.effects is Effect.NONE
+    if not is_plain or (dst := call.view("dst")).columns <= _WIDEST:
+        return [call]
+    flat = {}
+    for _, _, view in call.operands():
+        is_aliased = (
+            view.tensor is dst.tensor and view != dst and region(view).overlaps(region(dst))
+        )
+        whole = views.reshaped(view, (view.rows, view.columns))
+        if is_aliased or whole is None or view.index is not None:
+            return [call]
+        flat[id(view)] = whole
 
-    Kernels compute on such padding and then discard it. Its cotangent is zero, but a NaN there
-    times that zero would still reach the sums of a backward pass.
-    """
-    undefined: dict[int, Tensor] = {}
+    def part(left: int) -> Instruction:
+        cut = {
+            k: views.sliced(x, 1, left, left + _WIDEST) if x.columns > 1 else x
+            for k, x in flat.items()
+        }
+        return rewriting.with_operands(call, lambda view: cut[id(view)], name=None)
 
-    def find(block: Block, defined: Areas) -> None:
-        for each in block:
-            for inner in each.blocks:
-                find(inner, Areas(defined))
-            if not isinstance(each, Instruction) or each.has(Effect.BARRIER):
-                continue
-            for view, access in each.accesses:
-                tensor = view.tensor
-                if access is Access.READ and tensor.on_chip and tensor.dtype.family == "float":
-                    wanted = region(view if view.index is None else tensor.whole())
-                    if not defined[tensor.id].covers(wanted):
-                        undefined[tensor.id] = tensor
-                        if tensor.address and not defined[tensor.id] and tensor.id not in stored:
-                            raise KernelError(
-                                f"it reads {tensor}, which only a tile at the same address can "
-                                f"have filled; use a view of that tile, or {OWN_RULE}",
-                                program.name,
-                                each.location,
-                            )
-            for view, access in each.accesses:
-                if access is Access.WRITE and view.tensor.on_chip and region(view).is_exact:
-                    defined[view.tensor.id] += region(view)
-
-    def fill(block: Block) -> Block:
-        pending: dict[int, Tensor] = {}
-        with emitter.apart() as result:
-            for each in block:
-                emitter.location = each.location
-                if isinstance(each, Allocate) and each.tensor.id in undefined:
-                    pending[each.tensor.id] = each.tensor
-                for call in calls([each]) if pending else ():
-                    for view, _ in call.accesses:
-                        if tensor := pending.pop(view.tensor.id, None):
-                            emitter.fill(tensor.whole(), 1.0)
-                result.append(with_blocks(each, map(fill, each.blocks)) if each.blocks else each)
-        return result
-
-    stored = {view.tensor.id for call in calls(block) for view in written(call)}
-    find(block, Areas())
-    return fill(block) if undefined else block
+    return [part(left) for left in range(0, dst.columns, _WIDEST)]

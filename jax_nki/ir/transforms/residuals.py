@@ -166,9 +166,9 @@ class Residuals:
         stays = point.tape is None and (nbytes <= self._room or nbytes <= _NARROW_BYTES)
         with e.within([self._prologue]):
             if point.tape is not None:
-                place = point.tape.place(view)
+                place, found = point.tape.place(view)
             else:
-                place = (
+                place = found = (
                     e.allocate_beside(view)
                     if stays
                     else e.allocate(view.shape, view.dtype, PRIVATE_HBM)
@@ -179,7 +179,7 @@ class Residuals:
             self._room -= nbytes
             return place
         with e.hoisted(point.depth):
-            return e.copy(e.allocate_beside(view), place)
+            return e.copy(e.allocate_beside(view), found)
 
     def _definitions(self, view: View, time: int) -> list[Point]:
         """The instructions that made a view's contents, in order; none if that is not known."""

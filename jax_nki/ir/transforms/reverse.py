@@ -98,7 +98,7 @@ class _SharedCollectives:
             if shared := [view.tensor for view in operands if view.space is SHARED_HBM]:
                 self.tensors |= dict.fromkeys(map(id, pair), shared[0])
             if ordering.is_shared_collective(pair[0]) and pair[0] == pair[1]:
-                self.buffers |= dict.fromkeys(map(id, pair), list[View]())
+                self.buffers[id(pair[0])] = self.buffers[id(pair[1])] = []
 
 
 class _Sweep:
@@ -139,6 +139,9 @@ class _Sweep:
             self._e.location = call.location
             if step.blocks:
                 self._region(step)
+            elif isinstance(call, Instruction) and call.has(Effect.BARRIER):
+                if shared := [x.tensors[0] for x in self._in_hbm.values() if x.is_contested]:
+                    self._e.emit("core_barrier", shared[0].whole(), (0, 1))
             elif isinstance(call, Instruction) and (step.exchange or step.assignments):
                 self._time = self.residuals.start(step)
                 self._skips = call.has(Effect.SKIPS_OUT_OF_BOUNDS)

@@ -49,6 +49,7 @@ class Tape:
             self._constant_trips = len(range(loop.lower, loop.upper, loop.step))
         self._bound = max_steps if self._constant_trips is None else self._constant_trips
         self._rows = 0
+        self._stacks: list[list[View]] = outer._stacks if outer else []  # Those of the whole nest.
         self.overflow: View | None = None
         with e.within([prologue]):
             self._height, self._slot, self.trips = (
@@ -68,12 +69,22 @@ class Tape:
                 self.overflow = self._e.full((1, 1), 0.0)
         return max(self._bound, 1) * (self._outer._capacity() if self._outer else 1)
 
-    def place(self, tile: View) -> View:
-        """Allocates a stack for tiles like this one, and returns the row for the current trip."""
+    def place(self, tile: View) -> tuple[View, View]:
+        """Allocates a stack for tiles like this one. Returns the current trip's row in each sweep.
+
+        One loop's stores may not have landed when another loop reads them, so the backward sweep
+        reads a copy that is made between the two.
+        """
         self._rows = self._capacity()
-        stack = self._e.allocate((self._rows, *tile.shape), tile.dtype, PRIVATE_HBM)
+        stacks = [
+            self._e.allocate((self._rows, *tile.shape), tile.dtype, PRIVATE_HBM) for _ in range(2)
+        ]
+        self._stacks.append(stacks)
         index = Index(self._slot, tile.size, extent=self._rows)
-        return View(stack.tensor, tile.dtype, 0, tile.shape, stack.strides[1:], index)
+        written, read = (
+            View(x.tensor, x.dtype, 0, tile.shape, x.strides[1:], index) for x in stacks
+        )
+        return written, read
 
     def _move(self, cell: View, by: int) -> None:
         self._e.emit("tensor_scalar", cell, cell, _ADD, by)
@@ -96,6 +107,8 @@ class Tape:
         with e.apart() as block:
             e.fill(self.trips, 0)
             e.append(with_blocks(self._loop, [inside + body]))
+            for written, read in self._stacks if self._outer is None else ():
+                e.copy(read, written)
             if self.overflow is not None:
                 is_over = e.binary("greater", self.trips, self._bound or 0)
                 e.copy(self.overflow, e.binary("maximum", self.overflow, is_over))

@@ -20,6 +20,8 @@ import jax_nki  # noqa: E402 (makes `import nki` work in every test module)
 SENSITIVE_TO_JAX = (
     "tests/codegen/",
     "tests/control/",
+    "tests/derivatives/test_check_kernel.py",
+    "tests/derivatives/test_whole_kernels.py",
     "tests/faults/test_owners.py",
     "tests/jaxpr/",
     "tests/kernel/",

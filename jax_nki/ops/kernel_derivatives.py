@@ -13,6 +13,7 @@ from jax_nki.backends.specialization import Specialization
 from jax_nki.ir import transforms
 from jax_nki.ir.collector import collector_paused
 from jax_nki.ir.lanes import Lanes
+from jax_nki.jaxpr.control_flow import Types
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask
 from jax_nki.jaxpr.tracing import Arrays, types_of
 from jax_nki.ops import sharding
@@ -26,53 +27,62 @@ _cached = functools.lru_cache(maxsize=256)
 def _jvp(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Any, Any]:
     results = kernel_p.bind(*primals, **params)
     types = [aval.to_tangent_aval() for aval in types_of(results)]
-    zeros = [ad.Zero(aval) for aval in types]
     inputs = [type(tangent) is not ad.Zero for tangent in tangents]
-    outputs = [bool(jnp.issubdtype(result.dtype, jnp.inexact)) for result in results]
-    if not any(inputs) or not any(outputs):
-        return results, zeros
-    kernel, axes = params["kernel"], sharding.varying_axes(*types_of(results))
-    if kernel.reference is not None:
+    found: Cotangents = [None] * len(results)
+    if any(inputs) and any(aval.dtype != jax.dtypes.float0 for aval in types):
+        rule = _by_derivation if params["kernel"].reference is None else _by_reference
+        found = rule(primals, tangents, inputs, types, params)
+    return results, [
+        ad.Zero(aval) if x is None else x for x, aval in zip(found, types, strict=True)
+    ]
 
-        def of_perturbed(*values: Array) -> Arrays:
-            return apply_reference(*merge_by_mask(inputs, values, primals), **params)
 
-        with params["mode"].restored():
-            _, found = jax.jvp(of_perturbed, compress(inputs, primals), compress(inputs, tangents))
-        return results, merge_by_mask(
-            outputs, [sharding.vary(x, axes) for x in compress(outputs, found)], zeros
-        )
+def _by_reference(
+    primals: Arrays, tangents: Arrays, inputs: Mask, types: Types, params: dict[str, Any]
+) -> Cotangents:
+    def of_perturbed(*values: Array) -> Arrays:
+        return apply_reference(*merge_by_mask(inputs, values, primals), **params)
 
+    with params["mode"].restored():
+        _, found = jax.jvp(of_perturbed, compress(inputs, primals), compress(inputs, tangents))
+    return [
+        None if aval.dtype == jax.dtypes.float0 else sharding.vary(x, sharding.varying_axes(aval))
+        for x, aval in zip(found, types, strict=True)
+    ]
+
+
+def _by_derivation(
+    primals: Arrays, tangents: Arrays, inputs: Mask, types: Types, params: dict[str, Any]
+) -> Cotangents:
+    """Binds a linear map, so that a kernel is derived only for the mode that is used."""
+    kernel = params["kernel"]
     activity = _activity(kernel, tuple(inputs), None)
-    inputs, outputs = (
-        [a and b for a, b in zip(inputs, activity.inputs, strict=True)],
-        activity.outputs,
-    )
-    if not any(outputs):
-        return results, zeros
+    varied, wanted = _both(inputs, activity.inputs), tuple(activity.outputs)
+    if not any(wanted):
+        return [None] * len(types)
 
     def inputs_needed(used: Mask) -> Mask:
-        wanted = tuple(merge_by_mask(outputs, used, outputs))
-        return (
-            compress(inputs, _activity(kernel, tuple(inputs), wanted).inputs)
-            if any(used)
-            else [False] * sum(inputs)
-        )
+        outputs = tuple(merge_by_mask(wanted, used, wanted))
+        return compress(varied, _activity(kernel, varied, outputs).inputs)
 
     linear = LinearMap(
         kernel.name,
-        functools.partial(_forward, tuple(inputs), tuple(outputs), **params),
-        functools.partial(_transposed, tuple(inputs), tuple(outputs), **params),
+        functools.partial(_forward, varied, wanted, **params),
+        functools.partial(_transposed, varied, wanted, **params),
         inputs_needed,
         len(primals),
-        compress(outputs, types),
+        compress(wanted, types),
         frozenset(),
         (jax.make_jaxpr(functools.partial(kernel_p.bind, **params))(*primals).jaxpr,),
     )
     # Under `shard_map`, the transpose of `vary` sums a replicated input's gradient over devices.
-    operands = [sharding.vary(x, axes) for x in (*primals, *compress(inputs, tangents))]
-    found = tangent_p.bind(*operands, linear=linear, mode=params["mode"])
-    return results, merge_by_mask(outputs, found, zeros)
+    axes = sharding.varying_axes(*types)
+    operands = [sharding.vary(x, axes) for x in (*primals, *compress(varied, tangents))]
+    return merge_by_mask(wanted, tangent_p.bind(*operands, linear=linear, mode=params["mode"]))
+
+
+def _both(first: Mask, second: Mask) -> _Flags:
+    return tuple(a and b for a, b in zip(first, second, strict=True))
 
 
 @_cached
@@ -115,8 +125,7 @@ def _transposed(
 ) -> Cotangents:
     seeds = [each for each in cotangents if each is not None]
     seeded = tuple(merge_by_mask(wanted, [each is not None for each in cotangents], wanted))
-    reached = _activity(kernel, varied, seeded).inputs
-    needed = tuple(a and b for a, b in zip(varied, reached, strict=True))
+    needed = _both(varied, _activity(kernel, varied, seeded).inputs)
     if not any(needed):
         return [None] * sum(varied)
     derived = _derived(kernel, transforms.vjp, needed, seeded, kernel.max_steps)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jax_nki.ir import dtypes, enums, operators, views
 from jax_nki.ir.derivatives import calculus
+from jax_nki.ir.derivatives.accumulators import start_totals, with_own_totals, write_and_reduce
 from jax_nki.ir.derivatives.calculus import Dual, activate, apply
 from jax_nki.ir.derivatives.decomposing import Decomposing
 from jax_nki.ir.derivatives.expressions import Value, combine
@@ -29,7 +30,6 @@ from jax_nki.ir.values import View
 AccumulateOp = Annotated[Operator, OneOf(operators.ACCUMULATIONS)]
 LOWEST_FLOAT32 = float(np.finfo(np.float32).min)
 _IDLE, _RESET_REDUCE = enums.reduce_cmd.idle, enums.reduce_cmd.reset_reduce
-_IDENTITIES = {"multiply": 1.0, "maximum": -np.inf, "minimum": np.inf, "abs_min": np.inf}
 _ACTIVATE2_STAGES = (
     "multiply add, multiply subtract, multiply bypass, add bypass, subtract bypass, bypass bypass"
 )
@@ -79,56 +79,8 @@ def _function_rules(
         yield unsupported("nl.log1p runs only on gpsimd; pass engine=nisa.engine.gpsimd")
 
 
-def _write(d: Linearization, dst: View, result: Dual, default_op: str, given: Any) -> None:
-    """Writes a result and its reduction, which `_with_own_totals` has made start afresh."""
-    d.write(dst, result)
-    if given["reduce_res"] is not None:
-        total = calculus.reduce(given.get("reduce_op") or default_op, result)
-        d.write(given["reduce_res"], total * Dual(-1.0 if given.get("reduce_res_negate") else 1.0))
-
-
-def _start(at: Decomposing, call: Instruction, op: str, initial: View | float | None) -> View:
-    """Returns the tile that replaces the accumulators, after doing `reduce_cmd`'s reset to it."""
-    e, totals = at.emitter, at.accumulators(call.spec.engine, call.view("dst").rows)
-    command = call.arguments.get("reduce_cmd", _RESET_REDUCE)
-    if command is enums.reduce_cmd.load_reduce and initial is not None:
-        return e.copy(totals, initial) if isinstance(initial, View) else e.fill(totals, initial)
-    if command in (_IDLE, enums.reduce_cmd.reduce):
-        return totals
-    return e.fill(totals, _IDENTITIES.get(op, 0.0))
-
-
-def _with_own_totals(at: Decomposing, call: Instruction) -> bool:
-    """Keeps a total that outlasts its instruction in a tile, where it can have a tangent."""
-    e, spec = at.emitter, call.spec
-    given: dict[str, Any] = dict(call.arguments)
-    command, result = given.get("reduce_cmd", _RESET_REDUCE), given["reduce_res"]
-    is_alone = command is _RESET_REDUCE and spec.engine not in at.carried
-    if is_alone or (command is _IDLE and result is None):
-        return False
-    op = given.get("reduce_op") or (operators.MAXIMUM if "select" in spec.name else Operator("add"))
-    totals = _start(at, call, op, given.get("reduce_init"))
-    reduces = command not in (_IDLE, enums.reduce_cmd.reset)
-    part = e.allocate(totals.shape) if reduces else None
-    changes: dict[str, Any] = {
-        "reduce_cmd": _RESET_REDUCE if reduces else _IDLE,
-        "reduce_res": part,
-    }
-    changes |= {"reduce_res_negate": False, "reduce_op": op}
-    if "reduce_init" in given:
-        changes["reduce_init"] = spec.parameters["reduce_init"].default
-    e.emit(spec.name, **{name: changes.get(name, value) for name, value in given.items()})
-    if part is not None:
-        e.emit("tensor_tensor", totals, totals, part, op)
-    if result is not None:
-        e.copy(
-            result, e.binary("multiply", totals, -1.0) if given.get("reduce_res_negate") else totals
-        )
-    return True
-
-
 _accumulating = functools.partial(
-    instruction, effects=_accumulator_effects, decomposition=_with_own_totals
+    instruction, effects=_accumulator_effects, decomposition=with_own_totals
 )
 
 
@@ -182,7 +134,7 @@ def activation_reduce(
 @activation_reduce.define_jvp
 def _activation_jvp(d: Linearization, dst: View, op: Operator, data: View, **given: Any) -> None:
     scale, bias = (d.read_optional(given[name]) for name in ("scale", "bias"))
-    _write(d, dst, activate(op, d.read(data), scale, bias), "add", given)
+    write_and_reduce(d, dst, activate(op, d.read(data), scale, bias), "add", given)
 
 
 @_accumulating(engine.scalar, indirect=("dst", "data"))
@@ -229,7 +181,7 @@ def _activate2_jvp(d: Linearization, dst: View, op: Operator, data: View, **give
         x = apply(given[f"op{n}"], x, d.read_optional(given[f"imm{n}"]), given[f"reverse{n}"])
     if op == "prelu":
         x = calculus.where(combine("less", x.value, 0.0), x * d.read(given["relu_param"]), x)
-    _write(d, dst, x if op == "prelu" else activate(op, x), "add", given)
+    write_and_reduce(d, dst, x if op == "prelu" else activate(op, x), "add", given)
 
 
 @_accumulating(engine.vector, indirect=("dst", "src"))
@@ -254,7 +206,9 @@ def exponential(
 
 @exponential.define_jvp
 def _exponential_jvp(d: Linearization, dst: View, src: View, **given: Any) -> None:
-    _write(d, dst, activate("exp", d.read(src) - d.read(given["max_value"])), "add", given)
+    write_and_reduce(
+        d, dst, activate("exp", d.read(src) - d.read(given["max_value"])), "add", given
+    )
 
 
 @_accumulating(engine.vector, work=two_input_work)
@@ -313,7 +267,7 @@ def _stages_jvp(d: Linearization, dst: View, data: View, **given: Any) -> None:
     x = d.read(data)
     for n in range(1 + ("op1" in given)):
         x = apply(given[f"op{n}"], x, d.read_optional(given[f"operand{n}"]), given[f"reverse{n}"])
-    _write(d, dst, x, "add", given)
+    write_and_reduce(d, dst, x, "add", given)
 
 
 @instruction(engine.vector, effects=_scan_effects, indirect=("dst", "src"))
@@ -344,7 +298,7 @@ def _as_scan(at: Decomposing, call: Instruction) -> bool:
     given: dict[str, Any] = call.arguments
     terms, sums = (e.allocate((dst.rows, dst.columns)) for _ in range(2))
     e.emit("tensor_scalar", terms, given["src"], given["op0"], given["imm0"])
-    totals = _start(at, call, given["op1"], given["imm1"])
+    totals = start_totals(at, call, given["op1"], given["imm1"])
     e.emit("tensor_tensor_scan", sums, terms, terms, totals, given["op1"], Operator("bypass"))
     e.copy(totals, views.sliced(sums, 1, dst.columns - 1, dst.columns))
     e.copy(dst, sums)
@@ -394,7 +348,7 @@ def _range_select_jvp(d: Linearization, dst: View, on_true_tile: View, **given: 
         combine(given[f"comp_op{n}"], positions, Value.of(given[f"bound{n}"])) for n in (0, 1)
     )
     kept = calculus.where(first * second, d.read(on_true_tile), Dual(LOWEST_FLOAT32))
-    _write(d, dst, kept, "maximum", given)
+    write_and_reduce(d, dst, kept, "maximum", given)
 
 
 @_accumulating(engine.vector, work=two_input_work)
@@ -424,4 +378,4 @@ def select_reduce(
 def _select_reduce_jvp(d: Linearization, dst: View, predicate: View, **given: Any) -> None:
     choices = d.read(given["on_true"]), d.read(given["on_false"])
     chosen = calculus.where(Value.of(predicate), *choices[:: -1 if given["reverse_pred"] else 1])
-    _write(d, dst, chosen, "maximum", given)
+    write_and_reduce(d, dst, chosen, "maximum", given)

@@ -63,6 +63,7 @@ POSITION_BYTES = TILE_BYTES // 2  # More positions than this are shared among id
 MOST_KEYS = 1024  # So many of a scatter's keys are compared at once. It must be exact in float16.
 FEW_PAIRS = 4 * TILE_SIZE  # So many pairs of an element and an update can simply all be tried.
 LARGE_BLOCK = 64 * PARTITIONS  # A block of updates with so many elements is not tried in pairs.
+LOADED_SLICE = 128 * PARTITIONS  # A slice of so many elements is read from HBM, if it is there.
 DENSE_SHARE = 16  # To change one element in so many, a pass over a large array is worthwhile.
 TRANSPOSING_SHARE = 256  # To change one in so many, so is transposing it to have longer rows.
 

@@ -133,3 +133,26 @@ def test_a_slice_of_the_weights_is_read_once(batch, is_transposed):
         return jnp.sign(x @ (w[i].T if is_transposed else w[i]))
 
     assert cost_of_a_trip(step, x, w)[1] == w[0].nbytes
+
+
+def estimate_of_two_trips(step, *arguments, lnc=1):
+    def run(control, n, x, *others):
+        return control.fori_loop(0, n, lambda i, x: step(i, x, *others), x)
+
+    with jax_nki.target("trn2", lnc=lnc):
+        report = jax_nki.profile(jax.jit(lambda *xs: run(jax_nki, *xs)), 2, *arguments)
+    np.testing.assert_array_equal(report.result, jax.jit(lambda *xs: run(lax, *xs))(2, *arguments))
+    return report.estimated_seconds
+
+
+@pytest.mark.parametrize(("layers", "side", "lnc"), [(4, 1024, 2), (8, 512, 1), (16, 256, 2)])
+def test_a_slice_of_a_small_stack_costs_no_more_than_one_of_a_large(layers, side, lnc):
+    rng = np.random.default_rng(0)
+    x, w = (
+        whole_numbers(rng, s, "bfloat16", size=1) for s in [(128, side), (4 * layers, side, side)]
+    )
+    small, large = (
+        estimate_of_two_trips(lambda i, x, w: jnp.sign(x @ w[i]), x, each, lnc=lnc)
+        for each in (w[:layers], w)
+    )
+    assert small < 1.2 * large

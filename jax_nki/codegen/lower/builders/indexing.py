@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from jax_nki.codegen import tuning
 from jax_nki.codegen.graph import Array, graph
 from jax_nki.codegen.graph.shapes import AccessPattern, Shape, Shape2D, coalesce, split_off, without
+from jax_nki.ir.chips import PARTITIONS
 from jax_nki.ir.dtypes import int32, uint8
 from jax_nki.kernels.lib.ranges import ceil_div
 
@@ -75,13 +77,25 @@ def _crowds_sbuf(x: Array) -> bool:
     return x.node.size * x.dtype.itemsize > graph().budget.windowed_total
 
 
+def _is_quicker_to_load(x: Array, shape: Shape) -> bool:
+    """Whether DMA is quick to read a slice that, in SBUF, would take passes over all of `x`."""
+    part, run = x._replace(shape=shape), 1
+    for axis in reversed(x.order):
+        run *= shape[axis]
+        if shape[axis] < x.shape[axis]:
+            break
+    is_ample = part.extent(x.order) >= tuning.LOADED_SLICE and run >= PARTITIONS
+    return is_ample and hbm.holds(x.node)
+
+
 def dynamic_slice(
     x: Array, starts: Sequence[Array], shape: Shape, *, in_hbm: bool = False
 ) -> Array:
     """As `lax.dynamic_slice`."""
     starts = _clamped(starts, x.shape, shape)
     moving = [axis for axis in x.order if not starts[axis].node.is_constant]
-    if moving and (in_hbm or not gathers.stays_on_chip(x) or _crowds_sbuf(x)):
+    is_large = not gathers.stays_on_chip(x) or _crowds_sbuf(x)
+    if moving and (in_hbm or is_large or _is_quicker_to_load(x, shape)):
         return _sliced_in_hbm(x, starts, shape)
     for axis in without(range(len(shape)), moving):
         x = slicing.slice_axis(x, axis, Value(starts[axis].node).constant or 0, shape[axis])

@@ -12,6 +12,7 @@ from jax import lax
 
 import jax_nki
 from jax_nki.codegen.graph import shapes
+from jax_nki.codegen.plan.allocator import Allocator
 
 SIZES = [1, 2, 3, 4, 6, 8, 32, 64, 96, 125, 128, 128, 250, 256, 384, 1024, 2048]
 TARGETS = [("trn2", 1), ("trn2", 2), ("trn3", 2), ("trn1", 1)]
@@ -156,3 +157,24 @@ def test_a_slice_of_a_small_stack_costs_no_more_than_one_of_a_large(layers, side
         for each in (w[:layers], w)
     )
     assert small < 1.2 * large
+
+
+def test_a_rearrangement_that_spills_does_not_load_single_elements():
+    def step(_, x):
+        y = lax.cond(x.sum() % 2 > 0, lambda: x + 1, lambda: -x)
+        return y.transpose(1, 2, 0).reshape(x.shape)
+
+    x = whole_numbers(np.random.default_rng(0), (1024, 6, 192))
+    assert estimate_of_two_trips(step, x) < 3e-3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_strided_columns_of_a_matrix_in_hbm(dtype, monkeypatch):
+    monkeypatch.setattr(Allocator, "on_chip", lambda *_: None)
+    cases = {
+        "stepped": lambda x: (-x)[:, :, 1::3],
+        "inner": lambda x: (-x)[:, 1:, 2:9],
+        "swapped": lambda x: (-x).swapaxes(1, 2).reshape(len(x), -1) + 1,
+        "mixed": lambda x: (-x).reshape(-1, 4, 5, 7, 10).transpose(0, 3, 1, 4, 2).ravel() + 1,
+    }
+    check(cases, whole_numbers(np.random.default_rng(0), (300, 20, 70), dtype, size=99))

@@ -241,7 +241,7 @@ class _TileWork:
             if left < right:
                 own = tile._replace(left=left - edge, width=right - left)
                 place = dst.columns(left - tile.left, own.width)
-                transfers.read_columns(self.matrices[part], offset, dims, own, place)
+                transfers.read_columns(self.matrices[part], offset, dims, own, place, self.memory)
             edge += length(dims)
 
     def _reduce(self, node: Node, op: ops.Reduction) -> None:

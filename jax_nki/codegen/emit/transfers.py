@@ -20,6 +20,7 @@ from jax_nki.codegen.emit.tiles import (
 )
 from jax_nki.codegen.graph import ops
 from jax_nki.codegen.graph.shapes import AccessPattern, block_height, coalesce, length
+from jax_nki.ir.chips import SATURATING_BYTES
 from jax_nki.kernels.lib.portable import dma_copy, swap_with_other_core
 from jax_nki.kernels.lib.ranges import ceil_div, shifted
 from jax_nki.lang.nki import isa as nisa
@@ -27,6 +28,7 @@ from jax_nki.lang.nki import language as nl
 from jax_nki.lang.tensor import NkiTensor
 
 ONE_ELEMENT = Tile(0, 1, 1, 0, 1)
+_SPAN_BYTES = 4 * SATURATING_BYTES  # A partition's bytes that take as long as a load and a copy.
 
 
 def _hbm_operand(
@@ -149,15 +151,77 @@ def writing(matrix: Matrix, tile: Tile, memory: Memory) -> Iterator[TileView]:
         write(matrix, tile, view)
 
 
-def read_columns(src: Matrix, offset: int, dims: AccessPattern, tile: Tile, dst: TileView) -> None:
+def read_columns(
+    src: Matrix, offset: int, dims: AccessPattern, tile: Tile, dst: TileView, memory: Memory
+) -> None:
     """Fills `dst` with a tile of a strided view of the columns of `src`."""
-    if not src.on_chip:
+    pieces = list(split_pattern(dims, tile.left, tile.left + tile.width, 3))
+    if src.on_chip:
+        rows = src.view(tile._replace(left=offset))
+        for piece in pieces:
+            part = dst.columns(piece.start - tile.left, length(piece.dims))
+            copy_tile(part, rows.strided(piece.offset, (rows.dims[0], *piece.dims)))
+        return
+    spans = [span for piece in pieces for span in _Span.of(piece).within(tile.width)]
+    if not _is_quicker_in_spans(pieces, spans, tile.blocks, src.dtype.itemsize):
         HbmView(src, offset, (src.shape2d,), dims).load(tile, dst)
         return
-    rows = src.view(tile._replace(left=offset))
-    for piece in split_pattern(dims, tile.left, tile.left + tile.width, 3):
-        part = dst.columns(piece.start - tile.left, length(piece.dims))
-        copy_tile(part, rows.strided(piece.offset, (rows.dims[0], *piece.dims)))
+    for span in spans:
+        with Scratch(memory) as scratch:
+            room = scratch.tile(tile, src.dtype).columns(0, span.width)
+            HbmView.whole(src).load(
+                tile._replace(left=offset + span.offset, width=span.width), room
+            )
+            places = coalesce(tuple(zip((n for n, _ in span.dims), span.steps, strict=True)))
+            copy_tile(
+                dst.strided(span.start - tile.left, (dst.dims[0], *places)),
+                room.strided(0, (room.dims[0], *span.dims)),
+            )
+
+
+class _Span(NamedTuple):
+    """Part of a strided view. Its elements go to the positions from `start`, `steps` apart."""
+
+    start: int
+    offset: int
+    dims: AccessPattern
+    steps: tuple[int, ...]
+
+    @classmethod
+    def of(cls, piece: Piece) -> _Span:
+        return cls(*piece, tuple(length(piece.dims[i + 1 :]) for i in range(len(piece.dims))))
+
+    @property
+    def width(self) -> int:
+        """The columns from its first element to its last."""
+        return 1 + sum((count - 1) * stride for count, stride in self.dims)
+
+    def within(self, width: int) -> Iterator[_Span]:
+        """Cuts it, along its longest strides, into spans that are no wider."""
+        if self.width <= width:
+            yield self
+            return
+        stride, count, dim = max((s, n, i) for i, (n, s) in enumerate(self.dims) if n > 1)
+        at_once = max(1, count - ceil_div(self.width - width, stride))
+        for at in range(0, count, at_once):
+            dims = (*self.dims[:dim], (min(at_once, count - at), stride), *self.dims[dim + 1 :])
+            start, offset = self.start + at * self.steps[dim], self.offset + at * stride
+            yield from _Span(start, offset, dims, self.steps).within(width)
+
+
+def _is_quicker_in_spans(
+    pieces: Sequence[Piece], spans: Sequence[_Span], blocks: int, itemsize: int
+) -> bool:
+    """DMA is slow on short runs, so it may be better to load the gaps too and stride in SBUF."""
+
+    def charged(run: int) -> int:
+        return blocks * max(run * itemsize, SATURATING_BYTES)
+
+    direct = 0
+    for piece in pieces:
+        run = piece.dims[-1][0] if piece.dims[-1][1] == 1 else 1
+        direct += length(piece.dims) // run * charged(run)
+    return sum(charged(span.width) + _SPAN_BYTES for span in spans) < direct
 
 
 def copy_matrix(dst: Matrix, src: Matrix) -> None:

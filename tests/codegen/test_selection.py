@@ -68,3 +68,19 @@ def test_the_largest_of_a_vocabulary_are_found_in_sbuf():
     np.testing.assert_array_equal(long.result[1], np.argsort(-x, -1)[:, 40:80])
     assert "max8" in long.kernels[0].source
     assert long.hbm_bytes - short.hbm_bytes <= x.nbytes
+
+
+@pytest.mark.parametrize("size", [100003, 50000])
+@pytest.mark.parametrize("fill", [None, -np.inf])
+def test_one_row_of_awkward_length_is_quick(size, fill):
+    x = -np.abs(np.random.default_rng(0).standard_normal((1, size), np.float32))
+    x = x if fill is None else np.full_like(x, fill)
+
+    def run(n, x):
+        start = jnp.zeros((1, 64), "int32")
+        return jax_nki.fori_loop(0, n, lambda *_: lax.top_k(x, 64)[1], start)
+
+    with jax_nki.target("trn2", lnc=2):
+        report = jax_nki.profile(jax.jit(run), 1, x)
+    np.testing.assert_array_equal(report.result, np.argsort(-x, stable=True)[:, :64])
+    assert report.estimated_seconds < 5e-4

@@ -82,12 +82,11 @@ def _by_max8(x: Array, count: int, axis: int) -> tuple[Array, Array]:
     others = without(range(len(x.shape)), [axis])
     rows, kept = x.extent(others), ceil_div(count, _AT_ONCE) * _AT_ONCE
     table = arrays.reshape(arrays.transpose(x, [*others, axis]), (rows, x.shape[axis]))
-    keys, positions, parts = elementwise(_key, table), None, 0
+    keys, positions, parts = table, None, 0
     while parts != 1:
         parts, width = _parts(rows, keys.shape[1], kept)
         shape2d = rows * parts, width
-        # The padding has the least key and comes last, so it loses to every element.
-        matrix = _folded(keys, keys.node.bounds[0], shape2d)
+        matrix = _keys_of(table, shape2d) if positions is None else _folded_keys(keys, shape2d)
         chosen = _choose(Value(matrix), kept, must_sort=parts == 1)
         if positions is None:
             places = arrays.of((rows, parts, kept), chosen)
@@ -138,10 +137,26 @@ def _parts(rows: int, size: int, kept: int) -> tuple[int, int]:
     return parts, ceil_div(size, parts * unit) * unit
 
 
+def _keys_of(x: Array, shape2d: tuple[int, int]) -> Node:
+    """The folded keys of `x`. If it is tall, they are computed only once it has long rows."""
+    if x.shape[0] > 1 or not layout.is_tall(x.node.shape2d):
+        return _folded_keys(elementwise(_key, x), shape2d)
+    keys = _key(Value(_folded(x, 0, shape2d)))
+    if keys.node.size == x.size:
+        return keys.node
+    is_own = Value(matrices.iota(shape2d, shape2d[1], 1)) < x.size
+    return select(is_own, keys, keys.node.bounds[0]).node
+
+
+def _folded_keys(keys: Array, shape2d: tuple[int, int]) -> Node:
+    """The padding has the least key and comes last, so it loses to every element."""
+    return _folded(keys, keys.node.bounds[0], shape2d)
+
+
 def _folded(x: Array, padding: int, shape2d: tuple[int, int]) -> Node:
     """`x`, with each row padded and then cut into rows of `shape2d`."""
     extra = shape2d[0] * shape2d[1] // x.shape[0] - x.shape[1]
-    x = slicing.pad_axis(x, arrays.full((), padding, int32), 1, 0, extra) if extra else x
+    x = slicing.pad_axis(x, arrays.full((), padding, x.dtype), 1, 0, extra) if extra else x
     parts = arrays.reshape(x, (x.shape[0], shape2d[0] // x.shape[0], shape2d[1]))
     return relayout.matrix(parts, (0, 1), (2,))
 

@@ -7,15 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 def stand_in(leaf: Any) -> Any:
     """Zeros on the CPU in place of a `jax.ShapeDtypeStruct`. Anything else stays as it is."""
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
-    if leaf.weak_type:
-        return jnp.full(leaf.shape, np.zeros((), leaf.dtype).item(), device=leaf.sharding)
     dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    if leaf.weak_type:  # No public function makes a weak array of a chosen dtype.
+        zero = lax.convert_element_type_p.bind(
+            jnp.zeros((), dtype), new_dtype=dtype, weak_type=True, sharding=None
+        )
+        return jnp.full(leaf.shape, zero, device=leaf.sharding)
     if jnp.issubdtype(dtype, jax.dtypes.prng_key) or not leaf.size:
         return jnp.zeros(leaf.shape, dtype, device=leaf.sharding)
     if leaf.sharding is None:

@@ -33,6 +33,13 @@ def test_each_keeps_its_type(make):
     assert jax.typeof(jax_nki.profile(lambda x: x, abstract).result) == jax.typeof(make())
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "float32"])
+def test_a_weak_type_keeps_its_dtype(dtype):
+    abstract = jax.ShapeDtypeStruct((), dtype, weak_type=True)
+    found = jax_nki.profile(lambda x: x, abstract).result
+    assert (found.dtype, found.weak_type, found) == (dtype, True, 0)
+
+
 def test_each_keeps_its_sharding():
     sharding = jax.NamedSharding(mesh_of(x=4), jax.P(None, "x"))
     found = jax_nki.profile(

@@ -25,7 +25,7 @@ from jax_nki.ops.common import define_bilinear
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
-from jax_nki.ops.ragged_work import MANY_MATMULS, Groups, Part, kinds_of, matmuls_per_strip
+from jax_nki.ops.ragged_work import MANY_MATMULS, Groups, kinds_of, matmuls_per_strip
 
 # [..., m, k] by [..., g, k, n] (or [..., g, n, k], if `transposed`) gives [..., m, n].
 ragged_dot_p = new_primitive("nki_ragged_dot")
@@ -152,10 +152,10 @@ def _dot_kernel_form(
     # A group is so many of the tallest tiles, and then the lowest that holds the rest.
     rest = lax.rem(groups.sizes, np.int32(tallest))
     parts = groups.by_height(rest, groups.sizes - rest, lower)
-    parts += Part(tallest, 0, groups.sizes - sum(x.size for x in parts)), groups.rows_left(tallest)
+    parts += groups.remainder(tallest, parts, max(lower, default=0)), groups.rows_left(tallest)
     work = groups.work(parts)
     work = work._replace(second=work.skipping(work.second, math.prod(rows)))
-    kinds = kinds_of(parts, matmuls, len(work.weights))
+    kinds = kinds_of(parts, matmuls)
     operands = _stacked(lhs, 1), _stacked(rhs, 2), *work.for_kernel(kinds, work.weights), kinds
     out = _matmul_kernel(*operands, math.prod(rows), dtype.name, transposed, params["staged"])
     return out.reshape(*rows, -1)
@@ -175,11 +175,11 @@ def _outer_kernel_form(
         )
         summed = groups.usual_height()
     parts = [] if groups.shared else groups.by_height(groups.sizes, 0, heights)
-    parts += Part(summed, 0, groups.sizes - sum(x.size for x in parts)), groups.empty(summed)
+    parts += groups.remainder(summed, parts), groups.empty(summed)
     work = groups.work(parts)
     first, second = work.skipping(work.first, len(lhs)), work.skipping(work.second, len(rhs))
     stored = jnp.where(work.has_weights_of_neighbour(1), np.int32(count), work.weights)
-    *direct, _, empty = kinds_of(parts, matmuls, len(work.weights))
+    *direct, _, empty = kinds_of(parts, matmuls)
     kinds = *direct, (summed, (1,)), empty  # A running sum in HBM cannot pass between two loops.
     table = work._replace(first=first, second=second).for_kernel(kinds, stored)
     out = _outer_kernel(lhs, rhs, *table, kinds, count, dtype.name, params["staged"])
@@ -196,7 +196,7 @@ def _dot_reference(
     lhs: Array, rhs: Array, sizes: Array, *, transposed: bool, dtype: Any, **_: Any
 ) -> Array:
     groups, rows = _dot_groups(lhs, rhs, sizes)
-    work = groups.work([Part(groups.usual_height(), 0, groups.sizes)])
+    work = groups.work([groups.remainder(groups.usual_height(), [])])
     lhs, rhs, n = _stacked(lhs, 1), _stacked(rhs, 2), rhs.shape[-2 if transposed else -1]
 
     def multiply_tile(i: Array, out: Array) -> Array:
@@ -213,7 +213,7 @@ def _outer_reference(
     lhs: Array, rhs: Array, sizes: Array, *, out_lanes: Shape, dtype: Any, **_: Any
 ) -> Array:
     groups, shape = _outer_groups(lhs, rhs, sizes, out_lanes)
-    work = groups.work([Part(groups.usual_height(), 0, groups.sizes)])
+    work = groups.work([groups.remainder(groups.usual_height(), [])])
     lhs, rhs, matrix = _stacked(lhs, 1), _stacked(rhs, 1), (lhs.shape[-1], rhs.shape[-1])
 
     def add_tile(i: Array, out: Array) -> Array:

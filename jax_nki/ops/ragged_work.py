@@ -23,11 +23,15 @@ MANY_MATMULS = 128  # For one strip. With more, fewer kinds of tile keep the ker
 
 
 class Part(NamedTuple):
-    """The rows of each group that go into tiles of one kind: `size` of them from `offset`."""
+    """The rows of each group that go into tiles of one kind: `size` of them from `offset`.
+
+    There are no more than `most_tiles` such tiles, whatever the sizes.
+    """
 
     rows: int
     offset: Array | int
     size: Array
+    most_tiles: int
 
 
 class Groups:
@@ -78,24 +82,29 @@ class Groups:
 
     def by_height(self, sizes: Array, offset: Array | int, heights: Sequence[int]) -> list[Part]:
         """Puts each of `sizes` in the lowest tile that holds it, if there is one."""
-        pairs = zip([0, *heights], heights, strict=False)
-        return [
-            Part(high, offset, jnp.where((low < sizes) & (sizes <= high), sizes, _ZERO))
-            for low, high in pairs
-        ]
+        parts = []
+        for low, high in zip([0, *heights], heights, strict=False):
+            size = jnp.where((low < sizes) & (sizes <= high), sizes, _ZERO)
+            most = math.prod(self._lanes) * min(self._count, self._m // (low + 1))
+            parts.append(Part(high, offset, size, most))
+        return parts
+
+    def remainder(self, rows: int, parts: Sequence[Part], low: int = 0) -> Part:
+        """What `parts` leave of each group. A tile that is not full has more than `low` rows."""
+        most = min(self._m // (low + 1), (self._m + self._count * (rows - 1)) // rows)
+        return Part(rows, 0, self.sizes - sum(x.size for x in parts), math.prod(self._lanes) * most)
 
     def rows_left(self, rows: int) -> Part:
         """The rows after each lane's last group."""
         is_last = self._ordered(np.arange(self._count) == self._count - 1)
-        return Part(
-            rows, self.sizes, jnp.where(is_last, self._m - self._starts - self.sizes, _ZERO)
-        )
+        size = jnp.where(is_last, self._m - self._starts - self.sizes, _ZERO)
+        return Part(rows, self.sizes, size, math.prod(self._lanes) * ceil_div(self._m, rows))
 
     def empty(self, rows: int) -> Part:
         """One row, which is never read, for each set of weights that has none."""
         is_empty = self.sizes.max(self.shared, keepdims=True) == 0
         is_first = np.indices(self.sizes.shape)[list(self.shared)].sum(0) == 0
-        return Part(rows, 0, (is_empty & is_first).astype(jnp.int32))
+        return Part(rows, 0, (is_empty & is_first).astype(jnp.int32), is_empty.size)
 
     def work(self, parts: Sequence[Part]) -> Work:
         """The tiles of one part after another. The parts must not overlap."""
@@ -174,10 +183,10 @@ def matmuls_per_strip(depth: int, columns: int, itemsize: int) -> int:
     return ceil_div(depth, PARTITIONS) * ceil_div(columns, MOVING_COLUMNS) * itemsize**2 // 4
 
 
-def kinds_of(parts: Sequence[Part], matmuls: int, tiles: int) -> tuple[Kind, ...]:
+def kinds_of(parts: Sequence[Part], matmuls: int) -> tuple[Kind, ...]:
     """A short tile takes as long as two strips, since it must still move its group's weights."""
     kinds = []
     for part in parts:
-        most = min(_AMPLE_TRIP // (matmuls * max(part.rows // PARTITIONS, 2)), tiles)
+        most = min(_AMPLE_TRIP // (matmuls * max(part.rows // PARTITIONS, 2)), part.most_tiles)
         kinds.append((part.rows, tuple(n for n in _SLOTS if n <= max(most, 1))))
     return tuple(kinds)

@@ -130,7 +130,7 @@ def test_programs_do_not_grow_with_the_run_time_work():
 
         assert attention(8, 8192) == attention(16, 65536)
         assert attention(32, 16384) == attention(128, 131072)
-        few = size(ragged_dot, (512, 512), (4, 512, 512), (4,))
+        few = size(ragged_dot, (2048, 512), (16, 512, 512), (16,))
         assert few == size(ragged_dot, (32768, 512), (256, 512, 512), (256,))
 
 

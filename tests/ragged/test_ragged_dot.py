@@ -257,3 +257,12 @@ def test_bad_arguments(changed, error, message):
     x, w, _ = operands(4, 2, 3, 2)
     with pytest.raises(error, match=message):
         ragged_dot(**{"lhs": x, "rhs": w, "group_sizes": [1, 2]} | changed)
+
+
+@pytest.mark.parametrize("g", [1, 2])
+def test_few_groups_make_small_kernels(g):
+    (x, w, dy), sizes = operands(1000, 512, 64, g, jnp.bfloat16), np.full(g, 1000 // g - 9, "i")
+    with jax_nki.target("trn2", lnc=2):
+        report = jax_nki.profile(jax.jit(lambda *xs: with_gradients(*xs)), x, w, sizes, dy)
+    assert_close(report.result, numpy_with_gradients(x, w, sizes, dy))
+    assert report.instructions < 5000

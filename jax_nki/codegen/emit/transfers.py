@@ -29,6 +29,7 @@ from jax_nki.lang.tensor import NkiTensor
 
 ONE_ELEMENT = Tile(0, 1, 1, 0, 1)
 _SPAN_BYTES = 4 * SATURATING_BYTES  # A partition's bytes that take as long as a load and a copy.
+_LEAST_GAIN = 4  # A smaller one is not worth the many instructions that sparse spans take.
 
 
 def _hbm_operand(
@@ -221,7 +222,7 @@ def _is_quicker_in_spans(
     for piece in pieces:
         run = piece.dims[-1][0] if piece.dims[-1][1] == 1 else 1
         direct += length(piece.dims) // run * charged(run)
-    return sum(charged(span.width) + _SPAN_BYTES for span in spans) < direct
+    return _LEAST_GAIN * sum(charged(span.width) + _SPAN_BYTES for span in spans) < direct
 
 
 def copy_matrix(dst: Matrix, src: Matrix) -> None:

@@ -41,9 +41,10 @@ def test_each_probe_simulated(name):
 
 def test_every_op_has_a_probe():
     modes = {"check_faults", "primitives", "profile", "replica_groups", "simulate", "target"}
+    modes.add("check_kernel")  # It runs on the CPU, whatever the devices.
     used_by_others = {"col_major", "ring_source", "row_major"}
     functions = {name for name in jax_nki.__all__ if name.islower()} - modes - used_by_others
-    assert functions == set(ops.PROBES) - {"TileLoader"}
+    assert functions == set(ops.PROBES) - {"TileLoader", "derived-gradient"}
 
 
 @pytest.mark.parametrize("name", ops.PROBES)

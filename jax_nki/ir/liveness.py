@@ -44,6 +44,11 @@ class Lifetime:
         return LiveRange(self, self.first, self.last)
 
     @property
+    def range_with_reuse(self) -> LiveRange:
+        """Its range if the tiles of a loop's body can reuse space, as they do in PSUM."""
+        return LiveRange(self, self.first_use, self.last_use) if self.is_in_body else self.range
+
+    @property
     def is_in_body(self) -> bool:
         """Whether it is allocated inside a dynamic loop, and so starts afresh on each trip."""
         return self.loop is not None and self.allocated > self.loop

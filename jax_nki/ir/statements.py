@@ -143,6 +143,13 @@ class NoReorder(_WithBody):
     """A hint to AWS's scheduler. It opens no scope."""
 
 
+def constant_trips(loop: ForLoop | WhileLoop) -> int | None:
+    """How many trips a loop takes, if that is known before it runs."""
+    if isinstance(loop, ForLoop) and isinstance(loop.lower, int) and isinstance(loop.upper, int):
+        return len(range(loop.lower, loop.upper, loop.step))
+    return None
+
+
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement, in source order, each region before its contents."""
     for statement in block:

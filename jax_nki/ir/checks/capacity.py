@@ -66,7 +66,7 @@ class _Memory:
                     f"{life.tensor} takes {life.tensor.partition_bytes:,} bytes a partition, but "
                     f"AWS's compiler leaves a kernel only {usable:,}; split it into smaller tiles"
                 ).at(self._lines()[life.allocated])
-        with_reuse = [_with_reuse_in_loops(life) for life in lives]
+        with_reuse = [life.range_with_reuse for life in lives]
         ranges = with_reuse if self.space is PSUM else [life.range for life in lives]
         at_most = [max(x.tensor.partition_bytes, self._exclusive(x.tensor)) for x in lives]
         if max_live(ranges, at_most)[0] > self.size:
@@ -178,11 +178,6 @@ class _Memory:
             listed.append(f"  and {others} more")
         heading = f"{subject} need {self._amount(needed)} a partition, but {self._capacity()}"
         return "\n".join([f"{heading}; {remedy}:", *listed])
-
-
-def _with_reuse_in_loops(life: Lifetime) -> LiveRange:
-    """A tile's live range if the tiles of a loop's body can reuse space, as they do in PSUM."""
-    return LiveRange(life, life.first_use, life.last_use) if life.is_in_body else life.range
 
 
 def _is_small_local(life: Lifetime) -> bool:

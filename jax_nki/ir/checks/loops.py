@@ -10,7 +10,16 @@ from jax_nki.ir.errors import Location
 from jax_nki.ir.findings import Finding, Findings, Topic, hazard
 from jax_nki.ir.kinds import Access
 from jax_nki.ir.program import Program
-from jax_nki.ir.statements import Allocate, Block, ForLoop, IfElse, Instruction, WhileLoop, walk
+from jax_nki.ir.statements import (
+    Allocate,
+    Block,
+    ForLoop,
+    IfElse,
+    Instruction,
+    WhileLoop,
+    constant_trips,
+    walk,
+)
 from jax_nki.ir.transfers import CollectivePattern
 from jax_nki.ir.values import Register, Tensor, View
 
@@ -173,7 +182,10 @@ def cores_agree(program: Program) -> Findings:
             problem = f"only core {int(first is None)} has this dynamic loop"
         elif first[0] != second[0] or type(first[1]) is not type(second[1]):
             problem = f"core 1's dynamic loop at {second[1].location} does not match this one"
-        elif None not in (trips := (_trips(first[1]), _trips(second[1]))) and trips[0] != trips[1]:
+        elif (
+            None not in (trips := [constant_trips(x[1]) for x in (first, second)])
+            and trips[0] != trips[1]
+        ):
             problem = f"this dynamic loop takes {trips[0]} trips on core 0 and {trips[1]} on core 1"
         else:
             continue
@@ -190,9 +202,3 @@ def _loops_with_depth(block: Block, depth: int = 0) -> Iterator[tuple[int, Dynam
             yield depth, statement
         for inner in statement.blocks:
             yield from _loops_with_depth(inner, depth + isinstance(statement, DynamicLoop))
-
-
-def _trips(loop: DynamicLoop) -> int | None:
-    if isinstance(loop, ForLoop) and isinstance(loop.lower, int) and isinstance(loop.upper, int):
-        return len(range(loop.lower, loop.upper, loop.step))
-    return None

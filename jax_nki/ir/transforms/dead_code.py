@@ -13,7 +13,7 @@ from jax_nki.ir.transforms import rewriting
 from jax_nki.ir.values import Register, View
 
 _GENERATORS = "generators"  # The key under which the random state is live.
-_ELEMENTWISE = ("tensor_copy", "tensor_tensor", "tensor_scalar", "activation", "tensor_reduce")
+_REDIRECTABLE = ("tensor_copy", "tensor_tensor", "tensor_scalar", "activation", "tensor_reduce")
 
 
 def without_dead_code(blocks: Sequence[Block], outputs: Sequence[View]) -> list[Block]:
@@ -165,7 +165,7 @@ def _into_destination(producer: Instruction, copy: Statement) -> Instruction | N
     assert isinstance(copy, Instruction)
     dst, src = copy.view("dst"), copy.view("src")
     if (
-        producer.spec.name not in _ELEMENTWISE
+        producer.spec.name not in _REDIRECTABLE
         or producer.effects is not Effect.NONE
         or producer.view("dst") != src
         or not (src.is_whole and src.dtype is float32 and dst.dtype.family == "float")

@@ -113,13 +113,8 @@ class _Sweep:
         in_hbm: Cotangents,
         shared: _SharedCollectives,
     ) -> None:
-        self._e, self._core, self._steps, self._in_hbm, self._shared = (
-            e,
-            core,
-            steps,
-            in_hbm,
-            shared,
-        )
+        self._e, self._core, self._steps = e, core, steps
+        self._in_hbm, self._shared = in_hbm, shared
         self.residuals = residuals
         tensors = {key: each.tensors[core] for key, each in in_hbm.items()}
         self._shadows = Shadows(e, steps, tensors, lambda _: dtypes.float32)

@@ -35,7 +35,7 @@ def _rewritten(block: Block, e: Emitter, rewrite: Callable[[Instruction], None])
 
 def _ranges(block: Block, space: object) -> list[LiveRange]:
     lives = (x for x in liveness.lifetimes(block).values() if x.tensor.space is space)
-    return [LiveRange(x, x.first_use, x.last_use) if x.is_in_body else x.range for x in lives]
+    return [x.range_with_reuse for x in lives]
 
 
 def with_room_in_psum(block: Block, e: Emitter) -> Block:

@@ -9,7 +9,7 @@ from jax_nki.ir.derivatives.emitter import Emitter
 from jax_nki.ir.enums import PRIVATE_HBM
 from jax_nki.ir.errors import KernelError
 from jax_nki.ir.operators import Operator
-from jax_nki.ir.statements import Block, ForLoop, WhileLoop
+from jax_nki.ir.statements import Block, ForLoop, WhileLoop, constant_trips
 from jax_nki.ir.transforms.rewriting import with_blocks
 from jax_nki.ir.values import Index, Register, RegisterKind, View
 
@@ -33,20 +33,9 @@ class Tape:
         max_steps: int | None,
         kernel: str,
     ) -> None:
-        self._e, self._prologue, self._loop, self._outer, self._kernel = (
-            e,
-            prologue,
-            loop,
-            outer,
-            kernel,
-        )
-        self._constant_trips = None
-        if (
-            isinstance(loop, ForLoop)
-            and isinstance(loop.lower, int)
-            and isinstance(loop.upper, int)
-        ):
-            self._constant_trips = len(range(loop.lower, loop.upper, loop.step))
+        self._e, self._prologue, self._kernel = e, prologue, kernel
+        self._loop, self._outer = loop, outer
+        self._constant_trips = constant_trips(loop)
         self._bound = max_steps if self._constant_trips is None else self._constant_trips
         self._rows = 0
         self._stacks: list[list[View]] = outer._stacks if outer else []  # Those of the whole nest.

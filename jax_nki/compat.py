@@ -1,4 +1,4 @@
-"""Everything that differs between JAX 0.10.0 and 0.12, and the one patch that we apply to JAX."""
+"""Everything that differs between JAX 0.10.0 and 0.12, and the patches that we apply to JAX."""
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -12,6 +12,9 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 # `checkify` has no public way to add a rule. Until JAX 0.12 it treats a primitive with a parameter
 # named `call_jaxpr` as a call of that jaxpr, and binds it again with the checked function.
 CHECKIFY_FOLLOWS_CALLS = jax.__version_info__ < (0, 12)
+
+# Whether `lax.ppermute` numbers the devices of several axes in the mesh's order, not the given one.
+PPERMUTE_SORTS_AXES = not hasattr(jax.config, "jax_raise_on_ppermute_sort_diff")
 
 # Primitives that go by more than one name.
 EMPTY = ("empty", "empty2")
@@ -47,7 +50,7 @@ PARAMETERS = CALL_PARAMETERS | {
     "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
 }
 # fmt: on
-_PLACEMENT = ("sharding", "out_sharding")  # A kernel sees only one device's data.
+PLACEMENT_PARAMETERS = ("sharding", "out_sharding")  # A kernel sees only one device's data.
 
 
 class LowLevelPrimitive(Primitive):
@@ -70,7 +73,7 @@ def unknown_parameter(
     """
     known = PARAMETERS.get(name, params) if known is None else known
     for key, value in params.items():
-        if key not in known and key not in _PLACEMENT and value is not None:
+        if key not in known and key not in PLACEMENT_PARAMETERS and value is not None:
             return (
                 f"{name} has the parameter {key}={value!r}, which jax_nki does not know; leave "
                 "that option out, or compute this outside the loop or branch"
@@ -118,14 +121,19 @@ def shard_map_axes(params: Mapping[str, Any]) -> frozenset[Hashable]:
     return params.get("newly_manual_axes") or params.get("manual_axes", frozenset())
 
 
-def spec_entries(spec: jax.sharding.PartitionSpec) -> list[Any]:
-    """Returns a partition spec's entry for each dimension, followed by its unreduced axes."""
-    return [*getattr(spec, "partitions", spec), *spec.unreduced]
+def partitions(spec: jax.sharding.PartitionSpec) -> list[Any]:
+    """Returns a partition spec's entries for dimensions, without its unreduced axes."""
+    return list(getattr(spec, "partitions", spec))
 
 
 def device_count(ctx: mlir.LoweringRuleContext) -> int | None:
     """Returns the number of devices that a module is lowered for, if its context says."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def module_mesh(ctx: mlir.LoweringRuleContext) -> jax.sharding.AbstractMesh | None:
+    """Returns the mesh of the shardings in the module that is being lowered, if it has one."""
+    return getattr(ctx.module_context.axis_context, "abstract_mesh", None)
 
 
 def all_primitives() -> set[Primitive]:
@@ -158,7 +166,7 @@ def lower_with_rules(
     return lowered.compiler_ir("stablehlo")
 
 
-def wrap_key_data(data: jax.Array, dtype: Any) -> jax.Array:
+def wrap_key_data(data: Any, dtype: Any) -> jax.Array:
     """Makes random keys of the given dtype. JAX 0.10 takes only their implementation."""
     implementation: list[Any] = []
     jax.eval_shape(
@@ -194,3 +202,15 @@ def patch_batching_rule(primitive: Primitive, override: Callable[..., Any]) -> N
         return override(primitive, *args, **params) or original(*args, **params)
 
     batching.fancy_primitive_batchers[primitive] = rule
+
+
+@functools.cache
+def check_before_lowering(primitive: Primitive, check: Callable[..., None]) -> None:
+    """Calls `check(ctx, **params)` whenever one of JAX's primitives is lowered, from now on."""
+    original = mlir._lowerings[primitive].rule
+
+    def rule(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+        check(ctx, **params)
+        return original(ctx, *args, **params)
+
+    mlir.register_lowering(primitive, rule)

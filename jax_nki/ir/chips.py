@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+CHIPS_PER_NODE = 16
 PARTITIONS = 128
 PSUM_BANKS = 8
 PSUM_BANK_BYTES = 2048
@@ -66,6 +67,18 @@ class Target(NamedTuple):
         """How many channels a ring of this many ranks may use."""
         ranks_per_node = self.chip.cores_per_node // self.lnc
         return 4 if group_size % ranks_per_node == 0 else 2
+
+    def are_linked(self, a: int, b: int) -> bool:
+        """Whether two ranks are known to be on one chip, or on chips that a link joins.
+
+        A node's chips form a torus, but AWS does not say how they are numbered, so only those with
+        consecutive numbers in a row of four count as neighbours. On trn3 a switch joins them all.
+        """
+        ranks_per_chip = self.chip.cores_per_node // CHIPS_PER_NODE // self.lnc
+        first, second = sorted((a // ranks_per_chip, b // ranks_per_chip))
+        if self.chip.generation >= 4:
+            return first // CHIPS_PER_NODE == second // CHIPS_PER_NODE
+        return first // 4 == second // 4 and second - first != 2
 
     def __str__(self) -> str:
         return f"{self.chip.name} at LNC{self.lnc}"

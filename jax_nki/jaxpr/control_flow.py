@@ -18,6 +18,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
 from jax_nki import compat
+from jax_nki.jaxpr.layouts import row_type
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, evaluate, trace, types_of
 from jax_nki.jaxpr.varying import result_type, vary, varying_axes, with_varying, zeros
@@ -26,7 +27,7 @@ loop_p = compat.LowLevelPrimitive("nki_loop")
 cond_p = compat.LowLevelPrimitive("nki_cond")
 # Reads a row of a loop's `xs` as the loop would: from HBM, at a cost that ignores the length.
 row_p = Primitive("row")
-row_p.def_abstract_eval(lambda xs, k: with_varying(_row_type(xs), varying_axes(k)))
+row_p.def_abstract_eval(lambda xs, k: with_varying(row_type(xs), varying_axes(k)))
 
 T = TypeVar("T")
 Types = list[ShapedArray]
@@ -47,6 +48,8 @@ class LoopParams(NamedTuple):
         and `ys`, and the other rows of `ys` are undefined.
       unroll: How many steps a counted loop should take in each trip of the chip's loop, or 0 to
         let the compiler choose.
+      is_masked: Whether the body masks finished lanes, so that more steps would change no carry.
+        A device may then stop as soon as its own lanes have finished.
       max_steps, mode, call_jaxpr: These belong to `ops/control`. The passes only carry them along.
     """
 
@@ -59,6 +62,7 @@ class LoopParams(NamedTuple):
     max_steps: int | None = None
     mode: Any = None
     unroll: int = 1
+    is_masked: bool = False
     call_jaxpr: object = None
 
     @property
@@ -157,10 +161,6 @@ def constant_count(equation: JaxprEqn) -> int | None:
     return int(count.val) if isinstance(count, Literal) else None
 
 
-def _row_type(xs: ShapedArray) -> ShapedArray:
-    return xs.update(shape=xs.shape[1:], sharding=xs.sharding.update(spec=jax.P()))
-
-
 def trace_loop(
     body: Body, cond: Condition | None, count: ShapedArray, consts: Types, carry: Types, xs: Types
 ) -> tuple[LoopParams, Arrays]:
@@ -170,7 +170,7 @@ def trace_loop(
     that the body or the trip count gives it.
     """
     index = result_type((), np.int32, [count], varying_axes(count))
-    rows = list(map(_row_type, xs))
+    rows = list(map(row_type, xs))
 
     def flat_body(k: Array, *args: Array) -> Arrays:
         new_carry, ys = body(k, *split(args, len(consts), len(carry)))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
+from jax_nki.jaxpr.layouts import MeshAxes, layout_of, resharded
 from jax_nki.jaxpr.masks import Mask
 from jax_nki.jaxpr.tracing import Arrays, evaluate, trace
 
@@ -20,6 +21,12 @@ class AxisData(Protocol):
 
     name: Hashable
     size: int
+    explicit_mesh_axis: MeshAxes | None
+
+
+def mesh_axes(axis: AxisData) -> MeshAxes:
+    """The explicit mesh axes that the lanes are split over."""
+    return axis.explicit_mesh_axis or ()
 
 
 def leading_dims(mapped: Mask) -> list[int | None]:
@@ -56,14 +63,21 @@ def batched_outputs(jaxpr: ClosedJaxpr, inputs: Mask, axis: AxisData) -> list[bo
         return spy(lane, evaluate(jaxpr, *args))
 
     def all_lanes(*args: Array) -> Arrays:
-        lanes = broadcast_lanes(args, inputs, axis)
+        pairs = zip(args, inputs, strict=True)
+        lanes = [jax.lax.broadcast(x, (axis.size,)) if has else x for x, has in pairs]
         return [vmap_lanes(one_lane, axis, [True, *inputs])(jnp.zeros(axis.size), *lanes)]
 
     trace(all_lanes, jaxpr.in_avals)
     return found
 
 
-def broadcast_lanes(values: Sequence[Array], mask: Mask, axis: AxisData) -> Arrays:
-    """Repeats the masked values for each lane."""
-    pairs = zip(values, mask, strict=True)
-    return [jax.lax.broadcast(x, (axis.size,)) if wanted else x for x, wanted in pairs]
+def broadcast_lanes(values: Sequence[Array], mask: Mask, axis: AxisData, like: Arrays) -> Arrays:
+    """Repeats the masked values for each lane. `like` has the operands that `vmap` was given."""
+    meshes = (jax.typeof(x).sharding.mesh for x in like)
+    mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
+
+    def repeated(x: Array) -> Array:
+        layout = mesh_axes(axis), *layout_of(jax.typeof(x))
+        return resharded(jax.lax.broadcast(x, (axis.size,)), mesh, layout)
+
+    return [repeated(x) if wanted else x for x, wanted in zip(values, mask, strict=True)]

@@ -8,6 +8,8 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_nki.jaxpr.layouts import layout_of
+
 Axes = frozenset[Hashable]
 
 
@@ -58,8 +60,13 @@ def with_varying(aval: ShapedArray, axes: Axes) -> ShapedArray:
     if axes <= varying_axes(aval):
         return aval
     retyped = result_type(aval.shape, aval.dtype, [aval], varying_axes(aval) | axes)
-    return retyped.update(weak_type=aval.weak_type)
+    sharding = retyped.sharding.update(spec=aval.sharding.spec)
+    return retyped.update(weak_type=aval.weak_type, sharding=sharding)
 
 
 def zeros(types: Iterable[ShapedArray]) -> list[jax.Array]:
-    return [vary(jnp.zeros(aval.shape, aval.dtype), varying_axes(aval)) for aval in types]
+    def of_type(aval: ShapedArray) -> jax.Array:
+        sharding = aval.sharding if any(layout_of(aval)) else None
+        return vary(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), varying_axes(aval))
+
+    return list(map(of_type, types))

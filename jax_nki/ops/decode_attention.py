@@ -19,6 +19,7 @@ from jax_nki.ops import ragged, sharding
 from jax_nki.ops.decode_work import Streams, Work, windows
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.meshes import Labels, Splits, on_parts
 from jax_nki.ops.ragged import Shape
 
 decode_attention_p = new_primitive("nki_decode_attention")
@@ -47,7 +48,8 @@ def decode_attention(
     The work follows the lengths, and new lengths need no new compilation. The unused part of the
     cache may hold anything, even NaN. Scores, softmax and sums are float32; if all three arrays
     share a 16-bit dtype, the kernel rounds the softmax's weights to it before they multiply `v`.
-    It works under `jit`, `vmap` and `shard_map`. It is for inference, and has no derivative.
+    It works under `jit`, `vmap` and `shard_map`, and an explicit mesh may split the batch and the
+    heads. It is for inference, and has no derivative.
 
     Args:
       q: `[B, H, D]`, in float32, bfloat16 or float16.
@@ -68,8 +70,21 @@ def decode_attention(
     clamped = ragged.clamped_sizes(op, "lengths", lengths, k.shape[2])
     _check_shapes(q.shape, k.shape, v.shape, clamped.shape)
     scale = max(q.shape[2], 1) ** -0.5 if scale is None else _static_scale(scale)
-    operands = sharding.vary_alike(q, k, v, clamped)
-    return decode_attention_p.bind(*operands, scale=scale, mode=current_mode())
+
+    def local(_: Splits, *parts: Array) -> Array:
+        return decode_attention_p.bind(
+            *sharding.vary_alike(*parts), scale=scale, mode=current_mode()
+        )
+
+    of_q = "batch", "heads", None
+    of_cache = "batch", "heads" if k.shape[1] != 1 else None, None, None  # All may share one head.
+    operands: dict[str, tuple[Array, Labels]] = {
+        "q": (q, of_q),
+        "k": (k, of_cache),
+        "v": (v, of_cache),
+    }
+    operands["lengths"] = clamped, of_q[:1]
+    return on_parts(op, local, operands, of_q, "the batch and the heads")
 
 
 def _check_shapes(q: Shape, k: Shape, v: Shape, lengths: Shape) -> None:

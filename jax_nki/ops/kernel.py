@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Effect, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from jax_nki import codegen, compat
 from jax_nki.backends import cpu, neuron
@@ -23,7 +23,10 @@ from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
+from jax_nki.ops.automatic_meshes import warn_of_gather
+from jax_nki.ops.communication import watch_lax_control_flow
 from jax_nki.ops.lowering import new_primitive, register_lowering, runs_kernel
+from jax_nki.ops.meshes import register_batching
 
 kernel_p = new_primitive("nki_kernel", multiple_results=True)
 logger = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 def call(kernel: Specialization, operands: Sequence[Array], mode: Mode) -> Any:
     """Binds `kernel_p`, and returns the results in the kernel's own structure."""
+    watch_lax_control_flow()
     if kernel.has_out_shape:
         declared = [getattr(x, "manual_axis_type", None) for x in jax.tree.leaves(kernel.out_shape)]
         axes = frozenset().union(*(each.varying for each in declared if each is not None))
@@ -172,6 +176,7 @@ def _choose(
 ) -> Callable[..., Any]:
     if lanes.total == 0:
         return functools.partial(_no_lanes, ctx.avals_out)
+    warn_of_gather(ctx, f"kernel '{kernel.name}'", ctx.avals_in)
     if kernel.reference is not None and not runs_kernel(platform, mode):
         return _lowered_reference
     logger.debug("Lowering the kernel %s for %s", kernel, platform)
@@ -197,5 +202,5 @@ def _inline(context: DecompositionContext, *operands: Array) -> Arrays:
     return codegen.inline_kernel(kernel, lanes, operands, avals_of(context.equation.outvars))
 
 
-batching.fancy_primitive_batchers[kernel_p] = _batch
+register_batching(kernel_p, _batch)
 register_lowering(kernel_p, _choose)

@@ -12,9 +12,15 @@ from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section,
 from jax_nki.jaxpr.tracing import avals_of
 from jax_nki.jaxpr.varying import zeros
 from jax_nki.modes import Mode, current_mode
+from jax_nki.ops.automatic_meshes import inside_an_op, warn_of_gather
 
 Implementation = Callable[..., Any]
 Chooser = Callable[..., Implementation]
+
+XLA_CANNOT_RUN_IT = (
+    "it is inside an on-chip loop or branch, where XLA cannot run it as "
+    "target(collectives='xla') asks; move it outside, or use collectives='nki'"
+)
 
 
 def new_primitive(name: str, *, multiple_results: bool = False) -> Primitive:
@@ -39,7 +45,8 @@ def register_lowering(primitive: Primitive, choose: Chooser) -> None:
             with mode.restored():
                 return implementation(*args, **params)
 
-        return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
+        with inside_an_op():
+            return mlir.lower_fun(traced, primitive.multiple_results)(ctx, *operands)
 
     def lower_elsewhere(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         platforms = [x for x in ctx.platforms or ctx.module_context.platforms if x != "cpu"]
@@ -59,6 +66,11 @@ def runs_kernel(platform: str, mode: Mode) -> bool:
     return platform == "neuron" or (platform == "cpu" and mode.simulate)
 
 
+def is_left_to_xla(platform: str | None, mode: Mode) -> bool:
+    """Whether a collective keeps its reference even on Neuron."""
+    return platform == "neuron" and mode.collectives == "xla"
+
+
 def register_op(
     primitive: Primitive,
     *,
@@ -72,20 +84,14 @@ def register_op(
     generated loop inlines. A collective keeps its reference on Neuron under `collectives="xla"`.
     """
 
-    def is_left_to_xla(platform: str | None, mode: Mode) -> bool:
-        return is_collective and platform == "neuron" and mode.collectives == "xla"
-
-    def choose(_: object, platform: str, *, mode: Mode, **__: object) -> Implementation:
-        uses_kernel = runs_kernel(platform, mode) and not is_left_to_xla(platform, mode)
-        return kernel_form if uses_kernel else reference
+    def choose(ctx: Any, platform: str, *, mode: Mode, **_: object) -> Implementation:
+        warn_of_gather(ctx, primitive.name.removeprefix("nki_"), ctx.avals_in)
+        is_xlas = is_collective and is_left_to_xla(platform, mode)
+        return kernel_form if runs_kernel(platform, mode) and not is_xlas else reference
 
     def needs_xla(context: DecompositionContext) -> str | None:
-        if not is_left_to_xla(context.platform, context.params["mode"]):
-            return None
-        return (
-            "it is inside an on-chip loop or branch, where XLA cannot run it as "
-            "target(collectives='xla') asks; move it outside, or use collectives='nki'"
-        )
+        is_xlas = is_collective and is_left_to_xla(context.platform, context.params["mode"])
+        return XLA_CANNOT_RUN_IT if is_xlas else None
 
     @decomposition(Section.INTERNAL, primitive.name, unsupported_reason=needs_xla)
     def inline(context: DecompositionContext, *operands: Array) -> object:

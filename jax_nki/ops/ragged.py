@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching
 
 from jax_nki.jaxpr.lanes import Dims
 from jax_nki.ops import sharding
 from jax_nki.ops.common import Rule, with_lanes_first
 from jax_nki.ops.lowering import register_op
+from jax_nki.ops.meshes import register_batching
 
 Shape = tuple[int, ...]
 
@@ -99,7 +99,7 @@ def register(
         return full_like_operand(result.shape, 0, result.dtype, operands[0])
 
     primitive.def_abstract_eval(result_type)
-    batching.fancy_primitive_batchers[primitive] = batch
+    register_batching(primitive, batch)
     reference, kernel_form = (functools.partial(lowered, form) for form in (reference, kernel_form))
     register_op(primitive, reference=reference, kernel_form=kernel_form)
 

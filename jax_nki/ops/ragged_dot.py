@@ -25,6 +25,7 @@ from jax_nki.ops.common import define_bilinear
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.ragged import Shape
+from jax_nki.ops.ragged_mesh import over_mesh
 from jax_nki.ops.ragged_work import MANY_MATMULS, Groups, kinds_of, matmuls_per_strip
 
 # [..., m, k] by [..., g, k, n] (or [..., g, n, k], if `transposed`) gives [..., m, n].
@@ -57,6 +58,7 @@ def ragged_dot(
     The work follows the sizes, and new sizes need no new compilation. Rows past the last group and
     the weights of an empty group are never read. Products are summed in float32 and rounded once.
     It works under `jit`, `vmap` and `shard_map`, and has derivatives of any order in both modes.
+    An explicit mesh may split any of `m`, `k`, `n` and `g`, each over axes of its own.
 
     Args:
       lhs: `[m, k]`, in float32, bfloat16 or float16.
@@ -89,14 +91,16 @@ def ragged_dot(
             f"to {_TILE_ROWS[-1]}"
         )
     vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
-    return ragged_dot_p.bind(
-        *sharding.vary_alike(lhs, rhs, sizes),
-        transposed=False,
-        dtype=jax.eval_shape(lax.dot, *vectors).dtype,
-        tile_rows=tile_rows and int(tile_rows),
-        staged=bool(staged),
-        mode=current_mode(),
-    )
+    dtype = jax.eval_shape(lax.dot, *vectors).dtype
+    params = {"tile_rows": tile_rows and int(tile_rows), "staged": bool(staged)}
+
+    def product(lhs: Array, rhs: Array, sizes: Array, dtype: Any) -> Array:
+        operands = sharding.vary_alike(lhs, rhs, sizes)
+        return ragged_dot_p.bind(
+            *operands, transposed=False, dtype=dtype, mode=current_mode(), **params
+        )
+
+    return over_mesh(product, lhs, rhs, sizes, dtype)
 
 
 def _result_type(shape: Shape, dtype: Any, *operands: ShapedArray) -> ShapedArray:

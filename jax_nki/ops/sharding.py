@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.core import ShapedArray
 
-from jax_nki import compat
 from jax_nki.backends.world import World
 from jax_nki.ir.values import Groups
+from jax_nki.jaxpr.layouts import is_sharded
 from jax_nki.jaxpr.varying import result_type, tracked_axes, vary, varying_axes
 
 __all__ = ["result_type", "tracked_axes", "vary", "varying_axes"]  # The ops import these from here.
@@ -19,14 +19,12 @@ AxisName = Hashable | Sequence[Hashable]
 def refuse_sharded(op: str, operands: Sequence[ShapedArray]) -> None:
     """Refuses an operand split over an explicit mesh, which XLA would silently gather."""
     for position, aval in enumerate(operands):
-        sharding = aval.sharding
-        entries = compat.spec_entries(sharding.spec)
-        split_over = [axis for entry in entries if entry is not None for axis in axis_names(entry)]
-        if any(sharding.mesh.shape[axis] > 1 for axis in split_over):
+        if is_sharded(aval):
             raise ValueError(
                 f"{op}: array argument {position}, {aval.str_short()}, is sharded as "
-                f"{sharding.spec}, but a kernel runs on one device's data; call it inside "
-                "jax.shard_map, or gather the array with jax.sharding.reshard(x, jax.P())"
+                f"{aval.sharding.spec}, but a kernel runs on one device's data; call it inside "
+                "jax.shard_map, or under a jax.vmap of the sharded dimension, or gather the array "
+                "with jax.sharding.reshard(x, jax.P())"
             )
 
 

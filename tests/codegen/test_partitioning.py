@@ -13,7 +13,7 @@ from jax import lax
 
 import jax_nki
 from jax_nki.codegen.lower.rules.cores import own_half_p
-from jax_nki.codegen.partition.ways import ways_of
+from jax_nki.codegen.partition.halves import halving_ways
 
 IDS = np.array([[3, 0, 1, 1, 2, 0]] * 4, np.int32) + np.arange(4, dtype=np.int32)[:, None] % 2
 # Each takes `x[4, 6, 8]`, and ends in the primitive that it is named after.
@@ -26,6 +26,7 @@ LAST = {
     "slice": lambda x: x[:, 1:5],
     "rev": lambda x: x[:, ::-1],
     "pad": lambda x: lax.pad(x, 7.0, [(0, 0, 0), (1, -1, 0), (0, 0, 0)]),
+    "tile": lambda x: lax.tile(x, (1, 2, 1)),
     "concatenate": lambda x: jnp.concatenate([x, -x], 1),
     "split": lambda x: jnp.split(x, 2, 2),
     "iota": lambda x: lax.broadcasted_iota("int32", x.shape, 1),
@@ -57,8 +58,8 @@ def test_every_way_of_a_primitive(name):
         return jax.tree.leaves(LAST[name](x))
 
     last = jax.make_jaxpr(fun)(x).eqns[-1]
-    assert last.primitive.name == name and ways_of(last)
-    for way in ways_of(last):
+    assert last.primitive.name == name and halving_ways(last)
+    for way in halving_ways(last):
 
         def choose_ways(sites, way=way):
             return {next(x for x in reversed(sites) if x.results).key: way}

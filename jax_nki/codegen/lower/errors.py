@@ -12,7 +12,6 @@ from jax_nki.jaxpr.stablehlo.lowering import expand
 
 _REMEDIES = {  # By how a primitive's name starts.
     ("rng_",): "in place of an rbg key, use jax.random.key(seed, impl='threefry2x32')",
-    ("ppermute", "all_to_all"): "use jax_nki's ring operations, such as jax_nki.ring_permute",
     CALLBACKS: "the chip cannot call the host, so return the values, or only raise, in a branch",
 }
 
@@ -24,7 +23,7 @@ def location_of(equation: JaxprEqn) -> Location | None:
 
 def not_supported(equation: JaxprEqn) -> KernelError:
     """Makes the error for a primitive with no rule, no decomposition and no readable lowering."""
-    name, subject = equation.primitive.name, _subject(equation)
+    name, subject = equation.primitive.name, subject_of(equation)
     remedy = next((text for starts, text in _REMEDIES.items() if name.startswith(starts)), None)
     # The manual's table is of primitives, so name the one at fault if the function does not.
     is_named = subject.endswith(name) or (remedy and name not in CALLBACKS)
@@ -41,7 +40,7 @@ def not_supported(equation: JaxprEqn) -> KernelError:
 
 def cannot_compile(equation: JaxprEqn, problem: str) -> KernelError:
     """Makes the error for a supported primitive that is used in a way that is not."""
-    message = f"cannot compile {_subject(equation)} for the chip: {problem}"
+    message = f"cannot compile {subject_of(equation)} for the chip: {problem}"
     return KernelError(message, location=location_of(equation))
 
 
@@ -53,7 +52,7 @@ def combine_errors(errors: Sequence[KernelError]) -> KernelError:
     return KernelError(first + rest, errors[0].kernel, location)
 
 
-def _subject(equation: JaxprEqn) -> str:
+def subject_of(equation: JaxprEqn) -> str:
     name = equation.primitive.name
     is_ours = name in RULES and RULES[name].section is Section.INTERNAL
     return function_of(equation) or ("this loop, branch or kernel call" if is_ours else name)

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from jax_nki.codegen import tuning
 from jax_nki.codegen.partition.sites import Site, Value
-from jax_nki.codegen.partition.ways import Split, Way
+from jax_nki.codegen.ways import Split, Way
 
 _Region = dict[Site, Way]
 _SOURCE, _SINK = 0, 1  # Their sides of the cut are the split and the replicated one.

@@ -10,7 +10,7 @@ from jax.extend.source_info_util import SourceInfo
 
 from jax_nki.codegen.lower.rules.cores import combine_p, join_p, output_half_p, own_half_p, search_p
 from jax_nki.codegen.partition.sites import key_of
-from jax_nki.codegen.partition.ways import SEARCH, Split, Way
+from jax_nki.codegen.ways import SEARCH, Split, Way, divided, divided_params
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
 from jax_nki.jaxpr.tracing import Atom, avals_of
 
@@ -29,13 +29,9 @@ def rewrite(jaxpr: ClosedJaxpr, ways: _Ways) -> ClosedJaxpr:
     return body.finish(outputs)
 
 
-def _halved(shape: Sequence[int], axis: Split) -> tuple[int, ...]:
-    return tuple(size // 2 if i == axis else size for i, size in enumerate(shape))
-
-
 def _half_of(atom: Atom, axis: Split) -> ShapedArray:
     (aval,) = avals_of([atom])
-    return aval.update(shape=_halved(aval.shape, axis))
+    return aval.update(shape=divided(aval.shape, axis, 2))
 
 
 class _Body:
@@ -93,7 +89,7 @@ class _Body:
 
     def _plain(self, equation: JaxprEqn) -> None:
         whole = Way((None,) * len(equation.invars), (None,) * len(equation.outvars))
-        way, params = self._ways.get(key_of(equation), whole), equation.params
+        way = self._ways.get(key_of(equation), whole)
         if way.combines == SEARCH:
             searched = {"name": equation.primitive.name, "axis": way.operands[0]}
             self._emit(equation.replace(primitive=search_p, params=searched), way)
@@ -101,12 +97,7 @@ class _Body:
         if way.combines:
             self._combined(equation, way)
             return
-        sizes = dict.fromkeys(("shape", "new_sizes"), way.results)
-        sizes |= dict.fromkeys(("slice_sizes", "limit_indices"), way.operands)
-        if equation.primitive.name == "gather" and way.operands[1] is not None:
-            sizes = {}  # What is halved is the number of windows.
-        halved = {key: _halved(params[key], sizes[key][0]) for key in sizes.keys() & params.keys()}
-        self._emit(equation, way, **halved)
+        self._emit(equation, way, **divided_params(equation, way, 2))
 
     def _combined(self, equation: JaxprEqn, way: Way) -> None:
         """The two halves of a product's sum stay in float32 until they have been added."""

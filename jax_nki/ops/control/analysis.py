@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr
 from jax.interpreters import partial_eval
 
 from jax_nki.compat import is_named_axis_effect, is_ref_effect
@@ -16,7 +16,7 @@ from jax_nki.jaxpr.lanes import AxisData
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, trace
 from jax_nki.jaxpr.varying import manual_axes
-from jax_nki.ops.sharding import axis_names
+from jax_nki.ops.communication import axes_of
 
 
 def checks_floats() -> bool:
@@ -33,13 +33,6 @@ def runs_in_python(*values: object) -> bool:
 
 def is_inexact(x: Array | jax.core.ShapedArray) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
-
-
-def axes_of(equation: JaxprEqn) -> tuple[Hashable, ...]:
-    """Returns the axes that an equation names. A plain reduction's are among them, as ints."""
-    params = equation.params
-    ring = params["ring"].axes if "ring" in params else ()
-    return (*ring, *axis_names(params.get("axis_name", ())), *axis_names(params.get("axes", ())))
 
 
 def named_axes(jaxprs: Iterable[Jaxpr | ClosedJaxpr]) -> set[Hashable]:

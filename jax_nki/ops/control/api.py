@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jax_nki.jaxpr.control_flow import cond_p, shared_consts, trace_loop, unify_branches
+from jax_nki.jaxpr.layouts import layout_of, resharded
 from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, types_of
 from jax_nki.jaxpr.varying import vary, varying_axes
 from jax_nki.modes import current_mode
@@ -302,7 +303,8 @@ def _trace_to_fixpoint(
     """Traces the user's functions until the carry's types stop changing.
 
     As in `lax`, a weakly typed carry takes the dtype that the body gives it. Under `shard_map` a
-    carry also takes the varying axes that the body or the trip count give it.
+    carry also takes the varying axes that the body or the trip count give it, and on an explicit
+    mesh an unsharded one takes the body's sharding.
     """
     tree: Any
     carry, tree = jax.tree.flatten(init_val)
@@ -314,7 +316,10 @@ def _trace_to_fixpoint(
         retyped, returned = carry, jax.tree.structure(shape)
         if tree == returned:
             pairs = zip(carry, body.out_avals, strict=True)
-            retyped = [vary(_promote_weak(x, aval), axes | varying_axes(aval)) for x, aval in pairs]
+            retyped = [
+                vary(_split_like(_promote_weak(x, aval), aval), axes | varying_axes(aval))
+                for x, aval in pairs
+            ]
         if types_of(retyped) == types_of(carry):
             _check_alike(call, "init_val is", value, "body_fun returns", shape)
             return body, test, carry, tree
@@ -329,6 +334,13 @@ def _promote_weak(value: Array, result: ShapedArray) -> Array:
         return lax.convert_element_type(value, jnp.result_type(value, result))
 
 
+def _split_like(value: Array, result: ShapedArray) -> Array:
+    aval = jax.typeof(value)
+    if any(layout_of(aval)) or aval.shape != result.shape:
+        return value
+    return resharded(value, result.sharding.mesh, layout_of(result))
+
+
 def _trace_condition(cond_fun: Callable[[T], ArrayLike], value: T) -> ClosedJaxpr:
     test, shape = jax.make_jaxpr(cond_fun, return_shape=True)(value)
     if (getattr(shape, "shape", None), getattr(shape, "dtype", None)) != ((), jnp.bool_):
@@ -340,8 +352,10 @@ def _trace_condition(cond_fun: Callable[[T], ArrayLike], value: T) -> ClosedJaxp
 
 def _describe_tree(tree: object) -> object:
     def describe(leaf: object) -> str:
-        aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-        return f"{aval.dtype}{list(aval.shape)}"
+        aval = jax.typeof(leaf)
+        pairs = zip(aval.shape, layout_of(aval), strict=True)
+        sizes = ("@".join(map(str, (size, *axes))) for size, axes in pairs)
+        return f"{aval.dtype}[{', '.join(sizes)}]"
 
     return jax.tree.map(describe, tree)
 
@@ -353,7 +367,7 @@ def _check_alike(
     if jax.tree.flatten(a) != jax.tree.flatten(b):
         raise TypeError(
             f"{call}: {first_role} {a}, but {second_role} {b}; "
-            "give them the same structure, shapes and dtypes"
+            "give them the same structure, shapes, dtypes and shardings"
         )
 
 

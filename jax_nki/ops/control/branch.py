@@ -17,7 +17,6 @@ from jax_nki.ops.control import lockstep, partial_eval, replay
 from jax_nki.ops.control.analysis import effects_of, jvp_of
 from jax_nki.ops.control.lax_forms import LAX_FORMS
 from jax_nki.ops.control.tangent import Cotangents, TangentFlow, define_jvp
-from jax_nki.ops.sharding import refuse_sharded
 
 
 def as_functions(branches: Branches) -> list[FlatFunction]:
@@ -28,7 +27,6 @@ def as_functions(branches: Branches) -> list[FlatFunction]:
 def _abstract_eval(
     *operands: ShapedArray, branches: Branches, **_: object
 ) -> tuple[Types, frozenset[Effect]]:
-    refuse_sharded("jax_nki.cond", operands)
     # As in `lax`, the first branch says which results are weakly typed.
     results = [with_varying(aval, varying_axes(operands[0])) for aval in branches[0].out_avals]
     return results, effects_of(branches)

@@ -11,6 +11,7 @@ from jax_nki import codegen, compat
 from jax_nki.jaxpr.decompositions.registry import DecompositionContext, Section, decomposition
 from jax_nki.jaxpr.tracing import Arrays, evaluate
 from jax_nki.modes import current_mode
+from jax_nki.ops.control import exchanges
 from jax_nki.ops.control.hidden_loops import is_dynamic_control_flow
 from jax_nki.ops.control.on_chip import OnChipInterpreter
 from jax_nki.ops.rings import collectives
@@ -76,19 +77,13 @@ def _debug_callback(context: DecompositionContext, *operands: Array) -> None:
     codegen.call_host(call, operands, frozenset(context.equation.effects))
 
 
-def _has_groups(context: DecompositionContext) -> str | None:
-    if context.params.get("axis_index_groups") is None:
-        return None
-    return "leave out axis_index_groups, and give each group a mesh axis of its own"
-
-
 def _collective(*names: str, parameters: set[str]) -> Callable[[Callable[..., Any]], object]:
     return decomposition(
         Section.COLLECTIVES,
         *names,
         note="They become [ring ops](rings.md). `axis_index_groups` is not supported.",
         parameters={"axis_index_groups", *parameters},
-        unsupported_reason=_has_groups,
+        unsupported_reason=exchanges.unsupported_reason,
     )
 
 
@@ -103,7 +98,11 @@ def _all_reduce(context: DecompositionContext, *operands: Array) -> Arrays:
     return collectives.ring_all_reduce(local, names, op=op) if names else local
 
 
-@_collective("all_gather", parameters={"all_gather_dimension", "axis_name", "axis_size", "tiled"})
+@_collective(
+    "all_gather",
+    "all_gather_invariant",
+    parameters={"all_gather_dimension", "axis_name", "axis_size", "tiled"},
+)
 def _all_gather(context: DecompositionContext, x: Array) -> Array:
     options = {"axis": context.params["all_gather_dimension"], "tiled": context.params["tiled"]}
     return collectives.ring_all_gather(x, context.params["axis_name"], **options)

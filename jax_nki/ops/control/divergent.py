@@ -24,7 +24,6 @@ from jax_nki.modes import Mode
 from jax_nki.ops.control.analysis import effects_of, named_axes
 from jax_nki.ops.control.lax_forms import LAX_FORMS
 from jax_nki.ops.control.partial_eval import KNOWN_PARTS, KnownPart, define_partial_eval
-from jax_nki.ops.lowering import register_lowering
 
 
 class _DivergentBatch(CallPrimitive):
@@ -65,7 +64,7 @@ def bind_divergent(batched: FlatFunction, op: LaneOp, operands: Sequence[Array])
     return divergent_batch_p.bind(*operands, jaxpr=jaxpr, op=op, mode=op.params["mode"])
 
 
-def _run(*operands: Array, jaxpr: ClosedJaxpr, **_: object) -> Arrays:
+def run_masked(*operands: Array, jaxpr: ClosedJaxpr, **_: object) -> Arrays:
     return evaluate(jaxpr, *operands)
 
 
@@ -168,4 +167,3 @@ ad.primitive_jvps[divergent_batch_p] = _jvp
 ad.primitive_transposes[divergent_batch_p] = _transpose
 batching.fancy_primitive_batchers[divergent_batch_p] = _batch
 define_partial_eval(divergent_batch_p, _known_part)
-register_lowering(divergent_batch_p, lambda *_, **__: _run)

@@ -10,44 +10,19 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from jax_nki.backends.world import World
 from jax_nki.faults import fault_recorder
-from jax_nki.jaxpr.calls import all_equations
-from jax_nki.jaxpr.varying import Axes, manual_axes, tracked_axes, vary, varying_axes
-from jax_nki.ops.control.analysis import axes_of, is_inexact
-from jax_nki.ops.kernel import kernel_p
+from jax_nki.jaxpr.varying import manual_axes, tracked_axes, vary, varying_axes
+from jax_nki.ops.communication import collective_axes, watch_lax_control_flow
+from jax_nki.ops.control.analysis import is_inexact
 
 State = TypeVar("State")
-_WITHOUT_COMMUNICATION = ("axis_index", "pvary", "ring_source")
-
-
-def collective_axes(jaxprs: Iterable[ClosedJaxpr], *, lowering: bool = True) -> Axes:
-    """Returns the mesh axes along which these jaxprs communicate.
-
-    Finding a kernel's collectives means running its Python. With `out_shape`, that is allowed only
-    when `lowering` it for the executor, so otherwise it is assumed to have none.
-    """
-    world = World.current()
-    axes: set[Hashable] = set()
-    for equation in (
-        each for jaxpr in jaxprs if world.manual for each in all_equations(jaxpr.eqns)
-    ):
-        params, name = equation.params, equation.primitive.name
-        if equation.primitive is kernel_p:
-            kernel = params["kernel"]
-            is_executed = lowering and (kernel.reference is None or params["mode"].simulate)
-            if (is_executed or not kernel.has_out_shape) and kernel.program.communicates:
-                axes |= world.axes_crossed(kernel.program)
-        elif name not in _WITHOUT_COMMUNICATION:
-            axes.update(axes_of(equation))
-    sizes = dict(zip(world.names, world.sizes, strict=True))
-    return frozenset(axis for axis in world.manual if axis in axes and sizes[axis] > 1)
 
 
 def refuse_divergence(
     call: str, what: str, decider: ShapedArray, jaxprs: Iterable[ClosedJaxpr]
 ) -> None:
     """Refuses a collective along an axis where `decider`, the type of a count or a test, varies."""
+    watch_lax_control_flow()
     if axes := collective_axes(jaxprs, lowering=False) & varying_axes(decider):
         names = sorted(map(str, axes))
         raise ValueError(

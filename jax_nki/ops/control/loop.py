@@ -10,22 +10,21 @@ from jax.core import ShapedArray
 from jax.extend.core import Effect
 
 from jax_nki.jaxpr.control_flow import LoopParams, Stepper, Types, loop_p
+from jax_nki.jaxpr.layouts import stacked_type
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, types_of
 from jax_nki.jaxpr.varying import result_type, varying_axes, with_varying
 from jax_nki.ops.control import lockstep
 from jax_nki.ops.control.analysis import effects_of
 from jax_nki.ops.control.lax_forms import LAX_FORMS
-from jax_nki.ops.sharding import refuse_sharded
 
 
 @loop_p.def_effectful_abstract_eval
 def _abstract_eval(*operands: ShapedArray, **params: Any) -> tuple[Types, frozenset[Effect]]:
     loop = LoopParams(**params)
-    refuse_sharded("a jax_nki loop", operands)
     axes = varying_axes(operands[0], *(loop.cond.out_avals if loop.cond else ()))
     carry, ys = split(loop.body.out_avals, loop.num_carry)
-    stacks = [result_type((loop.length, *y.shape), y.dtype, operands, varying_axes(y)) for y in ys]
+    stacks = [stacked_type(y, loop.length).update(weak_type=False) for y in ys]
     results = [result_type((), np.int32, operands, axes), *carry, *stacks]
     return [with_varying(aval, axes) for aval in results], effects_of(loop.jaxprs)
 

@@ -6,7 +6,6 @@ A mask named `of_carry`, `of_xs` and so on says which of those arrays are batche
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
@@ -18,7 +17,6 @@ from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, batched_outputs, vmap_l
 from jax_nki.jaxpr.masks import Mask, fixpoint, split
 from jax_nki.jaxpr.predication import evaluate_if
 from jax_nki.jaxpr.tracing import Arrays, evaluate
-from jax_nki.jaxpr.varying import vary, varying_axes
 from jax_nki.ops.control.analysis import checks_floats, lanes_are_independent
 from jax_nki.ops.control.divergent import LaneOp, bind_divergent
 
@@ -52,7 +50,7 @@ def _arrange_lanes(
     (count,), consts, carry, xs = loop.split_operands(operands)
     _, _, given, of_xs = loop.split_operands(mapped)
     missing = [needs and not has for needs, has in zip(of_carry, given, strict=True)]
-    carry = lanes.broadcast_lanes(carry, missing, axis)
+    carry = lanes.broadcast_lanes(carry, missing, axis, list(operands))
     return count, consts, carry, _swap_lanes_and_steps(xs, of_xs)
 
 
@@ -128,14 +126,15 @@ def _divergent(loop: LoopParams, axis: AxisData, operands: Sequence[Array], mapp
         carry, y = advance(k, active, consts, carry, x)
         return [active & tests(consts, carry), steps + active.astype(jnp.int32), *carry], y
 
+    masked = loop._replace(is_masked=True)
     longest = count.max(initial=0) if of_count else count
     if loop.cond is None:
         steps = count
-        _, carry, ys = loop.run_with(counted_step, None, longest, [count, *consts], carry, xs)
+        _, carry, ys = masked.run_with(counted_step, None, longest, [count, *consts], carry, xs)
     else:
         active = tests(consts, carry)
-        steps = vary(jnp.zeros(axis.size, jnp.int32), varying_axes(jax.typeof(active)))
-        _, (_, steps, *carry), ys = loop.run_with(
+        steps = jnp.zeros_like(active, jnp.int32)
+        _, (_, steps, *carry), ys = masked.run_with(
             tested_step,
             lambda _, state: state[0].any(),
             longest,

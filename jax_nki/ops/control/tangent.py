@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching
 
@@ -21,7 +20,8 @@ from jax_nki import compat
 from jax_nki.jaxpr.calls import CallPrimitive
 from jax_nki.jaxpr.control_flow import Types
 from jax_nki.jaxpr.interpreter import Interpreter
-from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, mesh_axes, move_lanes_first, vmap_lanes
+from jax_nki.jaxpr.layouts import stacked_type
 from jax_nki.jaxpr.masks import Mask, compress, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, avals_of, trace_replacement, types_of
 from jax_nki.jaxpr.varying import manual_axes, vary, varying_axes
@@ -246,7 +246,7 @@ def _batch(
         pairs = zip(found, of_tangents, strict=True)
         return [each if has or each is None else each.sum(0) for each, has in pairs]
 
-    types = [_with_lanes(aval, axis.size) for aval in linear.result_types]
+    types = [stacked_type(aval, axis.size, mesh_axes(axis)) for aval in linear.result_types]
     lanes = dataclasses.replace(linear, forward=forward, transposed=transposed, result_types=types)
     return tangent_p.bind(*operands, linear=lanes, mode=mode), [0] * len(types)
 
@@ -284,11 +284,6 @@ def _eliminate_dead_tangents(used: Mask, equation: JaxprEqn) -> tuple[list[bool]
     )
     kept = [True] * linear.num_primals + needed
     return kept, prune_equation(equation, kept, used, equation.params | {"linear": pruned})
-
-
-def _with_lanes(aval: ShapedArray, size: int) -> ShapedArray:
-    sharding = aval.sharding.update(spec=jax.P(None, *aval.sharding.spec))
-    return aval.update(shape=(size, *aval.shape), sharding=sharding)
 
 
 LAX_FORMS[tangent_p] = _apply

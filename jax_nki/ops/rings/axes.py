@@ -17,6 +17,7 @@ from jax_nki.backends.world import World, ring_order
 from jax_nki.ir.values import Groups
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import common, sharding
+from jax_nki.ops.communication import watch_lax_control_flow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Ring:
             raise ValueError(
                 f"{caller}: axis_name is {axis_name!r}; name at least one axis, and each only once"
             )
+        watch_lax_control_flow()
         try:
             return cls(axes, tuple(lax.axis_size(axis) for axis in axes))
         except NameError:

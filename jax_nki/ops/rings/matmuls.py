@@ -6,7 +6,6 @@ both operands.
 """
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -22,8 +21,9 @@ from jax_nki.kernels import ring_matmuls
 from jax_nki.ops.common import Rule, define_bilinear, with_lanes_first
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.meshes import Labels, Splits, on_parts
 from jax_nki.ops.rings import numerics
-from jax_nki.ops.rings.axes import Ring, as_array, collective_params
+from jax_nki.ops.rings.axes import Ring, as_array, collective_params, dimension
 from jax_nki.ops.rings.collectives import gather_lanes, scatter_lanes
 from jax_nki.ops.rings.registration import register_ring_op, type_like
 from jax_nki.ops.sharding import AxisName
@@ -34,9 +34,9 @@ all_gather_outer_p = new_primitive("all_gather_outer")
 
 
 def all_gather_matmul(
-    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, channels: int = 1
+    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, axis: int = 0, channels: int = 1
 ) -> Array:
-    """`lax.all_gather(x, axis_name, tiled=True) @ w`, multiplying each chunk as it travels.
+    """`lax.all_gather(x, axis_name, axis=axis, tiled=True) @ w`, multiplying chunks as they travel.
 
     >>> import jax, jax.numpy as jnp, jax_nki
     >>> x, w = jnp.array([[[1.0]], [[2.0]]]), jnp.array([[[10.0]], [[100.0]]])
@@ -47,26 +47,33 @@ def all_gather_matmul(
     and reverse derivatives of any order, which are ring kernels too.
 
     Args:
-      x: `[m, ..., k]`, this rank's rows: float32, bfloat16 or float16.
+      x: `[..., k]`, this rank's rows: float32, bfloat16 or float16.
       w: `[k, n]`. If its dtype is another, both are promoted.
       axis_name: A mesh or `vmap` axis, or a tuple of them.
+      axis: The dimension of `x` that is gathered: any but the last.
       channels: How many of the ring's channels share the traffic.
 
     Returns:
-      `[ranks * m, ..., n]`, in the operands' dtype.
+      `[..., n]`, `ranks` times as long as `x` along `axis`, in the operands' dtype.
     """
     caller = "all_gather_matmul"
     ring, params = collective_params(caller, axis_name, channels)
-    x, w = _matrices(caller, x, w, ring)
-    rows = lax.collapse(x, 0, x.ndim - 1)
-    chunks = all_gather_matmul_p.bind(rows[None], w[None], **params)
-    return chunks.reshape(ring.size * x.shape[0], *x.shape[1:-1], w.shape[1])
+    x, w = _matrices(caller, x, w)
+    dim = _row_dimension(caller, axis, x)
+
+    def local(_: Splits, x: Array, w: Array) -> Array:
+        x, w = ring.varied(x, w)
+        chunks = all_gather_matmul_p.bind(lax.collapse(x, 0, x.ndim - 1)[None], w[None], **params)
+        by_rank = chunks.reshape(ring.size, *x.shape[:-1], w.shape[1])
+        return lax.collapse(jnp.moveaxis(by_rank, 0, dim), dim, dim + 2)
+
+    return _on_parts(caller, local, x, w, dim)
 
 
 def matmul_reduce_scatter(
-    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, channels: int = 1
+    x: ArrayLike, w: ArrayLike, axis_name: AxisName, *, axis: int = 0, channels: int = 1
 ) -> Array:
-    """`lax.psum_scatter(x @ w, axis_name, tiled=True)`, multiplying while the sums travel.
+    """`lax.psum_scatter` of `x @ w`, tiled along `axis`, multiplying while the sums travel.
 
     >>> import jax, jax.numpy as jnp, jax_nki
     >>> x, w = jnp.array([[[1.0], [2.0]], [[3.0], [4.0]]]), jnp.array([[[10.0]], [[100.0]]])
@@ -78,31 +85,56 @@ def matmul_reduce_scatter(
     `shard_map`, and has forward and reverse derivatives of any order, which are ring kernels too.
 
     Args:
-      x: `[ranks * m, ..., k]`: float32, bfloat16 or float16.
+      x: `[..., k]`: float32, bfloat16 or float16.
       w: `[k, n]`. If its dtype is another, both are promoted.
       axis_name: A mesh or `vmap` axis, or a tuple of them.
+      axis: The dimension that is dealt out to the ranks: any but the last.
       channels: How many of the ring's channels share the traffic.
 
     Returns:
-      `[m, ..., n]`, in the operands' dtype.
+      `[..., n]`, with this rank's share of `axis`, in the operands' dtype.
     """
     caller = "matmul_reduce_scatter"
     ring, params = collective_params(caller, axis_name, channels)
-    x, w = _matrices(caller, x, w, ring)
-    rows, left_over = divmod(x.shape[0], ring.size)
+    x, w = _matrices(caller, x, w)
+    dim = _row_dimension(caller, axis, x)
+    share, left_over = divmod(x.shape[dim], ring.size)
     if left_over:
         raise ValueError(
             f"{caller}: x has shape {x.shape}, but the ring has {ring.size} ranks; "
-            "pad its first dimension to a multiple of that"
+            f"pad its dimension {dim} to a multiple of that"
         )
-    shape = (rows, *x.shape[1:-1])
-    chunks = x.reshape(1, ring.size, math.prod(shape), x.shape[-1])
-    total = matmul_reduce_scatter_p.bind(chunks, w[None], **params)
-    return total.reshape(*shape, w.shape[1])
+
+    def local(_: Splits, x: Array, w: Array) -> Array:
+        x, w = ring.varied(x, w)
+        shares = x.reshape(*x.shape[:dim], ring.size, share, *x.shape[dim + 1 :])
+        by_rank = jnp.moveaxis(shares, dim, 0)
+        chunks = lax.collapse(by_rank, 1, x.ndim)[None]
+        total = matmul_reduce_scatter_p.bind(chunks, w[None], **params)
+        return total.reshape(*by_rank.shape[1:-1], w.shape[1])
+
+    return _on_parts(caller, local, x, w, dim)
 
 
-def _matrices(caller: str, x: Any, w: Any, ring: Ring) -> Arrays:
-    """Checks a matmul's operands, and gives them one dtype and one set of varying axes."""
+def _row_dimension(caller: str, axis: int, x: Array) -> int:
+    dim = dimension(caller, "axis", axis, x.ndim)
+    if dim == x.ndim - 1:
+        raise ValueError(
+            f"{caller}: axis is {axis}, the last dimension of x{list(x.shape)}, which the product "
+            f"sums over; pass one from 0 to {x.ndim - 2}"
+        )
+    return dim
+
+
+def _on_parts(caller: str, local: Rule, x: Array, w: Array, dim: int) -> Array:
+    """Where only some mesh axes are manual, the explicit ones may split the other dimensions."""
+    rows = [None if each == dim else each for each in range(x.ndim - 1)]
+    operands: dict[str, tuple[Array, Labels]] = {"x": (x, [*rows, None]), "w": (w, [None, "n"])}
+    return on_parts(caller, local, operands, [*rows, "n"], "the columns of w, and x's other rows")
+
+
+def _matrices(caller: str, x: Any, w: Any) -> Arrays:
+    """Checks a matmul's operands, and gives them one dtype."""
     x, w = as_array(caller, "x", x), as_array(caller, "w", w)
     if x.ndim < 2 or w.ndim != 2 or x.shape[-1] != w.shape[0]:
         raise ValueError(
@@ -116,7 +148,7 @@ def _matrices(caller: str, x: Any, w: Any, ring: Ring) -> Arrays:
                 "floats; cast it to float32, bfloat16 or float16"
             )
     dtype = jnp.result_type(x, w)
-    return ring.varied(x.astype(dtype), w.astype(dtype))
+    return [x.astype(dtype), w.astype(dtype)]
 
 
 def _swap_leading(x: Array) -> Array:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching
 
 from jax_nki.ops import sharding
 from jax_nki.ops.lowering import Implementation, register_op
+from jax_nki.ops.meshes import register_batching
 from jax_nki.ops.rings.numerics import check_chip_dtype
 
 
@@ -46,7 +46,7 @@ def register_ring_op(
         # JAX 0.11.2's compiler crashes if `shard_map` passes an empty input straight out.
         return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), results)
 
-    batching.fancy_primitive_batchers[primitive] = batch
+    register_batching(primitive, batch)
     register_op(
         primitive,
         reference=functools.partial(lowered, reference),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_nki.jaxpr.lanes import Dims
@@ -25,12 +25,14 @@ from jax_nki.ops import sharding
 from jax_nki.ops.common import as_array, with_lanes_first
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive, register_op
+from jax_nki.ops.meshes import Labels, Splits, on_parts, register_batching
 from jax_nki.ops.tiles import arguments, reference
 from jax_nki.ops.tiles.arguments import Bounds, Fill, Start, Window, lanes_of
 
 load_tile_p = new_primitive("load_tile")
 store_tile_p = new_primitive("store_tile")
 _load_kernel, _store_kernel = kernel(load_tiles), kernel(store_tiles)
+_SPLITTABLE = "one that the tile spans whole, with a Python 0 for its start and no bound"
 
 
 def load_tile(
@@ -55,7 +57,8 @@ def load_tile(
 
     Values are moved exactly, and only a tile's worth of `x` is read. It works under `jit`,
     `shard_map` and `vmap` (of any argument, in one kernel call), and is differentiable to any
-    order in `x` and `fill`; its transpose is `store_tile`.
+    order in `x` and `fill`; its transpose is `store_tile`. An explicit mesh may split the
+    dimensions that the tile spans whole.
 
     Args:
       x: An array of any rank. The kernel takes NKI's dtypes.
@@ -77,11 +80,35 @@ def load(op: str, x: Any, start: Start, shape: Any, bounds: Bounds, fill: Any) -
     sizes = arguments.as_shape(op, shape, x.ndim)
     window, indices = arguments.place(op, x.shape, sizes, start, bounds)
     fill = arguments.as_fill(op, fill, x.dtype)
-    if isinstance(fill, Fill):
-        return _bind_load(x, indices, window, current_mode(), fill)
-    tile = _bind_load(x, indices, window, current_mode())
-    in_bounds = reference.Placement(x.shape, window, indices).in_bounds()
-    return lax.select(in_bounds, tile, lax.broadcast(fill, sizes))
+    labels, mode = _untouched(x, window), current_mode()
+
+    def local(_: Splits, x: Array, *scalars: Array) -> Array:
+        part = _within(window, x, labels)
+        if isinstance(fill, Fill):
+            return _bind_load(x, scalars, part, mode, fill)
+        *indices, value = scalars
+        tile = _bind_load(x, indices, part, mode)
+        in_bounds = reference.Placement(x.shape, part, indices).in_bounds()
+        return lax.select(in_bounds, tile, lax.broadcast(value, part.shape))
+
+    scalars = _named(indices if isinstance(fill, Fill) else [*indices, fill])
+    return on_parts(op, local, {"x": (x, labels), **scalars}, labels, _SPLITTABLE)
+
+
+def _untouched(x: Array, window: Window) -> Labels:
+    """Labels the dimensions that the window covers exactly, and so a mesh may split."""
+    placed = {*window.moved, *window.bounded}
+    sizes = enumerate(zip(x.shape, window.shape, strict=True))
+    return [dim if extent == size and dim not in placed else None for dim, (extent, size) in sizes]
+
+
+def _within(window: Window, part: Array, labels: Labels) -> Window:
+    sizes = zip(labels, window.shape, part.shape, strict=True)
+    return window._replace(shape=tuple(a if label is None else b for label, a, b in sizes))
+
+
+def _named(scalars: Sequence[Any]) -> dict[str, tuple[Any, Labels]]:
+    return {f"scalar {i}": (each, ()) for i, each in enumerate(scalars)}
 
 
 def store_tile(x: ArrayLike, tile: ArrayLike, start: Start, *, bounds: Bounds = None) -> Array:
@@ -98,7 +125,8 @@ def store_tile(x: ArrayLike, tile: ArrayLike, start: Start, *, bounds: Bounds = 
     Values are moved exactly. The update is in place wherever XLA can reuse `x`, as in a loop's
     carry or when it is donated; the caller's array never changes. It works under `jit`,
     `shard_map` and `vmap` (of any argument, in one kernel call), and is differentiable to any
-    order in `x` and `tile`; its transpose is `load_tile`.
+    order in `x` and `tile`; its transpose is `load_tile`. An explicit mesh may split the
+    dimensions that the tile spans whole.
 
     Args:
       x: An array of any rank. The kernel takes NKI's dtypes.
@@ -122,7 +150,13 @@ def store(op: str, x: Any, tile: Any, start: Start, bounds: Bounds) -> Array:
             f"{op}: tile has shape {tile.shape} and x has {x.shape}; give them the same rank"
         )
     window, indices = arguments.place(op, x.shape, tile.shape, start, bounds)
-    return _bind_store(x, tile, indices, window, current_mode(), accumulate=False)
+    labels, mode = _untouched(x, window), current_mode()
+
+    def local(_: Splits, x: Array, tile: Array, *indices: Array) -> Array:
+        return _bind_store(x, tile, indices, _within(window, x, labels), mode, accumulate=False)
+
+    operands = {"x": (x, labels), "tile": (tile, labels), **_named(indices)}
+    return on_parts(op, local, operands, labels, _SPLITTABLE)
 
 
 def _varied(arrays: Arrays, indices: Sequence[Any]) -> Arrays:
@@ -261,8 +295,8 @@ def _store_in_kernel(
     return _store_kernel(target, tiles, moved, bounded, accumulate, *rows).reshape(x.shape)
 
 
-batching.fancy_primitive_batchers[load_tile_p] = _batch_load
-batching.fancy_primitive_batchers[store_tile_p] = _batch_store
+register_batching(load_tile_p, _batch_load)
+register_batching(store_tile_p, _batch_store)
 ad.primitive_jvps[load_tile_p] = _load_jvp
 ad.primitive_jvps[store_tile_p] = _store_jvp
 ad.primitive_transposes[load_tile_p] = _transpose_load

@@ -1,52 +1,67 @@
-"""The ways in which each primitive can be computed in two independent halves."""
+"""The ways in which each primitive can be computed in independent parts, by cores or devices."""
 
 import collections
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jax_nki.codegen import tuning
 from jax_nki.codegen.graph.shapes import Shape, without
-from jax_nki.codegen.lower.narrowing import has_wide_values
 from jax_nki.codegen.lower.registry import axis_maps
 from jax_nki.jaxpr.control_flow import row_p
 from jax_nki.jaxpr.tracing import avals_of
 
-Split = int | None  # The axis along which a value is halved, or None if it is replicated.
+Split = int | None  # The axis along which a value is split, or None if it is replicated.
 SEARCH = "search"
+COMBINERS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
 
 
 class Way(NamedTuple):
     """How the operands are split, and how the results then are.
 
     Attributes:
-      combines: If each core is left with a partial result, the operator that joins the two, or
-        `SEARCH` if the better of them are to be picked.
+      combines: If each part is left with a partial result, how they are joined: by an operator in
+        `COMBINERS`, by the reduction of this name, or by a `SEARCH` for the best of them.
     """
 
     operands: tuple[Split, ...]
     results: tuple[Split, ...]
     combines: str | None = None
 
-    def fits(self, shapes: list[Shape]) -> bool:
-        """Whether operands and results of these shapes have equal halves."""
-        pairs = zip(shapes, self.operands + self.results, strict=True)
-        return all(axis is None or (shape[axis] % 2 == 0 and all(shape)) for shape, axis in pairs)
+    def fits(self, types: Sequence[ShapedArray], parts: int) -> bool:
+        """Whether operands and results of these types make so many equal parts."""
+        pairs = zip(types, self.operands + self.results, strict=True)
+        return all(axis is None or (x.shape[axis] % parts == 0 and x.size) for x, axis in pairs)
+
+
+def types_in(equation: JaxprEqn) -> list[ShapedArray]:
+    return avals_of([*equation.invars, *equation.outvars])
+
+
+def divided(shape: Sequence[int], axis: Split, parts: int) -> Shape:
+    return tuple(size // parts if i == axis else size for i, size in enumerate(shape))
+
+
+def divided_params(equation: JaxprEqn, way: Way, parts: int) -> dict[str, Shape]:
+    """The parameters that hold sizes, as they are for one part."""
+    if equation.primitive is lax.gather_p and way.operands[1] is not None:
+        return {}  # What is divided is the number of windows.
+    follows = dict.fromkeys(("shape", "new_sizes"), way.results)
+    follows |= dict.fromkeys(("slice_sizes", "limit_indices"), way.operands)
+    sizes = {key: value for key, value in equation.params.items() if key in follows}
+    return {key: divided(value, follows[key][0], parts) for key, value in sizes.items()}
 
 
 _Finder = Callable[[JaxprEqn, list[Shape], Shape], Iterator[Way]]  # Of the operands and a result.
 _FINDERS: dict[str, list[_Finder]] = collections.defaultdict(list)
-_COMBINERS = {"reduce_sum": "add", "reduce_max": "maximum", "reduce_min": "minimum"}
 
 
 def ways_of(equation: JaxprEqn) -> list[Way]:
-    """An equation that has none is computed by both cores."""
-    if equation.effects or not equation.outvars or has_wide_values(equation):
+    """An equation that has none can only be computed whole."""
+    if equation.effects or not equation.outvars:
         return []
     operands, results = (
         [aval.shape for aval in avals_of(x)] for x in (equation.invars, equation.outvars)
@@ -56,7 +71,7 @@ def ways_of(equation: JaxprEqn) -> list[Way]:
         ways += [Way(tuple(x.get(axis) for x in maps), (axis,)) for axis in range(len(results[0]))]
     for finder in _FINDERS[equation.primitive.name]:
         ways += finder(equation, operands, results[0])
-    return [way for way in ways if way.fits(operands + results)]
+    return ways
 
 
 def _finds(*names: str) -> Callable[[_Finder], _Finder]:
@@ -70,36 +85,26 @@ def _finds(*names: str) -> Callable[[_Finder], _Finder]:
 
 @_finds("dot_general")
 def _contracted(equation: JaxprEqn, *_: object) -> Iterator[Way]:
-    types = avals_of([*equation.invars, *equation.outvars])
-    rounds_sums = isinstance(
-        equation.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset
-    )
-    is_plain = types[0].dtype == types[1].dtype and not rounds_sums
-    if is_plain and all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in types):
-        for axes in zip(*equation.params["dimension_numbers"][0], strict=True):
-            yield Way(tuple(map(int, axes)), (None,), "add")
+    for axes in zip(*equation.params["dimension_numbers"][0], strict=True):
+        yield Way(tuple(map(int, axes)), (None,), "add")
 
 
-@_finds(*_COMBINERS)
+@_finds(*COMBINERS, "reduce_prod", "reduce_and", "reduce_or", "reduce_xor")
 def _reduced(equation: JaxprEqn, *_: object) -> Iterator[Way]:
-    if avals_of(equation.invars)[0].dtype in (np.float32, np.int32):  # Others would round twice.
-        for axis in equation.params["axes"]:
-            yield Way((int(axis),), (None,), _COMBINERS[equation.primitive.name])
+    name = equation.primitive.name
+    for axis in equation.params["axes"]:
+        yield Way((int(axis),), (None,), COMBINERS.get(name, name))
 
 
 @_finds("argmax", "argmin", "top_k")
-def _searched(equation: JaxprEqn, operands: list[Shape], result: Shape) -> Iterator[Way]:
+def _searched(equation: JaxprEqn, *_: object) -> Iterator[Way]:
     (axis,) = equation.params.get("axes") or [equation.params["axis"]]
-    if (
-        operands[0][axis] >= tuning.LONG_ROW
-        and 8 * equation.params.get("k", 1) <= operands[0][axis]
-    ):
-        yield Way((int(axis),), (None,) * len(equation.outvars), SEARCH)
+    yield Way((int(axis),), (None,) * len(equation.outvars), SEARCH)
 
 
 @_finds("reshape")
 def _reshaped(equation: JaxprEqn, operands: list[Shape], result: Shape) -> Iterator[Way]:
-    """Two axes have the same halves if as many elements come before each."""
+    """Two axes have the same parts if as many elements come before each."""
     if equation.params["dimensions"] is None:
         before = {math.prod(result[:axis]): axis for axis in range(len(result))}
         for axis in range(len(operands[0])):
@@ -112,6 +117,8 @@ def _touched(equation: JaxprEqn, operands: list[Shape], result: Shape) -> list[i
     params = equation.params
     if "padding_config" in params:
         return [axis for axis, padding in enumerate(params["padding_config"]) if any(padding)]
+    if "reps" in params:
+        return [axis for axis, count in enumerate(params["reps"]) if count != 1]
     if equation.primitive.name.endswith("slice"):
         window = operands[1] if equation.primitive is lax.dynamic_update_slice_p else result
         return [axis for axis, size in enumerate(window) if size != operands[0][axis]]
@@ -120,7 +127,7 @@ def _touched(equation: JaxprEqn, operands: list[Shape], result: Shape) -> list[i
 
 
 @_finds("slice", "dynamic_slice", "dynamic_update_slice", "pad", "rev", "concatenate", "split")
-@_finds("iota", "sort", "top_k", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+@_finds("tile", "iota", "sort", "top_k", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _untouched(equation: JaxprEqn, operands: list[Shape], result: Shape) -> Iterator[Way]:
     for axis in without(range(len(result)), _touched(equation, operands, result)):
         splits = tuple(axis if shape else None for shape in operands)
@@ -141,7 +148,7 @@ def _unstacked(equation: JaxprEqn, operands: list[Shape], result: Shape) -> Iter
 
 
 def _indexed(numbers: tuple, operand: Shape, windows: Shape) -> Iterator[tuple[Split, Split, int]]:
-    """The axes of an operand, of its indices and of the windows, that halve together.
+    """The axes of an operand, of its indices and of the windows, that split together.
 
     `numbers` are XLA's dimension numbers, which mean the same for a gather and a scatter.
     """

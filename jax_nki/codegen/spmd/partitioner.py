@@ -1,0 +1,132 @@
+"""Runs the steps of partitioning, and says what they could not split."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jax_nki.codegen.lower.errors import cannot_compile, combine_errors, location_of, subject_of
+from jax_nki.codegen.lower.registry import RULES
+from jax_nki.codegen.spmd.annotation import MARKS, annotate, expand_calls, hint_of
+from jax_nki.codegen.spmd.rewriting import Gather, Rewriter
+from jax_nki.codegen.spmd.wishes import Wishes, granted, is_open
+from jax_nki.ir.errors import KernelError, KernelWarning, Location
+from jax_nki.jaxpr.compound_types import cancel_conversions
+from jax_nki.jaxpr.decompositions.registry import decompose
+from jax_nki.jaxpr.layouts import to_spec
+from jax_nki.jaxpr.source_info import line_near
+from jax_nki.jaxpr.tracing import avals_of, numpy_promotion
+
+T = TypeVar("T")
+
+
+class Partitioned(NamedTuple):
+    """A jaxpr for each device, and the `shard_map` that it belongs in.
+
+    Attributes:
+      unplaced: The types of the inputs that each device gets whole, since nothing says otherwise.
+    """
+
+    jaxpr: ClosedJaxpr
+    mesh: AbstractMesh | Mesh
+    in_specs: tuple[PartitionSpec, ...]
+    out_specs: list[PartitionSpec]
+    unplaced: list[ShapedArray]
+
+    def on_each_device(self, function: Callable[..., list[jax.Array]]) -> Callable[..., list]:
+        return _shard_map(function, self.mesh, self.in_specs, self.out_specs)
+
+    def as_a_device(self, compute: Callable[[], T]) -> T:
+        """Calls `compute` where the mesh's axes are manual, as passes on `jaxpr` need."""
+        return _as_a_device(self.mesh, compute)
+
+
+def partition_over_mesh(
+    jaxpr: ClosedJaxpr, mesh: AbstractMesh | Mesh, platform: str | None
+) -> Partitioned:
+    """Partitions a jaxpr whose inputs and outputs are not keys or complex numbers.
+
+    Raises:
+      KernelError: An equation needs the whole of a dimension that an explicit axis has split.
+    """
+    _refuse_unreduced(jaxpr)
+    expanded, typed = expand_calls(jaxpr), mesh.abstract_mesh
+    for_inputs = [hint_of(aval, typed) for aval in jaxpr.in_avals]
+    for_outputs = [hint_of(aval, typed) for aval in jaxpr.out_avals]
+
+    def partition() -> Partitioned:
+        marked = annotate(expanded, typed)
+        simple = decompose(marked, platform, lambda name: name in RULES or name in MARKS)
+        simple = cancel_conversions(simple)
+        rewriter = Rewriter(Wishes(simple, for_outputs))
+        wishes = [rewriter.wishes[each] for each in simple.jaxpr.invars]
+        inputs = list(map(granted, for_inputs, map(granted, wishes)))
+        with numpy_promotion():
+            local, outputs = rewriter.local_jaxpr(simple, inputs, for_outputs)
+        _report(rewriter.gathers, typed, jaxpr)
+        given = zip(jaxpr.in_avals, for_inputs, wishes, strict=True)
+        unplaced = [aval for aval, hint, wish in given if None in hint and is_open(wish)]
+        specs = tuple(map(to_spec, inputs)), list(map(to_spec, outputs))
+        return Partitioned(local, mesh, *specs, unplaced)
+
+    return _as_a_device(mesh, partition)
+
+
+def _shard_map(
+    function: Callable[..., T], mesh: AbstractMesh | Mesh, in_specs: object, out_specs: object
+) -> Callable[..., T]:
+    """Makes all remaining axes manual. The layouts say what varies, so types need not."""
+    axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    return jax.shard_map(
+        function,
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=axes,
+        check_vma=False,
+    )
+
+
+def _as_a_device(mesh: AbstractMesh | Mesh, compute: Callable[[], T]) -> T:
+    found: list[T] = []
+    jax.make_jaxpr(_shard_map(lambda: found.append(compute()), mesh, (), None))()
+    return found[0]
+
+
+def _refuse_unreduced(jaxpr: ClosedJaxpr) -> None:
+    for aval in (*jaxpr.in_avals, *jaxpr.out_avals):
+        if aval.sharding.spec.unreduced:
+            raise KernelError(
+                f"it takes or returns {aval.str_short()}, an unreduced sum; complete that with "
+                "jax.sharding.reshard, or carry each device's term inside jax.shard_map",
+                location=Location(*line_near(jaxpr.jaxpr)),
+            )
+
+
+def _report(gathers: Sequence[Gather], mesh: AbstractMesh, jaxpr: ClosedJaxpr) -> None:
+    """Refuses to gather along an explicit axis. An automatic one allows it, but not in silence."""
+
+    def need(gather: Gather) -> str:
+        aval = avals_of(gather.equation.invars)[gather.operand]
+        return (
+            f"needs all of dimension {gather.dim} of {aval.str_short()}, which is split over the "
+            f"mesh axes {list(gather.axes)}"
+        )
+
+    remedy = "gather it first with jax.sharding.reshard, or split another dimension"
+    refused = [each for each in gathers if not set(each.axes).isdisjoint(mesh.explicit_axes)]
+    if refused:
+        raise combine_errors(
+            [cannot_compile(x.equation, f"it {need(x)}; {remedy}") for x in refused]
+        )
+    for gather in {id(each.equation): each for each in gathers}.values():
+        message = (
+            f"{subject_of(gather.equation)} {need(gather)}, so an on-chip loop or branch gathers "
+            "it each time; move the operation into the shard_map"
+        )
+        line = location_of(gather.equation) or line_near(jaxpr.jaxpr)
+        warnings.warn_explicit(message, KernelWarning, *line)

@@ -10,7 +10,7 @@ from jax_nki import primitives
 from jax_nki.faults import check_faults
 from jax_nki.ir.errors import KernelError, KernelWarning
 from jax_nki.modes import simulate, target
-from jax_nki.ops import kernel_derivatives  # noqa: F401 (it registers the rule)
+from jax_nki.ops import kernel_derivatives, parts_derivatives  # noqa: F401 (they register rules)
 from jax_nki.ops.check_kernel import check_kernel
 from jax_nki.ops.control import cond, fori_loop, on_chip, switch, while_loop
 from jax_nki.ops.decode_attention import decode_attention

@@ -25,6 +25,7 @@ SENSITIVE_TO_JAX = (
     "tests/faults/test_owners.py",
     "tests/jaxpr/",
     "tests/kernel/",
+    "tests/meshes/",
     "tests/neuron/test_lowering.py",
     "tests/rings/test_transforms.py",
     "tests/tiles/test_transforms.py",

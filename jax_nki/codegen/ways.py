@@ -34,7 +34,7 @@ class Way(NamedTuple):
     def fits(self, types: Sequence[ShapedArray], parts: int) -> bool:
         """Whether operands and results of these types make so many equal parts."""
         pairs = zip(types, self.operands + self.results, strict=True)
-        return all(axis is None or (x.shape[axis] % parts == 0 and x.size) for x, axis in pairs)
+        return all(axis is None or x.shape[axis] % parts == 0 for x, axis in pairs)
 
 
 def types_in(equation: JaxprEqn) -> list[ShapedArray]:

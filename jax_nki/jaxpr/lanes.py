@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from jax_nki.jaxpr.layouts import MeshAxes, layout_of, resharded
+from jax_nki.jaxpr.layouts import MeshAxes, layout_of, mesh_among, resharded
 from jax_nki.jaxpr.masks import Mask
 from jax_nki.jaxpr.tracing import Arrays, evaluate, trace
 
@@ -73,11 +73,9 @@ def batched_outputs(jaxpr: ClosedJaxpr, inputs: Mask, axis: AxisData) -> list[bo
 
 def broadcast_lanes(values: Sequence[Array], mask: Mask, axis: AxisData, like: Arrays) -> Arrays:
     """Repeats the masked values for each lane. `like` has the operands that `vmap` was given."""
-    meshes = (jax.typeof(x).sharding.mesh for x in like)
-    mesh = next((each for each in meshes if not each.empty), jax.sharding.get_abstract_mesh())
 
     def repeated(x: Array) -> Array:
         layout = mesh_axes(axis), *layout_of(jax.typeof(x))
-        return resharded(jax.lax.broadcast(x, (axis.size,)), mesh, layout)
+        return resharded(jax.lax.broadcast(x, (axis.size,)), mesh_among(like), layout)
 
     return [repeated(x) if wanted else x for x, wanted in zip(values, mask, strict=True)]

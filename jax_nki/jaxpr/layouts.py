@@ -1,5 +1,6 @@
 """Types on an explicit mesh, which record the mesh axes that each dimension is split over."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -60,7 +61,16 @@ def _retyped(aval: ShapedArray, shape: Sequence[int], layout: Layout) -> ShapedA
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))
 
 
-def resharded(x: jax.Array, mesh: AbstractMesh, layout: Layout) -> jax.Array:
+def mesh_among(values: Iterable[object]) -> AbstractMesh | Mesh:
+    """The mesh that these values are on, with its devices if one of them is not traced."""
+    arrays = [x for x in values if isinstance(x, jax.Array) and any(layout_of(jax.typeof(x)))]
+    typed = (jax.typeof(x).sharding.mesh for x in arrays)
+    placed = (x.sharding.mesh for x in arrays if not isinstance(x, jax.core.Tracer))  # type: ignore[attr-defined]
+    ambient = jax.sharding.get_abstract_mesh()
+    return next(itertools.chain(placed, typed), ambient) if ambient.empty else ambient
+
+
+def resharded(x: jax.Array, mesh: AbstractMesh | Mesh, layout: Layout) -> jax.Array:
     """`x` in this layout. If it has that already, no mesh is needed."""
     if layout_of(jax.typeof(x)) == layout:
         return x

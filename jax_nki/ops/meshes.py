@@ -1,10 +1,9 @@
 """Ops outside `shard_map`: on an explicit mesh each device runs one on its own part.
 
 The primitives see only one device's data. An op's public function says which dimensions may be
-split, and `on_parts` puts the primitive in a `shard_map`, whose rules then give the derivatives.
+split, and `on_parts` checks the operands' shardings against that.
 """
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +14,10 @@ from jax.interpreters import batching
 
 from jax_nki.jaxpr import layouts
 from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, leading_dims, move_lanes_first
-from jax_nki.jaxpr.layouts import Layout, MeshAxes
-from jax_nki.jaxpr.tracing import Arrays
-from jax_nki.jaxpr.varying import manual_axes, tracked_axes
+from jax_nki.jaxpr.layouts import Layout, MeshAxes, layout_of
+from jax_nki.jaxpr.tracing import Arrays, trace, types_of
+from jax_nki.modes import current_mode
+from jax_nki.ops.parts import LocalOp
 from jax_nki.ops.sharding import vary_alike
 
 Labels = Sequence[Hashable | None]  # As in `einsum`. None marks a dimension that must be whole.
@@ -37,14 +37,14 @@ def on_parts(
 
     Args:
       operands: Each array by name, with the labels of its dimensions.
-      result: The labels of every result. `local` must sum over any split label that this lacks.
+      result: The labels of the result. `local` must sum over any split label that this lacks.
       splittable: For errors, what the labels are in the user's terms.
     """
     arrays = [x for x, _ in operands.values()]
     types = list(map(jax.typeof, arrays))
-    if not any(any(layouts.layout_of(aval)) for aval in types):
+    if not any(any(layout_of(aval)) for aval in types):
         return local({}, *arrays)
-    mesh = next(aval.sharding.mesh for aval in types if any(layouts.layout_of(aval)))
+    mesh = layouts.mesh_among(arrays)
     splits = _splits(op, operands, splittable)
 
     def layout(labels: Labels) -> Layout:
@@ -53,17 +53,10 @@ def on_parts(
     wanted = [layout(labels) for _, labels in operands.values()]
     for name, aval, each in zip(operands, types, wanted, strict=True):
         _check_divides(op, name, aval, mesh, each)
-    arrays = [layouts.resharded(x, mesh, each) for x, each in zip(arrays, wanted, strict=True)]
     if not splits:
         return local({}, *arrays)
-    return jax.shard_map(
-        functools.partial(local, splits),
-        mesh=mesh,
-        in_specs=tuple(map(layouts.to_spec, wanted)),
-        out_specs=layouts.to_spec(layout(result)),
-        axis_names=frozenset(layouts.axes_in(splits.values())),
-        check_vma=not manual_axes() or bool(tracked_axes(manual_axes())),
-    )(*arrays)
+    each_device = LocalOp(op, lambda *xs: [local(splits, *xs)], mesh, wanted, [layout(result)])
+    return each_device.bind(arrays, current_mode())[0]
 
 
 def _splits(op: str, operands: Mapping[str, tuple[Any, Labels]], splittable: str) -> Splits:
@@ -72,7 +65,7 @@ def _splits(op: str, operands: Mapping[str, tuple[Any, Labels]], splittable: str
     for name, (x, labels) in operands.items():
         aval = jax.typeof(x)
         this = f"{name} is sharded as {aval.sharding.spec}"
-        for dim, (label, axes) in enumerate(zip(labels, layouts.layout_of(aval), strict=True)):
+        for dim, (label, axes) in enumerate(zip(labels, layout_of(aval), strict=True)):
             if not axes or (label is None and layouts.count_devices(aval.sharding.mesh, axes) == 1):
                 continue
             if label is None:
@@ -87,7 +80,7 @@ def _splits(op: str, operands: Mapping[str, tuple[Any, Labels]], splittable: str
                     "belong together; with jax.sharding.reshard, split matching dimensions over "
                     "the same mesh axes, and others over different ones"
                 )
-        named += [this] if any(layouts.layout_of(aval)) else []
+        named += [this] if any(layout_of(aval)) else []
     return splits
 
 
@@ -101,24 +94,26 @@ def _check_divides(op: str, name: str, aval: Any, mesh: Any, layout: Layout) -> 
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
-    """Registers `rule`. Lanes that a mesh has split reach it in a `shard_map`, as a device's."""
+    """Registers `rule`. If a mesh splits the lanes, it is applied to each device's own."""
 
     def batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched | Any:
-        pairs = zip(operands, dims, strict=True)
-        is_split = any(d is not None and layouts.layout_of(jax.typeof(x))[d] for x, d in pairs)
-        if not is_split or ("ring" in params and axis.name in params["ring"].axes):
+        pairs = [(x, dim) for x, dim in zip(operands, dims, strict=True) if dim is not None]
+        split = next((axes for x, dim in pairs if (axes := layout_of(jax.typeof(x))[dim])), ())
+        if not split or ("ring" in params and axis.name in params["ring"].axes):
             return rule(axis, operands, dims, **params)
         operands, mapped = move_lanes_first(operands, dims)
 
-        def own_lanes(_: Splits, *parts: Array) -> Any:
-            lane = functools.partial(primitive.bind, **params)
-            return jax.vmap(lane, tuple(leading_dims(mapped)))(*vary_alike(*parts))
+        def lane(*parts: Array) -> Arrays:
+            return jax.tree.leaves(primitive.bind(*vary_alike(*parts), **params))
 
-        labelled = {
-            f"operand {i}": (x, ["lanes"] * has + [None] * (jax.typeof(x).ndim - has))
-            for i, (x, has) in enumerate(zip(operands, mapped, strict=True))
-        }
-        results = on_parts(primitive.name, own_lanes, labelled, ["lanes"], "the one that is mapped")
-        return results, [0] * len(results) if primitive.multiple_results else 0
+        whole = [((),) * jax.typeof(x).ndim for x in operands]
+        inputs = [(split, *x[1:]) if has else x for x, has in zip(whole, mapped, strict=True)]
+        own_lanes = jax.vmap(lane, tuple(leading_dims(mapped)))
+        pairs_of_types = zip(types_of(operands), mapped, strict=True)
+        one_lane = [layouts.row_type(aval) if has else aval for aval, has in pairs_of_types]
+        outputs = [(split, *layout_of(aval)) for aval in trace(lane, one_lane).out_avals]
+        op = LocalOp(primitive.name, own_lanes, layouts.mesh_among(operands), inputs, outputs)
+        results = op.bind(operands, params["mode"])
+        return (results, [0] * len(results)) if primitive.multiple_results else (results[0], 0)
 
     batching.fancy_primitive_batchers[primitive] = batch

@@ -194,16 +194,6 @@ def test_shard_map_over_sequences_and_heads(form, check_vma):
 
 
 @BOTH_FORMS
-def test_an_explicit_mesh_is_never_gathered_silently(form):
-    (q, k, v), lengths = operands(2, 2, 1, 9, 4), np.int32([9, 2])
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
-        found = decode_attention(*jax.device_put((q, k, v, lengths), jax.P()))
-        with pytest.raises(ValueError, match=r"decode_attention: .* inside jax\.shard_map"):
-            decode_attention(q, jax.device_put(k, jax.P("x")), v, lengths)
-    assert_close(found, numpy_attention(q, k, v, lengths))
-
-
-@BOTH_FORMS
 def test_empty_arrays(form):
     for shape in (
         (0, 2, 1, 4, 3),

@@ -233,16 +233,6 @@ def test_varying_sizes_make_the_result_vary():
         jax.shard_map(ragged_dot, mesh=mesh_of(x=2), **specs)(x, w, np.int32([1, 2, 3, 0]))
 
 
-@BOTH_FORMS
-def test_an_explicit_mesh_is_never_gathered_silently(form):
-    (x, w, dy), sizes = operands(8, 2, 3, 2), np.int32([5, 2])
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
-        found = jax.jit(with_gradients)(*jax.device_put((x, w, sizes, dy), jax.P()))
-        with pytest.raises(ValueError, match=r"ragged_dot: .* inside jax\.shard_map"):
-            ragged_dot(jax.device_put(x, jax.P("x")), w, sizes)
-    assert_close(found, numpy_with_gradients(x, w, sizes, dy))
-
-
 @pytest.mark.parametrize(
     ("changed", "error", "message"),
     [

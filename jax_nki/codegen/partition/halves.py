@@ -1,8 +1,11 @@
 """Which of an equation's ways suit two cores."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jax_nki.codegen import tuning
@@ -15,7 +18,12 @@ def halving_ways(equation: JaxprEqn) -> list[Way]:
     if has_wide_values(equation):
         return []
     types = types_in(equation)
-    return [way for way in ways_of(equation) if way.fits(types, 2) and _suits(equation, way)]
+    return [way for way in ways_of(equation) if has_halves(way, types) and _suits(equation, way)]
+
+
+def has_halves(way: Way, types: Sequence[ShapedArray]) -> bool:
+    pairs = zip(types, way.operands + way.results, strict=True)
+    return way.fits(types, 2) and all(aval.size for aval, axis in pairs if axis is not None)
 
 
 def _suits(equation: JaxprEqn, way: Way) -> bool:

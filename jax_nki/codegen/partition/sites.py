@@ -17,7 +17,7 @@ from jax_nki.codegen.control_costs import products_work
 from jax_nki.codegen.lower.limits import own_instructions, tiles
 from jax_nki.codegen.lower.narrowing import is_wide
 from jax_nki.codegen.lower.registry import RULES, Section, Trait, has_trait
-from jax_nki.codegen.partition.halves import halving_ways
+from jax_nki.codegen.partition.halves import halving_ways, has_halves
 from jax_nki.codegen.ways import Split, Way
 from jax_nki.ir.chips import PARTITIONS, SATURATING_BYTES
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, constant_count, loop_p
@@ -112,7 +112,7 @@ def _passage(
     for axis in range(0 if is_wide(row) else row.ndim):
         splits = tuple(axis + aval.ndim - row.ndim for aval in types)
         way = Way(splits[: len(sources)], splits[len(sources) :])
-        if way.fits(types, 2):
+        if has_halves(way, types):
             copied = max(zip(types, splits, strict=True), key=lambda pair: pair[0].size)
             savings[way] = is_copied * runs * (_work(copied[0], None) - _work(*copied))
     operands, results = ([scope.value(atom) for scope, atom in ends] for ends in (sources, targets))

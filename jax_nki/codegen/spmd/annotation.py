@@ -132,7 +132,6 @@ class _Annotator(Interpreter):
         if inner := callee(equation):
             return self.evaluate(inner, *operands)
         cleared = dict.fromkeys(params.keys() & set(compat.PLACEMENT_PARAMETERS))
-        cleared |= {"varying": frozenset()} if "varying" in params else {}
         return super().apply(equation.replace(params=params | cleared), operands)
 
 

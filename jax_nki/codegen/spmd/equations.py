@@ -12,6 +12,7 @@ from jax_nki import compat
 from jax_nki.codegen.lower.registry import RULES, Trait, has_trait
 from jax_nki.codegen.spmd.shards import Partial, Shard
 from jax_nki.codegen.ways import COMBINERS, SEARCH, Way, divided_params, types_in, ways_of
+from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, Section
 from jax_nki.jaxpr.layouts import Layout, MeshAxes, axes_in
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 
@@ -19,12 +20,33 @@ Splits = dict[Way, MeshAxes]  # The ways that were chosen, and the mesh axes tha
 
 # A gather or scatter along the dimension that it indexes. A device serves the rows that it holds.
 _LOOKUP = "lookup"
+# `lax`'s collectives, with the parameters that name the dimensions which each cuts or joins.
+_COLLECTIVES = dict.fromkeys(("psum", "pmin", "pmax", "ppermute"), tuple[str, ...]()) | {
+    "all_gather": ("all_gather_dimension",),
+    "reduce_scatter": ("scatter_dimension",),
+    "all_to_all": ("split_axis", "concat_axis"),
+}
 _OF_BOOLS = {"reduce_or": "maximum", "reduce_and": "minimum"}
 
 
 def is_identity(equation: JaxprEqn) -> bool:
-    name = equation.primitive.name
-    return name in RULES and has_trait(equation, Trait.ELEMENTWISE | Trait.MOVES_DATA)
+    moves = Trait.ELEMENTWISE | Trait.MOVES_DATA
+    has_one_each = len(equation.invars) == len(equation.outvars)
+    return has_one_each and equation.primitive.name in RULES and has_trait(equation, moves)
+
+
+def collective_axes(equation: JaxprEqn) -> MeshAxes:
+    """The mesh axes of one of `lax`'s collectives, unless it is over a `vmap`'s lanes too."""
+    if equation.primitive.name not in _COLLECTIVES:
+        return ()
+    named = equation.params.get("axis_name") or equation.params["axes"]
+    axes = named if isinstance(named, tuple) else (named,)
+    return () if any(isinstance(axis, int) for axis in axes) else axes
+
+
+def is_our_op(equation: JaxprEqn) -> bool:
+    entry = DECOMPOSITIONS.get(equation.primitive.name)
+    return entry is not None and entry.section is Section.INTERNAL
 
 
 def is_indexed(equation: JaxprEqn) -> bool:
@@ -32,9 +54,23 @@ def is_indexed(equation: JaxprEqn) -> bool:
 
 
 def mesh_ways(equation: JaxprEqn) -> list[Way]:
+    if collective_axes(equation):
+        return list(_beside_collective(equation))
     if equation.primitive.name not in RULES:
         return []
     return [*ways_of(equation), *(_lookups(equation) if is_indexed(equation) else ())]
+
+
+def _beside_collective(equation: JaxprEqn) -> Iterator[Way]:
+    """Axes that are not manual may split the dimensions that a collective leaves alone."""
+    operand, result, *others = types_in(equation)
+    touched = [equation.params[key] for key in _COLLECTIVES[equation.primitive.name]]
+    dims = [
+        [dim for dim in range(x.ndim) if dim not in touched or x.ndim < other.ndim]
+        for x, other in ((operand, result), (result, operand))
+    ]
+    for before, after in zip(*dims, strict=True) if not others else ():
+        yield Way((before,), (after,))
 
 
 def _lookups(equation: JaxprEqn) -> Iterator[Way]:

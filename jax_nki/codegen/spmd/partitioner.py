@@ -6,16 +6,17 @@ from typing import NamedTuple, TypeVar
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jax_nki.codegen.lower.errors import cannot_compile, combine_errors, location_of, subject_of
 from jax_nki.codegen.lower.registry import RULES
 from jax_nki.codegen.spmd.annotation import MARKS, annotate, expand_calls, hint_of
-from jax_nki.codegen.spmd.rewriting import Gather, Rewriter
-from jax_nki.codegen.spmd.wishes import Wishes, granted, is_open
+from jax_nki.codegen.spmd.equations import collective_axes, is_our_op
+from jax_nki.codegen.spmd.rewriting import CollectiveAxes, Gather, Rewriter
+from jax_nki.codegen.spmd.wishes import Wishes, adds_to, granted
 from jax_nki.ir.errors import KernelError, KernelWarning, Location
-from jax_nki.jaxpr.compound_types import cancel_conversions
+from jax_nki.jaxpr.compound_types import cancel_conversions, is_compound
 from jax_nki.jaxpr.decompositions.registry import decompose
 from jax_nki.jaxpr.layouts import to_spec
 from jax_nki.jaxpr.source_info import line_near
@@ -46,7 +47,10 @@ class Partitioned(NamedTuple):
 
 
 def partition_over_mesh(
-    jaxpr: ClosedJaxpr, mesh: AbstractMesh | Mesh, platform: str | None
+    jaxpr: ClosedJaxpr,
+    mesh: AbstractMesh | Mesh,
+    platform: str | None,
+    communication: CollectiveAxes,
 ) -> Partitioned:
     """Partitions a jaxpr whose inputs and outputs are not keys or complex numbers.
 
@@ -60,20 +64,28 @@ def partition_over_mesh(
 
     def partition() -> Partitioned:
         marked = annotate(expanded, typed)
-        simple = decompose(marked, platform, lambda name: name in RULES or name in MARKS)
-        simple = cancel_conversions(simple)
-        rewriter = Rewriter(Wishes(simple, for_outputs))
+        simple = cancel_conversions(decompose(marked, platform, RULES.__contains__, _waits))
+        rewriter = Rewriter(Wishes(simple, for_outputs), communication)
         wishes = [rewriter.wishes[each] for each in simple.jaxpr.invars]
         inputs = list(map(granted, for_inputs, map(granted, wishes)))
         with numpy_promotion():
             local, outputs = rewriter.local_jaxpr(simple, inputs, for_outputs)
         _report(rewriter.gathers, typed, jaxpr)
         given = zip(jaxpr.in_avals, for_inputs, wishes, strict=True)
-        unplaced = [aval for aval, hint, wish in given if None in hint and is_open(wish)]
+        unplaced = [aval for aval, hint, wish in given if not adds_to(wish, hint)]
         specs = tuple(map(to_spec, inputs)), list(map(to_spec, outputs))
         return Partitioned(local, mesh, *specs, unplaced)
 
     return _as_a_device(mesh, partition)
+
+
+def _waits(equation: JaxprEqn) -> bool:
+    """What becomes a kernel is decomposed later, when it has a device's shapes."""
+    if any(map(is_compound, avals_of(equation.invars))):
+        return False
+    return (
+        equation.primitive.name in MARKS or is_our_op(equation) or bool(collective_axes(equation))
+    )
 
 
 def _shard_map(

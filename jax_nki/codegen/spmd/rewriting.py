@@ -1,7 +1,7 @@
 """Traces the jaxpr that each device runs, from one that is annotated and decomposed."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,16 +16,13 @@ from jax_nki.codegen.spmd.annotation import annotate_p, plain_type, to_global_p,
 from jax_nki.codegen.spmd.shards import Shard, reshard
 from jax_nki.codegen.spmd.wishes import Wish, Wishes, granted, map_within
 from jax_nki.codegen.ways import types_in
-from jax_nki.jaxpr.calls import all_equations
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
 from jax_nki.jaxpr.layouts import Layout, MeshAxes, axes_in, local_shape
 from jax_nki.jaxpr.masks import split
 from jax_nki.jaxpr.tracing import Arrays, Atom, avals_of, trace
-from jax_nki.jaxpr.varying import manual_axes
+from jax_nki.jaxpr.varying import Axes, manual_axes
 
-_GROUP_PARAMETERS = {"psum": "axes", "pmin": "axes", "pmax": "axes"} | dict.fromkeys(
-    ("all_gather", "reduce_scatter", "all_to_all"), "axis_name"
-)
+CollectiveAxes = Callable[[ClosedJaxpr], Axes]  # Finds those along which a jaxpr communicates.
 
 
 class Gather(NamedTuple):
@@ -40,6 +37,7 @@ class Gather(NamedTuple):
 @dataclasses.dataclass
 class Rewriter:
     wishes: Wishes
+    collective_axes: CollectiveAxes
     gathers: list[Gather] = dataclasses.field(default_factory=list)
 
     def local_jaxpr(
@@ -137,14 +135,15 @@ class _Body:
 
     def _note_gathers(self, equation: JaxprEqn, held: Sequence[Layout]) -> None:
         """The host needs whole arrays, and a scatter all its updates. Nothing else should."""
-        if equation.effects or equation.primitive.name not in RULES:
+        is_plain = equation.primitive.name in RULES and not equation.effects
+        if not (is_plain or equations.is_our_op(equation) or equations.collective_axes(equation)):
             return
         ways = equations.mesh_ways(equation)
         for i, layout in enumerate(held[:1] if equations.is_indexed(equation) else held):
             for dim, axes in enumerate(layout):
                 count = jax.lax.axis_size(axes) if axes else 1
                 fitting = (way.operands[i] for way in ways if way.fits(types_in(equation), count))
-                if count > 1 and dim not in fitting and avals_of(equation.invars)[i].size:
+                if count > 1 and dim not in fitting:
                     self._rewriter.gathers.append(Gather(equation, i, dim, axes))
 
     def _loop(self, equation: JaxprEqn) -> Sequence[Shard]:
@@ -169,7 +168,7 @@ class _Body:
                 break
             of_carry = found
 
-        agreeing = _collective_axes(body) if loop.is_masked else manual_axes()
+        agreeing = tuple(self._rewriter.collective_axes(body)) if loop.is_masked else manual_axes()
         cond = loop.cond and self._local_condition(loop.cond, of_consts + of_carry, agreeing)
         (steps,), final, ys = loop._replace(body=body, cond=cond).bind(
             self.read_vote(count, agreeing),
@@ -184,7 +183,7 @@ class _Body:
         self, cond: ClosedJaxpr, inputs: Sequence[Layout], agreeing: MeshAxes
     ) -> ClosedJaxpr:
         local, _ = self._rewriter.local_jaxpr(cond, inputs, [()], agreeing)
-        if set(_collective_axes(local)) <= set(agreeing):
+        if self._rewriter.collective_axes(local) <= set(agreeing):
             return local
         return self._rewriter.local_jaxpr(cond, inputs, [()])[0]
 
@@ -208,15 +207,3 @@ class _Body:
 
 def _if_set(entry: MeshAxes | bool | None) -> MeshAxes | None:
     return entry if isinstance(entry, tuple) else None
-
-
-def _collective_axes(jaxpr: ClosedJaxpr) -> MeshAxes:
-    """The axes along which a device's jaxpr may communicate."""
-    axes: list[MeshAxes] = []
-    for equation in all_equations(jaxpr.eqns):
-        params = equation.params
-        if equation.primitive.name in _GROUP_PARAMETERS:
-            axes.append(params[_GROUP_PARAMETERS[equation.primitive.name]])
-        elif "kernel" in params and params["kernel"].program.communicates:
-            return manual_axes()
-    return axes_in(axes)

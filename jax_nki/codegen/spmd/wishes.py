@@ -29,8 +29,9 @@ def granted(wish: Sequence[Entry], otherwise: Layout | None = None) -> Layout:
     return tuple(layout)
 
 
-def is_open(wish: Sequence[Entry]) -> bool:
-    return not any(map(_is_set, wish))
+def adds_to(wish: Sequence[Entry], hint: Sequence[Entry]) -> bool:
+    """Whether the wish decides a dimension that the hint leaves open."""
+    return any(_is_set(a) and not _is_set(b) for a, b in zip(wish, hint, strict=True))
 
 
 def _is_set(entry: Entry) -> bool:
@@ -86,6 +87,8 @@ class Wishes:
     ) -> None:
         rows = [stack[1:] for stack in results[1 + loop.num_carry :]]
         inputs = self._visit(loop.body, results[1 : 1 + loop.num_carry] + rows)
+        # What a step returns is used by the next one too.
+        inputs = self._visit(loop.body, loop.split_operands(inputs)[2] + rows)
         _, consts, carry, xs = loop.split_operands(inputs)
         self._add(operands[1:], [*consts, *carry, *((False, *row) for row in xs)])
         if loop.cond:

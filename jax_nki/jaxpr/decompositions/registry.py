@@ -111,19 +111,23 @@ def why_not_decomposed(equation: JaxprEqn, platform: str | None) -> str | None:
 
 
 def decompose(
-    jaxpr: ClosedJaxpr, platform: str | None, has_rule: Callable[[str], bool]
+    jaxpr: ClosedJaxpr,
+    platform: str | None,
+    has_rule: Callable[[str], bool],
+    is_kept: Callable[[JaxprEqn], bool] = lambda _: False,
 ) -> ClosedJaxpr:
     """Decomposes equations, and then their results, until only those that `has_rule` are left.
 
     A primitive with no rule and no decomposition is replaced by its own lowering. So is one that
     has a rule, if it works on keys, or on complex numbers in a way that `complex_numbers` lacks.
+    An equation that `is_kept` stays as it is.
     """
 
     def replace(equation: JaxprEqn) -> ClosedJaxpr | None:
         name, types = equation.primitive.name, avals_of([*equation.invars, *equation.outvars])
         compound = any(map(compound_types.is_compound, types))
         is_final = has_rule(name) and not compound and name not in DECOMPOSITIONS
-        if is_final or name in compound_types.CONVERSIONS:
+        if is_final or name in compound_types.CONVERSIONS or is_kept(equation):
             return None
         apply: Callable[..., Any]
         if bodies(equation):

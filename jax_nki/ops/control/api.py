@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.typing import ArrayLike
 
 from jax_nki.jaxpr.control_flow import cond_p, shared_consts, trace_loop, unify_branches
-from jax_nki.jaxpr.layouts import layout_of, resharded
+from jax_nki.jaxpr.layouts import layout_of, mesh_among, resharded
 from jax_nki.jaxpr.tracing import Arrays, cached_on_jaxpr, evaluate, types_of
 from jax_nki.jaxpr.varying import vary, varying_axes
 from jax_nki.modes import current_mode
@@ -246,8 +246,9 @@ def _branch(
     traced = {
         name: jax.make_jaxpr(each, return_shape=True)(*operands) for name, each in functions.items()
     }
-    first, (_, shape) = next(iter(traced.items()))
-    for name, (_, other) in traced.items():
+    returned = {name: _result_types(*each) for name, each in traced.items()}
+    first, shape = next(iter(returned.items()))
+    for name, other in returned.items():
         _check_alike(call, f"{name} returns", other, f"{first} returns", shape)
     jaxprs = [jaxpr for jaxpr, _ in traced.values()]
     lockstep.refuse_divergence(call, decider, jax.typeof(index), jaxprs)
@@ -317,11 +318,14 @@ def _trace_to_fixpoint(
         if tree == returned:
             pairs = zip(carry, body.out_avals, strict=True)
             retyped = [
-                vary(_split_like(_promote_weak(x, aval), aval), axes | varying_axes(aval))
+                vary(
+                    _split_like(_promote_weak(x, aval), aval, [*carry, *body.consts]),
+                    axes | varying_axes(aval),
+                )
                 for x, aval in pairs
             ]
         if types_of(retyped) == types_of(carry):
-            _check_alike(call, "init_val is", value, "body_fun returns", shape)
+            _check_alike(call, "init_val is", value, "body_fun returns", _result_types(body, shape))
             return body, test, carry, tree
         carry = retyped
 
@@ -334,11 +338,11 @@ def _promote_weak(value: Array, result: ShapedArray) -> Array:
         return lax.convert_element_type(value, jnp.result_type(value, result))
 
 
-def _split_like(value: Array, result: ShapedArray) -> Array:
+def _split_like(value: Array, result: ShapedArray, operands: Arrays) -> Array:
     aval = jax.typeof(value)
     if any(layout_of(aval)) or aval.shape != result.shape:
         return value
-    return resharded(value, result.sharding.mesh, layout_of(result))
+    return resharded(value, mesh_among(operands), layout_of(result))
 
 
 def _trace_condition(cond_fun: Callable[[T], ArrayLike], value: T) -> ClosedJaxpr:
@@ -350,9 +354,13 @@ def _trace_condition(cond_fun: Callable[[T], ArrayLike], value: T) -> ClosedJaxp
     return test
 
 
+def _result_types(jaxpr: ClosedJaxpr, shape: object) -> object:
+    return jax.tree.unflatten(jax.tree.structure(shape), jaxpr.out_avals)
+
+
 def _describe_tree(tree: object) -> object:
     def describe(leaf: object) -> str:
-        aval = jax.typeof(leaf)
+        aval = leaf if isinstance(leaf, ShapedArray) else jax.typeof(leaf)
         pairs = zip(aval.shape, layout_of(aval), strict=True)
         sizes = ("@".join(map(str, (size, *axes))) for size, axes in pairs)
         return f"{aval.dtype}[{', '.join(sizes)}]"

@@ -127,7 +127,7 @@ def _divergent(loop: LoopParams, axis: AxisData, operands: Sequence[Array], mapp
         return [active & tests(consts, carry), steps + active.astype(jnp.int32), *carry], y
 
     masked = loop._replace(is_masked=True)
-    longest = count.max(initial=0) if of_count else count
+    longest = (count.max() if axis.size != 0 else count.sum()) if of_count else count
     if loop.cond is None:
         steps = count
         _, carry, ys = masked.run_with(counted_step, None, longest, [count, *consts], carry, xs)

@@ -31,6 +31,7 @@ from jax_nki.lang import recorder
 from jax_nki.modes import Mode
 from jax_nki.ops import kernel
 from jax_nki.ops.automatic_meshes import warn_of_gather
+from jax_nki.ops.communication import collective_axes
 from jax_nki.ops.control import branch, loop
 from jax_nki.ops.control.analysis import checks_floats, observable
 from jax_nki.ops.control.divergent import divergent_batch_p, run_masked
@@ -155,7 +156,8 @@ def _partitioned(
     ctx: mlir.LoweringRuleContext, name: str, jaxpr: ClosedJaxpr, platform: str | None
 ) -> codegen.Partitioned | None:
     mesh = codegen.mesh_of(jaxpr)
-    parts = None if mesh is None else codegen.partition_over_mesh(jaxpr, mesh, platform)
+    crossed = lambda part: collective_axes([part], lowering=False)  # noqa: E731
+    parts = None if mesh is None else codegen.partition_over_mesh(jaxpr, mesh, platform, crossed)
     warn_of_gather(ctx, f"jax_nki.{name}", parts.unplaced if parts else jaxpr.in_avals)
     return parts
 

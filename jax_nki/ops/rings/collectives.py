@@ -19,9 +19,10 @@ from jax_nki.jaxpr.tracing import Arrays
 from jax_nki.kernels import ring_collectives
 from jax_nki.modes import Mode
 from jax_nki.ops import sharding
-from jax_nki.ops.common import with_lanes_first
+from jax_nki.ops.common import Rule, with_lanes_first
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
+from jax_nki.ops.meshes import Labels, on_parts
 from jax_nki.ops.rings import numerics
 from jax_nki.ops.rings.axes import Ring, as_array, as_bits, collective_params, dimension, from_bits
 from jax_nki.ops.rings.numerics import Op
@@ -62,13 +63,30 @@ def ring_all_gather(
     ring, params = collective_params(caller, axis_name, channels)
 
     def gather(leaf: Any) -> Array:
-        (bits,) = ring.varied(as_bits(caller, "x", leaf))
+        bits = as_bits(caller, "x", leaf)
         dim = dimension(caller, "axis", axis, jnp.ndim(leaf) + (not tiled))
-        stacked = ring_all_gather_p.bind(bits, **params)
-        stacked = jnp.moveaxis(stacked, 0, dim)
-        return from_bits(lax.collapse(stacked, dim, dim + 2) if tiled else stacked, leaf)
+
+        def local(bits: Array) -> Array:
+            stacked = jnp.moveaxis(ring_all_gather_p.bind(bits, **params), 0, dim)
+            return lax.collapse(stacked, dim, dim + 2) if tiled else stacked
+
+        others = list(range(bits.ndim - tiled))
+        joined = _with_whole(others, dim)
+        return from_bits(
+            _on_parts(caller, local, ring, bits, joined if tiled else others, joined), leaf
+        )
 
     return jax.tree.map(gather, x)
+
+
+def _with_whole(labels: Labels, dim: int) -> Labels:
+    return [*labels[:dim], None, *labels[dim:]]
+
+
+def _on_parts(caller: str, local: Rule, ring: Ring, x: Array, of_x: Labels, result: Labels) -> Any:
+    """Where only some mesh axes are manual, the explicit ones may split the other dimensions."""
+    operands, splittable = {"x": (x, of_x)}, "those that the ring neither joins nor deals out"
+    return on_parts(caller, lambda _, x: local(*ring.varied(x)), operands, result, splittable)
 
 
 @ring_all_gather_p.def_abstract_eval
@@ -143,7 +161,7 @@ def ring_reduce_scatter(
     numerics.check_op(caller, op)
 
     def scatter(leaf: Any) -> Array:
-        (leaf,) = ring.varied(numerics.reducible(caller, as_array(caller, "x", leaf), op))
+        leaf = numerics.reducible(caller, as_array(caller, "x", leaf), op)
         dim = dimension(caller, "scatter_dimension", scatter_dimension, leaf.ndim)
         share, left_over = divmod(leaf.shape[dim], ring.size)
         if left_over or (share != 1 and not tiled):
@@ -152,10 +170,14 @@ def ring_reduce_scatter(
                 f"{caller}: x has shape {leaf.shape}, so scatter_dimension {dim} has size "
                 f"{leaf.shape[dim]}, but the ring has {ring.size} ranks; {remedy}"
             )
-        if tiled:
-            leaf = leaf.reshape(*leaf.shape[:dim], ring.size, share, *leaf.shape[dim + 1 :])
-        chunks = jnp.moveaxis(leaf, dim, 0)
-        return ring_reduce_scatter_p.bind(chunks, op=op, **params)
+
+        def local(x: Array) -> Array:
+            x = x.reshape(*x.shape[:dim], ring.size, share, *x.shape[dim + 1 :]) if tiled else x
+            return ring_reduce_scatter_p.bind(jnp.moveaxis(x, dim, 0), op=op, **params)
+
+        others = list(range(leaf.ndim - 1))
+        dealt = _with_whole(others, dim)
+        return _on_parts(caller, local, ring, leaf, dealt, dealt if tiled else others)
 
     return jax.tree.map(scatter, x)
 
@@ -247,8 +269,9 @@ def ring_all_reduce(x: Any, axis_name: AxisName, *, op: Op = "add", channels: in
     numerics.check_op(caller, op)
 
     def reduce(leaf: Any) -> Array:
-        (leaf,) = ring.varied(numerics.reducible(caller, as_array(caller, "x", leaf), op))
-        return ring_all_reduce_p.bind(leaf, op=op, **params)
+        leaf = numerics.reducible(caller, as_array(caller, "x", leaf), op)
+        local = functools.partial(ring_all_reduce_p.bind, op=op, **params)
+        return _on_parts(caller, local, ring, leaf, range(leaf.ndim), range(leaf.ndim))
 
     return jax.tree.map(reduce, x)
 

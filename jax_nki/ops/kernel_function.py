@@ -78,8 +78,9 @@ def kernel(
     need at least one dimension and one element. Everything else is static. The caller's arrays
     never change, even if the kernel writes to its inputs. Shapes, dtypes and precision are the
     kernel's own. The function works eagerly and under `jit`, `vmap`, `scan`, `remat` and
-    `shard_map`. Its derivatives are NKI kernels too, derived from this one, unless you give it a
-    `reference` or a `jax.custom_vjp`.
+    `shard_map`; on an explicit mesh, only a dimension that `vmap` maps over may be sharded. Its
+    derivatives are NKI kernels too, derived from this one, unless you give it a `reference` or a
+    `jax.custom_vjp`.
 
     Args:
       fn: The kernel, plain or `@nki.jit`.

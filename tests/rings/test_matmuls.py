@@ -43,6 +43,37 @@ def test_random_shapes_and_dtypes(mode):
     assert_same(found, [by_numpy(*each) for each in cases])
 
 
+@in_every_mode
+@pytest.mark.parametrize(("shape", "axis"), [((2, 3, 5), 1), ((2, 1, 3, 5), -2), ((3, 2, 5), 0)])
+def test_any_axis_but_the_last(mode, shape, axis):
+    def ours(x, w):
+        return matmul_reduce_scatter(all_gather_matmul(x, w, "x", axis=axis), w.T, "x", axis=axis)
+
+    def plain(x, w):
+        dim = axis % x.ndim
+        hidden = jnp.tensordot(jax.lax.all_gather(x, "x", axis=dim, tiled=True), w, 1)
+        return jax.lax.psum_scatter(
+            jnp.tensordot(hidden, w.T, 1), "x", scatter_dimension=dim, tiled=True
+        )
+
+    def with_gradients(function):
+        return per_rank(lambda x, w: (function(x, w), jax.vjp(function, x, w)[1](x)), mesh_of(x=3))
+
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-3, 4, (3, *each)).astype("f") for each in (shape, (5, 4)))
+    with running_as(mode):
+        found = with_gradients(ours)(x, w)
+    assert_same(found, with_gradients(plain)(x, w))
+
+
+@pytest.mark.parametrize("op", [all_gather_matmul, matmul_reduce_scatter])
+def test_a_bad_axis(op):
+    for axis, message in ((-1, "the last dimension .* pass one from 0 to 1"), (3, "out of range")):
+        call = functools.partial(op, w=jnp.ones((2, 2)), axis_name="x", axis=axis)
+        with pytest.raises(ValueError, match=f"axis is {axis}, {message}"):
+            jax.vmap(call, axis_name="x")(jnp.ones((2, 2, 2, 2)))
+
+
 @pytest.mark.parametrize(
     "mode, chip, m, k, p",
     [

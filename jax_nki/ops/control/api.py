@@ -44,7 +44,8 @@ def fori_loop(
     [8.0, 12.0]
 
     The body is ordinary JAX, and each of its operations keeps its dtype and precision. Supports
-    `jit`, `vmap` (each lane stops on its own), `shard_map`, and derivatives of any order.
+    `jit`, `vmap` (each lane stops on its own), `shard_map`, explicit meshes, and
+    derivatives of any order.
 
     Args:
       lower, upper: Integer scalars, perhaps traced. The loop covers `range(lower, upper, step)`.
@@ -122,7 +123,8 @@ def while_loop(
     [0.75, 0.125]
 
     The functions are ordinary JAX, and each of their operations keeps its dtype and precision.
-    Supports `jit`, `vmap` (each lane stops on its own), `shard_map`, and derivatives of any order.
+    Supports `jit`, `vmap` (each lane stops on its own), `shard_map`, explicit meshes, and
+    derivatives of any order.
 
     Args:
       cond_fun: Maps the carry to a boolean scalar.
@@ -190,8 +192,8 @@ def cond(
     The branch not taken never affects a value or a gradient. It is skipped, unless `pred` is
     batched, or the call is in an on-chip loop or branch and is cheap or for NKI 0.7; then both run
     and one is selected.
-    Each operation keeps its dtype and precision. Supports `jit`, `vmap`, `shard_map`, and
-    derivatives of any order.
+    Each operation keeps its dtype and precision. Supports `jit`, `vmap`, `shard_map`, explicit
+    meshes, and derivatives of any order.
 
     Args:
       pred: A boolean or numeric scalar.

@@ -302,7 +302,11 @@ _identity_rule = functools.partial(
 @_identity_rule("copy", "stop_gradient", "stage", "optimization_barrier")
 @_identity_rule("name", parameters={"name"})
 @_identity_rule(*compat.PVARY, parameters={"axes", "to"})
-@_identity_rule(*compat.RESHARD, parameters={"concrete_mesh", "dst_sharding"})
+@_identity_rule(
+    *compat.RESHARD,
+    parameters={"concrete_mesh", "dst_sharding"},
+    note="On an [explicit mesh](meshes.md), the collectives that the new sharding needs.",
+)
 @_identity_rule("sharding_constraint", parameters={"context_mesh", "layout", "unconstrained_dims"})
 @_identity_rule("layout_constraint", "relayout", parameters={"layout", "dst_layout"})
 @_identity_rule("device_put", parameters={"copy_semantics", "devices", "srcs"})

@@ -6,9 +6,11 @@ such values is decomposed into one on parts, between conversions. Then the conve
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
@@ -113,9 +115,14 @@ def _cancelled(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     def parts_of(atom: Atom) -> Sequence[Atom]:
         if not isinstance(atom, Literal):
             return parts.get(atom, ())
-        with jax.ensure_compile_time_eval():
-            values = to_parts([jnp.asarray(atom.val)])
-        return list(map(Literal, values, part_types(avals_of([atom]))))
+        (aval,) = avals_of([atom])
+        if is_key(aval):
+            with jax.ensure_compile_time_eval():
+                values: list[Any] = to_parts([jnp.asarray(atom.val)])
+        else:  # With NumPy, since JAX cannot compute eagerly inside a `shard_map`.
+            number = np.asarray(atom.val, aval.dtype)
+            values = [number.real.copy(), number.imag.copy()]
+        return list(map(Literal, values, part_types([aval])))
 
     def rewritten(equation: JaxprEqn) -> JaxprEqn:
         name, results = equation.primitive.name, equation.outvars

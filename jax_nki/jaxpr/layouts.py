@@ -56,6 +56,10 @@ def row_type(aval: ShapedArray) -> ShapedArray:
     return _retyped(aval, aval.shape[1:], layout_of(aval)[1:])
 
 
+def unsharded_type(aval: ShapedArray) -> ShapedArray:
+    return _retyped(aval, aval.shape, ()) if any(layout_of(aval)) else aval
+
+
 def _retyped(aval: ShapedArray, shape: Sequence[int], layout: Layout) -> ShapedArray:
     spec = aval.sharding.spec.update(partitions=to_spec(layout))
     return aval.update(shape=shape, sharding=aval.sharding.update(spec=spec))

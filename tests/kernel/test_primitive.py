@@ -375,10 +375,13 @@ def test_a_sharded_operand_on_an_explicit_mesh_is_never_gathered():
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,))
     xs = jax.device_put(np.stack([X, Y]), jax.NamedSharding(mesh, jax.P("x")))
     batched = jax.vmap(lambda x: bare(x, x, count(1)))
-    for run in (lambda xs: bare(xs, xs, count(1)), batched):
-        for call in (run, jax.jit(run)):
-            with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"sharded.*jax.shard_map"):
-                call(xs)
+    for wrap in (lambda function: function, jax.jit):
+        with jax.set_mesh(mesh):
+            with pytest.raises(ValueError, match=r"sharded.*jax.shard_map"):
+                wrap(lambda xs: bare(xs, xs, count(1)))(xs)
+            found = wrap(batched)(xs)
+        close(found, np.stack([X, Y]) ** 2)
+        assert jax.typeof(found) == jax.typeof(xs)
     close(per_rank(lambda x: bare(x, x, count(1)), mesh)(xs), np.stack([X, Y]) ** 2)
     with jax.set_mesh(mesh):
         close(jax.jit(batched)(jax.sharding.reshard(xs, jax.P())), np.stack([X, Y]) ** 2)

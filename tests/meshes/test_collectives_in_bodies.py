@@ -91,6 +91,13 @@ def test_all_to_all_and_its_gradient(axes, shape, split, joined, tiled):
         close(with_gradient(ours)(x), with_gradient(plain)(x), 1e-5)
 
 
+def test_complex_constants_inside_a_map():
+    ours, plain = (per_rank(f, mesh_of(x=2)) for f in repeated(lambda x: abs(jnp.fft.fft(x))))
+    x = RANDOM.normal(size=(2, 4)).astype(np.float32)
+    with simulated():
+        close(ours(x), plain(x), 1e-5)
+
+
 def test_xla_cannot_take_them_over():
     ours, _ = repeated(lambda x: lax.ppermute(x, "x", shift(4)))
     with installed(), jax_nki.target(collectives="xla"), pytest.raises(KernelError, match="XLA"):

@@ -41,7 +41,7 @@ def random_step(random, is_split):
         return put(x, P(*(None if i == dim else each for i, each in enumerate(spec))))
 
     def branch(x, y):
-        return lax.cond(x.sum() > 0, lambda: put(x, spec), lambda: put(y, spec) * 2)
+        return lax.cond(like(y, x).sum() > 0, lambda: put(x, spec), lambda: put(y, spec) * 2)
 
     def scanned(x, y):
         ys = put(y, P(None, *other[1:]))
@@ -53,7 +53,7 @@ def random_step(random, is_split):
         lambda x, y: jnp.einsum(product, x, put(y, other), **out) / 8,
         lambda x, y: x - x.mean(dim, keepdims=True),
         lambda x, y: jax.nn.softmax(x, dim),
-        lambda x, y: x + x.argmax(dim, keepdims=True) / 8,
+        lambda x, y: x + like(y, x).argmax(dim, keepdims=True) / 8,  # Rounding cannot tie `y`.
         lambda x, y: x.transpose(1, 2, 0),
         lambda x, y: whole(x).cumsum(dim) / 2,
         lambda x, y: jnp.roll(whole(x), 3, dim),

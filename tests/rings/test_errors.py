@@ -59,7 +59,10 @@ def test_outside_shard_map():
         (lambda x: all_gather_matmul(x, x, "x"), r"w has shape \(6, 3\); pass x\[m, \.\.\., k\]"),
         (lambda x: all_gather_matmul(x, x.T[None], "x"), "use jax.vmap"),
         (lambda x: all_gather_matmul(x, x.T.astype(int), "x"), "w has dtype int32.*cast"),
-        (lambda x: matmul_reduce_scatter(x, x.T, "x"), r"x has shape \(6, 3\).*pad its first dim"),
+        (
+            lambda x: matmul_reduce_scatter(x, x.T, "x"),
+            r"x has shape \(6, 3\).*pad its dimension 0",
+        ),
     ],
 )
 def test_bad_arguments(call, words):

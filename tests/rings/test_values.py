@@ -189,7 +189,7 @@ def test_a_mesh_with_an_automatic_axis_too(mode):
     x, spec = np.arange(8, dtype=np.float32).reshape(4, 2), jax.P("y")
     mesh = mesh_of(y=4, x=2)
     run = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, axis_names={"y"})
-    with running_as(mode):
+    with running_as(mode), pytest.warns(jax_nki.KernelWarning, match="automatic axes"):
         assert_same(jax.jit(run)(x), (from_predecessor(x), x.sum(0) + x))
 
 

@@ -132,6 +132,8 @@ class _Annotator(Interpreter):
         if inner := callee(equation):
             return self.evaluate(inner, *operands)
         cleared = dict.fromkeys(params.keys() & set(compat.PLACEMENT_PARAMETERS))
+        if name == "reshape" and params["sharding"] is not None:  # It stays a request to reshard.
+            cleared["sharding"] = jax.NamedSharding(self.manual, jax.P())
         return super().apply(equation.replace(params=params | cleared), operands)
 
 

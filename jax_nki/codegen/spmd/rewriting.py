@@ -134,7 +134,12 @@ class _Body:
             return equations.compute(equation, splits, operands)
 
     def _note_gathers(self, equation: JaxprEqn, held: Sequence[Layout]) -> None:
-        """The host needs whole arrays, and a scatter all its updates. Nothing else should."""
+        """Notes a gather that nothing asks for, as a reshape to a given sharding does.
+
+        It is also to be expected that the host needs whole arrays, and a scatter all its updates.
+        """
+        if equation.params.get("sharding") is not None:
+            return
         is_plain = equation.primitive.name in RULES and not equation.effects
         if not (is_plain or equations.is_our_op(equation) or equations.collective_axes(equation)):
             return

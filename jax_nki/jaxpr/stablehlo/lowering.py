@@ -21,6 +21,7 @@ from jax.interpreters import mlir
 from jax_nki import compat
 from jax_nki.jaxpr.compound_types import is_key, part_types
 from jax_nki.jaxpr.interpreter import Interpreter
+from jax_nki.jaxpr.layouts import unsharded_type
 from jax_nki.jaxpr.source_info import no_line
 from jax_nki.jaxpr.stablehlo.reader import Reader, UnreadableError
 from jax_nki.jaxpr.tracing import Arrays, avals_of, numpy_promotion, trace, types_of
@@ -61,6 +62,7 @@ def expand(equation: JaxprEqn) -> Expansion:
     if not all(isinstance(aval, ShapedArray) for aval in (*types, *avals_of(equation.outvars))):
         return Expansion()
     params = tuple(equation.params.items())
+    types = tuple(map(unsharded_type, types))  # What is read back would have no shardings.
     return _expand(equation.primitive, params, types, equation.ctx, jax.enable_x64.value)
 
 

@@ -126,6 +126,14 @@ def partitions(spec: jax.sharding.PartitionSpec) -> list[Any]:
     return list(getattr(spec, "partitions", spec))
 
 
+def select_n(which: jax.Array, *cases: Any) -> jax.Array:
+    """`lax.select_n`. JAX 0.10.0 cannot choose among shared scalars in sharded lanes."""
+    is_at_risk = jax.__version_info__ < (0, 10, 1) and jax.typeof(which).sharding.mesh.explicit_axes
+    if is_at_risk and not jax.typeof(cases[0]).shape:
+        return jax.lax.select_n(which, *(jax.lax.broadcast(x, (1,)) for x in cases)).squeeze(0)
+    return jax.lax.select_n(which, *cases)
+
+
 def device_count(ctx: mlir.LoweringRuleContext) -> int | None:
     """Returns the number of devices that a module is lowered for, if its context says."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)

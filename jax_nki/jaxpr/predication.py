@@ -71,7 +71,7 @@ def predicated_switch(
             if position in chains:
                 operands[chains[position].source] = result
             elif earlier:
-                results[position] = lax.select(taken, result, earlier[position])
+                results[position] = compat.select_n(taken, earlier[position], result)
     return [vary(result, varying_axes(jax.typeof(index))) for result in results]
 
 

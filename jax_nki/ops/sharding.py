@@ -28,6 +28,15 @@ def refuse_sharded(op: str, operands: Sequence[ShapedArray]) -> None:
             )
 
 
+def refuse_unreduced(op: str, types: Iterable[ShapedArray]) -> None:
+    for aval in types:
+        if aval.sharding.spec.unreduced:
+            raise ValueError(
+                f"{op} takes or returns {aval.str_short()}, an unreduced sum; complete that with "
+                "jax.sharding.reshard, or keep each device's term inside jax.shard_map"
+            )
+
+
 def checked_type(
     op: str, shape: Sequence[int], dtype: jax.typing.DTypeLike, *operands: ShapedArray
 ) -> ShapedArray:

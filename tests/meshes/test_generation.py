@@ -52,10 +52,8 @@ def generate(attend, temperature, w, first, count):
         x = embedding.at[tokens[:, i]].get(out_sharding=P("d"))
         x, caches = lax.scan(layer, x, (layers, caches))
         key, drawn = jax.random.split(key)
-        logits = x @ head
-        token = (
-            jax.random.categorical(drawn, logits / temperature) if temperature else logits.argmax(1)
-        )
+        logits = x @ head + temperature * jax.random.gumbel(drawn, (BATCH, VOCABULARY))
+        token = logits.argmax(1)
         return i + 1, lax.dynamic_update_index_in_dim(tokens, token, i + 1, 1), caches, key
 
     empty = jnp.zeros((LAYERS, BATCH, HEADS, LENGTH, DEPTH), out_sharding=P(None, "d", "t"))

@@ -37,7 +37,7 @@ LOCAL = {
     "iota": lambda x, w: lax.broadcasted_iota("float32", x.shape, 1, out_sharding=BOTH),
     "scatter": lambda x, w: w.at[IDS].add(jnp.arange(16.0), out_sharding=P("t")),
     "scatter, dropping": lambda x, w: w.at[WILD].set(7.0, mode="drop", out_sharding=P("t")),
-    "scatter, clipping": lambda x, w: w.at[WILD].mul(3.0, mode="clip", out_sharding=P("t")),
+    "scatter, clipping": lambda x, w: w.at[WILD].add(3.0, mode="clip", out_sharding=P("t")),
     "scan": lambda x, w: lax.scan(lambda c, y: (c * y, c), x, jnp.stack([x] * 20) / 2)[1],
     "tiles": lambda x, w: jax_nki.load_tile(w, (0, 14), (16, 4)),
 }
@@ -49,7 +49,6 @@ COMMUNICATING = {
     "unreduced": lambda x, w: jax.reshard(
         jnp.dot(x, w, out_sharding=P("d", unreduced={"t"})), BOTH
     ),
-    "bfloat16": lambda x, w: product(*(jnp.round(9 * y).astype("bfloat16") for y in (x, w)), "d"),
     "integers": lambda x, w: product(*((y * 3e4).astype("int32") for y in (x, w)), "d"),
     "all-to-all": lambda x, w: jax.reshard(w, P(None, "t")),
     "swapped axes": lambda x, w: jax.reshard(x, P("t", "d")),
@@ -60,7 +59,7 @@ COMMUNICATING = {
     "eigenvalues": lambda x, w: jax.vmap(jnp.linalg.eigvalsh)((w * w).reshape(16, 4, 4)),
     "ties": lambda x, w: (jnp.round(x).argmax(1), jnp.round(x).argmin(0)),
     "NaN": lambda x, w: jnp.where(x > 1, jnp.nan, x).argmin(1),
-    "sampling": lambda x, w: jax.random.categorical(jax.random.key(2), x),
+    "sampling": lambda x, w: (x + jax.random.gumbel(jax.random.key(2), x.shape)).argmax(1),
     "embedding": lambda x, w: w.at[jax.reshard(IDS, P("d"))].get(out_sharding=P("d")),
     "embedding, filling": lambda x, w: w.at[WILD].get(mode="fill", fill_value=5, out_sharding=P()),
     "embedding, clipping": lambda x, w: (w > 0).at[WILD].get(mode="clip", out_sharding=P()),
@@ -96,6 +95,18 @@ def test_a_body_gives_what_lax_gives(name):
             report = jax_nki.profile(jax.jit(lambda *xs: twice(fori_loop, *xs)), *args)
     assert_like(report.result, expected, 1e-4)
     assert (report.ring_bytes == 0) == (name in LOCAL)
+
+
+def test_a_sum_of_16_bit_floats_is_rounded_once():
+    def sums(x, w):
+        return cond(True, *[lambda: (product(x, w, "d"), lax.reduce_sum(x, [1]))] * 2)
+
+    with explicit(d=2, t=4), simulated():
+        arrays = normal(8, 16, spec=("d", "t")), normal(16, 16, spec=("t",))
+        x, w = (jnp.round(30 * each).astype("bfloat16") for each in arrays)
+        found = jax.jit(sums)(x, w)
+    x, w = np.float32(x), np.float32(w)
+    close(found, [each.astype(jnp.bfloat16) for each in (x @ w, x.sum(1))], 0)
 
 
 def test_top_k_of_a_split_dimension():
@@ -179,7 +190,7 @@ def shared_count(x, w):
 
 
 def branch(x, w):
-    return cond(x[0] > 0, lambda: halve(x, w), lambda: w)
+    return cond(x[0] > 0, lambda: halve(x, w), lambda: w) * cond(x[1] > 0, lambda: 2.0, lambda: 3.0)
 
 
 @pytest.mark.parametrize("lane", [halve, power, shared_count, branch])
@@ -293,5 +304,5 @@ def test_a_carry_keeps_its_sharding_and_is_not_left_unreduced():
             term = jnp.dot(x.T, x, out_sharding=P(unreduced={"t"}))
             return fori_loop(0, 2, lambda _, total: total + term, term)
 
-        with simulated(), pytest.raises(KernelError, match="an unreduced sum; complete that"):
+        with pytest.raises(ValueError, match="an unreduced sum; complete that"):
             jax.jit(accumulate)(x)

@@ -15,7 +15,7 @@ from jax_nki.codegen.spmd.annotation import MARKS, annotate, expand_calls, hint_
 from jax_nki.codegen.spmd.equations import collective_axes, is_our_op
 from jax_nki.codegen.spmd.rewriting import CollectiveAxes, Gather, Rewriter
 from jax_nki.codegen.spmd.wishes import Wishes, adds_to, granted
-from jax_nki.ir.errors import KernelError, KernelWarning, Location
+from jax_nki.ir.errors import KernelWarning
 from jax_nki.jaxpr.compound_types import cancel_conversions, is_compound
 from jax_nki.jaxpr.decompositions.registry import decompose
 from jax_nki.jaxpr.layouts import to_spec
@@ -57,7 +57,6 @@ def partition_over_mesh(
     Raises:
       KernelError: An equation needs the whole of a dimension that an explicit axis has split.
     """
-    _refuse_unreduced(jaxpr)
     expanded, typed = expand_calls(jaxpr), mesh.abstract_mesh
     for_inputs = [hint_of(aval, typed) for aval in jaxpr.in_avals]
     for_outputs = [hint_of(aval, typed) for aval in jaxpr.out_avals]
@@ -92,14 +91,8 @@ def _shard_map(
     function: Callable[..., T], mesh: AbstractMesh | Mesh, in_specs: object, out_specs: object
 ) -> Callable[..., T]:
     """Makes all remaining axes manual. The layouts say what varies, so types need not."""
-    axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=out_specs,
-        axis_names=axes,
-        check_vma=False,
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
 
 
@@ -107,16 +100,6 @@ def _as_a_device(mesh: AbstractMesh | Mesh, compute: Callable[[], T]) -> T:
     found: list[T] = []
     jax.make_jaxpr(_shard_map(lambda: found.append(compute()), mesh, (), None))()
     return found[0]
-
-
-def _refuse_unreduced(jaxpr: ClosedJaxpr) -> None:
-    for aval in (*jaxpr.in_avals, *jaxpr.out_avals):
-        if aval.sharding.spec.unreduced:
-            raise KernelError(
-                f"it takes or returns {aval.str_short()}, an unreduced sum; complete that with "
-                "jax.sharding.reshard, or carry each device's term inside jax.shard_map",
-                location=Location(*line_near(jaxpr.jaxpr)),
-            )
 
 
 def _report(gathers: Sequence[Gather], mesh: AbstractMesh, jaxpr: ClosedJaxpr) -> None:

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Effect
 
+from jax_nki import compat
 from jax_nki.jaxpr.control_flow import Branches, Types, cond_p, switch
 from jax_nki.jaxpr.masks import Mask, mask_not, mask_or, merge_by_mask, split
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, evaluate
@@ -17,6 +18,7 @@ from jax_nki.ops.control import lockstep, partial_eval, replay
 from jax_nki.ops.control.analysis import effects_of, jvp_of
 from jax_nki.ops.control.lax_forms import LAX_FORMS
 from jax_nki.ops.control.tangent import Cotangents, TangentFlow, define_jvp
+from jax_nki.ops.sharding import refuse_unreduced
 
 
 def as_functions(branches: Branches) -> list[FlatFunction]:
@@ -27,6 +29,7 @@ def as_functions(branches: Branches) -> list[FlatFunction]:
 def _abstract_eval(
     *operands: ShapedArray, branches: Branches, **_: object
 ) -> tuple[Types, frozenset[Effect]]:
+    refuse_unreduced("a jax_nki branch", [*operands, *branches[0].out_avals])
     # As in `lax`, the first branch says which results are weakly typed.
     results = [with_varying(aval, varying_axes(operands[0])) for aval in branches[0].out_avals]
     return results, effects_of(branches)
@@ -35,7 +38,7 @@ def _abstract_eval(
 def select_from_all(index: Array, *operands: Array, branches: Branches) -> Arrays:
     """Runs every branch in full, and keeps the results of one."""
     results = zip(*(evaluate(branch, *operands) for branch in branches), strict=True)
-    return [lax.select_n(index, *cases) for cases in results]
+    return [compat.select_n(index, *cases) for cases in results]
 
 
 def _as_lax(index: Array, *operands: Array, branches: Branches, **_: object) -> Arrays:

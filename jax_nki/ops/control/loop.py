@@ -17,11 +17,13 @@ from jax_nki.jaxpr.varying import result_type, varying_axes, with_varying
 from jax_nki.ops.control import lockstep
 from jax_nki.ops.control.analysis import effects_of
 from jax_nki.ops.control.lax_forms import LAX_FORMS
+from jax_nki.ops.sharding import refuse_unreduced
 
 
 @loop_p.def_effectful_abstract_eval
 def _abstract_eval(*operands: ShapedArray, **params: Any) -> tuple[Types, frozenset[Effect]]:
     loop = LoopParams(**params)
+    refuse_unreduced("a jax_nki loop", [*operands, *loop.body.out_avals])
     axes = varying_axes(operands[0], *(loop.cond.out_avals if loop.cond else ()))
     carry, ys = split(loop.body.out_avals, loop.num_carry)
     stacks = [stacked_type(y, loop.length).update(weak_type=False) for y in ys]

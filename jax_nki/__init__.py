@@ -16,6 +16,7 @@ from jax_nki.ops.control import cond, fori_loop, on_chip, switch, while_loop
 from jax_nki.ops.decode_attention import decode_attention
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.ragged_dot import ragged_dot
+from jax_nki.ops.rings.attention import ring_attention
 from jax_nki.ops.rings.collectives import ring_all_gather, ring_all_reduce, ring_reduce_scatter
 from jax_nki.ops.rings.hops import ring_permute, ring_permute_reduce, ring_source
 from jax_nki.ops.rings.matmuls import all_gather_matmul, matmul_reduce_scatter
@@ -46,6 +47,7 @@ __all__ = [
     "replica_groups",
     "ring_all_gather",
     "ring_all_reduce",
+    "ring_attention",
     "ring_permute",
     "ring_permute_reduce",
     "ring_reduce_scatter",

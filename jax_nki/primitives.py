@@ -8,6 +8,7 @@ from jax_nki.ops.control.tangent import tangent_p
 from jax_nki.ops.decode_attention import decode_attention_p
 from jax_nki.ops.kernel import kernel_p
 from jax_nki.ops.ragged_dot import ragged_dot_p, ragged_outer_p
+from jax_nki.ops.rings.attention import ring_attention_jvp_p, ring_attention_p, ring_attention_vjp_p
 from jax_nki.ops.rings.collectives import (
     ring_all_gather_p,
     ring_all_reduce_p,
@@ -34,6 +35,9 @@ __all__ = [
     "ragged_outer_p",
     "ring_all_gather_p",
     "ring_all_reduce_p",
+    "ring_attention_jvp_p",
+    "ring_attention_p",
+    "ring_attention_vjp_p",
     "ring_permute_p",
     "ring_permute_reduce_p",
     "ring_reduce_scatter_p",

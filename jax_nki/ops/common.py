@@ -1,11 +1,13 @@
 """The argument checks and transformation rules that the ring, tile and ragged ops share."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
@@ -28,6 +30,17 @@ def static_int(op: str, name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{op}: {name} is {value!r}; pass a Python int")
     return int(value)
+
+
+def static_scale(op: str, scale: Any) -> float:
+    if isinstance(scale, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: scale is traced, but the kernel holds it as a constant; pass a Python number "
+            "(under jit, with static_argnames), or multiply q by it and pass scale=1"
+        )
+    if np.ndim(scale) or not hasattr(scale, "__float__") or not math.isfinite(scale):
+        raise ValueError(f"{op}: scale is {scale!r}; pass one finite number, or None")
+    return float(scale)
 
 
 def with_lanes_first(operands: Sequence[jax.Array], dims: Dims, size: int) -> list[jax.Array]:

@@ -12,8 +12,8 @@ from .blocking import STAGING_BYTES
 from .dtypes import DType, Shape, Tensor, itemsize
 from .hbm import Pointer
 from .portable import dma_copy
-from .ranges import PARTITIONS, as_slice, ceil_div, split
-from .sbuf import column_tiles, load, psum, sbuf, transpose
+from .ranges import PARTITIONS, as_slice, ceil_div, shifted, split
+from .sbuf import Allocator, column_tiles, load, psum, sbuf, transpose
 
 
 def panel_shape(depth: int, width: int) -> Shape:
@@ -38,6 +38,19 @@ def load_rows(panel: Tensor, matrix: Pointer, depth: range, span: range, at: int
             src=matrix.ap(pattern, depth.start * matrix.stride + span.start),
         )
         depth, at = depth[partitions * tiles :], at + partitions * tiles
+
+
+def load_panel(allocate: Allocator, matrix: Pointer, depth: int, span: range) -> list[Tensor]:
+    """Loads `matrix[:depth, span]` into a panel from `allocate`, and returns its tiles."""
+    load_rows(panel := allocate(panel_shape(depth, len(span))), matrix, range(depth), span)
+    return panel_tiles(panel, depth)
+
+
+def store_panel(matrix: Pointer, tiles: list[Tensor], span: range) -> None:
+    """Undoes `load_panel`."""
+    for i, tile in enumerate(tiles):
+        rows = shifted(range(tile.shape[0]), i * PARTITIONS)
+        dma_copy(dst=matrix.window(rows, span), src=tile)
 
 
 def load_stacked(

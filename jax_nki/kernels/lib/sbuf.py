@@ -38,6 +38,12 @@ def rotating(copies: int, largest: Shape, allocate: Allocator) -> Allocator:
     return lambda shape: next(tiles)[tuple(slice(size) for size in shape)]
 
 
+def reserved(copies: int, largest: Shape, allocate: Allocator) -> Allocator:
+    """As `rotating`, but it allocates now: a tile that is made in a branch does not outlive it."""
+    tiles = [allocate(largest) for _ in range(copies)]
+    return rotating(copies, largest, lambda _: tiles.pop())
+
+
 def load(src: Tensor, allocate: Allocator | None = None) -> Tensor:
     """Copies `src` into an SBUF tile by DMA, which casts it if the tile has another dtype."""
     tile = (allocate or sbuf(src.dtype))(tuple(src.shape))
@@ -96,3 +102,19 @@ def transpose(dst: Tensor, tiles: Sequence[Tensor], banks: Allocator, copy: Copy
                 nisa.nc_transpose(dst=bank[:, i, :], data=tile)
             copy(dst[:columns, done : done + len(span), :rows], bank)
             done += len(span)
+
+
+def transpose_squares(dst: Tensor, src: Tensor, banks: Allocator, on_engine: int = 0) -> None:
+    """Writes the transpose of each square of `src[128, n * 128]` to `dst[128, n, 128]`.
+
+    The tensor engine takes the last `on_engine` squares, and DMA the others. It takes them all on
+    trn1, or if they are not 16-bit, since DMA is not known to be quick at those.
+    """
+    count = dst.shape[1]
+    is_quick = itemsize(src.dtype) == 2 and nisa.get_nc_version() != nisa.nc_version.gen2
+    by_dma = count - on_engine if is_quick else 0
+    if by_dma:
+        squares = src[:, : by_dma * PARTITIONS].reshape_dim(1, (1, by_dma, PARTITIONS))
+        nisa.dma_transpose(dst=dst[:, :by_dma].expand_dim(1), src=squares)
+    if by_dma < count:
+        transpose(dst[:, by_dma:], column_tiles(src)[by_dma:], banks, copy_on_scalar_engine)

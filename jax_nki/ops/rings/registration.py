@@ -24,13 +24,16 @@ def type_like(primitive: Primitive, shape: Sequence[int], *operands: ShapedArray
 def register_ring_op(
     primitive: Primitive,
     batch: Implementation,
-    alone: Implementation,
+    alone: Implementation | None,
     reference: Implementation,
     kernel_form: Implementation,
+    *,
+    is_joint: bool = False,
 ) -> None:
     """Registers a batching rule and three lowerings, of which `alone` is for a ring of one rank.
 
-    An op on empty arrays is lowered to zeros, and reaches none of the three.
+    With no `alone`, the other two take that ring too. An op on empty arrays is lowered to zeros,
+    and reaches none of them. `is_joint` says that several results all depend on every operand.
     """
 
     def lowered(form: Implementation, *operands: jax.Array, **params: Any) -> Any:
@@ -38,11 +41,11 @@ def register_ring_op(
             for x in operands:
                 check_chip_dtype(primitive.name, x.dtype)
         # The leaves of a pytree are independent, but one empty factor makes a product zero.
-        is_empty = all if primitive.multiple_results else any
+        is_empty = all if primitive.multiple_results and not is_joint else any
         if operands and is_empty(x.size == 0 for x in operands):
             types, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
             return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), types)
-        results = (alone if params["ring"].size == 1 else form)(*operands, **params)
+        results = (alone if alone and params["ring"].size == 1 else form)(*operands, **params)
         # JAX 0.11.2's compiler crashes if `shard_map` passes an empty input straight out.
         return jax.tree.map(lambda x: x if x.size else jnp.zeros(x.shape, x.dtype), results)
 

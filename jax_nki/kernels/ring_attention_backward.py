@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import nki
@@ -26,15 +26,15 @@ from .ring import Groups, Ring
 from .ring_attention_blocks import (
     Mask,
     Pair,
+    Panel,
     Share,
     Tiling,
     circulate,
     head_matrix,
-    prefetched,
+    one_ahead,
+    panel_columns,
     tiles_of,
 )
-
-Panel = list[Tensor]
 
 
 class _Sums:
@@ -93,7 +93,7 @@ class _Backward:
     ) -> None:
         self._q, self._k, self._do, self._tiling, self._scale = q, k, do, tiling, scale
         (heads, depth, _), kv_heads = q.shape, k.shape[0]
-        self._depth, self._group, self.share = depth, heads // kv_heads, Share.of(kv_heads)
+        self._depth, self.share = depth, Share.of(heads, kv_heads)
         self._statistics = chip.load(statistics).reshape((PARTITIONS, heads, -1, 2))
 
         operands, floats, banks = chip.sbuf(q.dtype), chip.sbuf(nl.float32), chip.psum(nl.float32)
@@ -118,9 +118,9 @@ class _Backward:
         """The gradients of keys and of values, one after the other in `buffer`."""
         return [_Sums(Pointer(buffer, at), self._k, self._key_sums) for at in (0, self._k.size)]
 
-    def strips(self, kv_heads: range, queries: range) -> Iterator[tuple[int, range]]:
-        heads = range(kv_heads.start * self._group, kv_heads.stop * self._group)
-        return itertools.product(heads, split(queries, self._tiling.strip))
+    def strips(self, queries: range) -> list[tuple[int, range]]:
+        """Each of this core's heads, with each strip of a block."""
+        return list(itertools.product(self.share.heads, split(queries, self._tiling.strip)))
 
     def add_pairs(
         self,
@@ -132,39 +132,43 @@ class _Backward:
     ) -> None:
         """Adds the terms of some pairs of this rank's queries and the keys and values `here`."""
         visit = functools.partial(self._visit, mask, here, dq, dkv)
-        skippable = [pair for pair in pairs if mask.may_skip(pair)]
-        mask.visit([pair for pair in pairs if pair not in skippable], visit)
+        certain, skippable = mask.partition(pairs)
+        for pair in certain:
+            visit(pair)
         for pair in skippable:
-            for head, strip in self.strips(self.share.kv_heads, pair.queries):
+            for head, strip in self.strips(pair.queries):
                 dq.materialize(head, strip)
             for sums, kv_head in itertools.product(dkv, self.share.kv_heads):
                 sums.materialize(kv_head, self.share.part(pair.keys))
-        mask.visit(skippable, visit)
+        for pair in skippable:
+            mask.if_live(pair, functools.partial(visit, pair))
 
     def _visit(
         self, mask: Mask, here: Sequence[Pointer], dq: _Sums, dkv: Sequence[_Sums], pair: Pair
     ) -> None:
-        span = self.share.part(pair.keys)
+        span, group = self.share.part(pair.keys), self.share.group
 
-        def loads() -> Iterator[tuple[_Keys, _Queries]]:
-            for kv_head in self.share.kv_heads if span else ():
-                k, v = (self._load(self._key_tiles, x, self._k, kv_head, span) for x in here)
-                sums = (each.load(kv_head, span) for each in dkv)
-                keys = _Keys(span, k, v, self._rows(k, self._key_rows), *sums)
-                for head, strip in self.strips(range(kv_head, kv_head + 1), pair.queries):
-                    q, do = (
-                        self._load(self._query_tiles, Pointer(x), x, head, strip)
-                        for x in (self._q, self._do)
-                    )
-                    rows = self._rows(q, self._query_rows), self._rows(do, self._query_rows)
-                    yield keys, _Queries(head, strip, q, do, *rows, dq.load(head, strip))
+        @functools.lru_cache(1)
+        def load_keys(kv_head: int) -> _Keys:
+            k, v = (self._load(self._key_tiles, x, self._k, kv_head, span) for x in here)
+            dk, dv = (sums.load(kv_head, span) for sums in dkv)
+            return _Keys(span, k, v, self._rows(k, self._key_rows), dk, dv)
 
-        for keys, queries in prefetched(loads()):
+        def load_strip(head: int, strip: range) -> tuple[_Keys, _Queries]:
+            sources = self._q, self._do
+            q, do = (self._load(self._query_tiles, Pointer(x), x, head, strip) for x in sources)
+            rows = self._rows(q, self._query_rows), self._rows(do, self._query_rows)
+            return load_keys(head // group), _Queries(
+                head, strip, q, do, *rows, dq.load(head, strip)
+            )
+
+        strips = self.strips(pair.queries) if span else []
+        for keys, queries in one_ahead(itertools.starmap(load_strip, strips)):
             for part in split(span, BANK_COLUMNS):
                 self._add_terms(mask, queries, keys, part)
             dq.store(queries.head, queries.strip, queries.dq)
-            kv_head, member = divmod(queries.head, self._group)
-            if member == self._group - 1 and queries.strip.stop == pair.queries.stop:
+            kv_head, member = divmod(queries.head, group)
+            if member == group - 1 and queries.strip.stop == pair.queries.stop:
                 for sums, panel in zip(dkv, (keys.dk, keys.dv), strict=True):
                     sums.store(kv_head, span, panel)
 
@@ -183,7 +187,7 @@ class _Backward:
 
     def _product(self, lhs: Panel, rows: slice, rhs: Panel, columns: slice) -> Tensor:
         bank = self._score_banks((PARTITIONS, columns.stop - columns.start))
-        matmul_tiles(bank, [tile[:, rows] for tile in lhs], [tile[:, columns] for tile in rhs])
+        matmul_tiles(bank, panel_columns(lhs, rows), panel_columns(rhs, columns))
         return bank
 
     def _add_terms(self, mask: Mask, queries: _Queries, keys: _Keys, part: range) -> None:
@@ -291,7 +295,7 @@ def ring_attention_backward(
     else:
         (terms,) = ring.reduce([2 * k.size], contribution, nl.float32, "add")
     for block in split(cut.padded, cut.query_block):  # A core may have had no keys.
-        for head, strip in backward.strips(backward.share.kv_heads, block):
+        for head, strip in backward.strips(block):
             dq.materialize(head, strip)
     ring.barrier(query_buffer, key_buffer)
     return (

@@ -8,7 +8,7 @@ each query attends to one run of them, which makes any mask two bounds for each 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import nki.isa as nisa
@@ -20,6 +20,7 @@ from .lib.ranges import PARTITIONS, ceil_div, core_share, split
 from .lib.sbuf import reserved, sbuf
 from .ring import Ring
 
+Panel = list[Tensor]
 _Item = TypeVar("_Item")
 _LOWEST_FLOAT32 = -3.4028234663852886e38  # What `range_select` fills with.
 _SELECTED_COLUMNS = 512
@@ -74,23 +75,35 @@ class Tiling(NamedTuple):
 
 
 class Share(NamedTuple):
-    """This core's work: some of the KV heads, or if those do not divide, part of every block."""
+    """This core's work: some of the KV heads, or if those do not divide, part of every block.
+
+    Attributes:
+      group: How many query heads share a KV head.
+    """
 
     kv_heads: range
+    group: int
     splits_blocks: bool
 
     @classmethod
-    def of(cls, kv_heads: int) -> Share:
+    def of(cls, heads: int, kv_heads: int) -> Share:
         splits_blocks = kv_heads % nl.num_programs(0) > 0
-        return cls(range(kv_heads) if splits_blocks else core_share(kv_heads), splits_blocks)
+        own = range(kv_heads) if splits_blocks else core_share(kv_heads)
+        return cls(own, heads // kv_heads, splits_blocks)
+
+    @property
+    def heads(self) -> range:
+        return range(self.kv_heads.start * self.group, self.kv_heads.stop * self.group)
 
     def part(self, block: range) -> range:
+        if not self.splits_blocks:
+            return block
         tiles = core_share(len(block) // PARTITIONS)
-        return (
-            block[tiles.start * PARTITIONS : tiles.stop * PARTITIONS]
-            if self.splits_blocks
-            else block
-        )
+        return block[tiles.start * PARTITIONS : tiles.stop * PARTITIONS]
+
+
+def panel_columns(panel: Panel, columns: slice) -> Panel:
+    return [tile[:, columns] for tile in panel]
 
 
 def tiles_of(tokens: range) -> range:
@@ -118,9 +131,13 @@ def circulate(ring: Ring, tensors: Sequence[Tensor]) -> Iterator[list[Pointer]]:
         yield [Pointer(here, offset) for offset in offsets] if hops else own
 
 
-def prefetched(loads: Iterable[_Item]) -> Iterator[_Item]:
-    """Yields each item once the next has been made, so that DMA runs a step ahead of its users."""
-    return (item for item, _ in itertools.pairwise(itertools.chain(loads, [None])))  # type: ignore[misc]
+def one_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Yields each item once the next has been made, which pipelines their making and their use."""
+    waiting = list(itertools.islice(items, 1))
+    for item in items:
+        yield waiting.pop()
+        waiting.append(item)
+    yield from waiting
 
 
 class Mask:
@@ -150,19 +167,22 @@ class Mask:
             self._indices = reserved(2, shape, sbuf(nl.float32))
             self._predicates = reserved(2, shape, sbuf(nl.uint8))
 
-    def may_skip(self, pair: Pair) -> bool:
-        """Whether a pair is visited in a branch. The first visit to a block of queries never is."""
-        is_first = self.hops == 0 and pair.keys.start == 0
-        return self._live is not None and not is_first and not self._tiling.hides_hop(pair)
+    def is_first(self, pair: Pair) -> bool:
+        """Whether this is the first visit to a block of queries, in the order of `pairs`."""
+        return self.hops == 0 and pair.keys.start == 0
 
-    def visit(self, pairs: Sequence[Pair], work: Callable[[Pair], None]) -> None:
-        """Records `work` for each pair. Those in branches come last, as a hop cannot span one."""
-        for pair in sorted(pairs, key=self.may_skip):
-            if self._live is not None and self.may_skip(pair):
-                is_live = nisa.scalar_load(self._live[:, pair.number : pair.number + 1])
-                nl.if_else(is_live, lambda pair=pair: work(pair))
-            else:
-                work(pair)
+    def partition(self, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
+        """The pairs that are always visited, and those to visit afterwards with `if_live`."""
+        certain = [
+            pair
+            for pair in pairs
+            if self._live is None or self.is_first(pair) or self._tiling.hides_hop(pair)
+        ]
+        return certain, [pair for pair in pairs if pair not in certain]
+
+    def if_live(self, pair: Pair, visit: Callable[[], None]) -> None:
+        assert self._live is not None
+        nl.if_else(nisa.scalar_load(self._live[:, pair.number : pair.number + 1]), visit)
 
     def keeps_all(self, keys: range) -> bool:
         return not self._is_given and keys.stop <= self._tiling.tokens

@@ -112,7 +112,7 @@ def transpose_squares(dst: Tensor, src: Tensor, banks: Allocator, on_engine: int
     """
     count = dst.shape[1]
     is_quick = itemsize(src.dtype) == 2 and nisa.get_nc_version() != nisa.nc_version.gen2
-    by_dma = count - on_engine if is_quick else 0
+    by_dma = max(count - on_engine, 0) if is_quick else 0
     if by_dma:
         squares = src[:, : by_dma * PARTITIONS].reshape_dim(1, (1, by_dma, PARTITIONS))
         nisa.dma_transpose(dst=dst[:, :by_dma].expand_dim(1), src=squares)

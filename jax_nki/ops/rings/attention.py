@@ -1,9 +1,9 @@
 """`ring_attention`: attention over a sequence that is split among the ranks of a ring.
 
-`ring_attention_p` takes `q, k, v, positions, segment_ids`. It returns the result, and for each query
-and head the *shift* that makes its weights sum to 1, which is minus the scores' log-sum-exp. The
-other two primitives take those seven arrays, and then tangents or a cotangent. They are linear in
-these, and each is the other's transpose. Every operand and result begins `[B, T]`.
+`ring_attention_p` takes `q, k, v, positions, segment_ids`. It returns the result, and for each
+query and head the *shift* that makes its weights sum to 1, which is minus the scores' log-sum-exp.
+The other two primitives take those seven arrays, and then tangents or a cotangent. They are linear
+in these, and each is the other's transpose. Every operand and result begins `[B, T]`.
 """
 
 import functools

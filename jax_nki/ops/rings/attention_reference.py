@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,9 +29,9 @@ _Step = Callable[[Array, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
 def normalizing_shifts(shifts: Array, totals: Array) -> Array:
-    """What to add to the scores so that their exponentials sum to 1, where now they sum to `totals`.
+    """The shifts that make the weights sum to 1, given those with which they sum to `totals`.
 
-    It is 0 for a query that attends to nothing.
+    A query that attends to nothing gets 0.
     """
     is_empty = totals == 0
     return jnp.where(is_empty, 0, shifts - jnp.log(jnp.where(is_empty, 1, totals)))

@@ -29,6 +29,7 @@ class Case(NamedTuple):
     Attributes:
       plain: The same function in plain JAX, if not `fun` itself outside `simulate()`.
       is_marginal: Whether to count only the last trip. The first argument is then their number.
+      includes: The name of an earlier case whose work `fun` repeats, and which is not counted.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Case(NamedTuple):
     ring_bytes: int = 0
     plain: Callable[..., Any] | None = None
     is_marginal: bool = False
+    includes: str | None = None
 
 
 def _normal(*shape: int, scale: float = 1.0) -> jax.Array:
@@ -67,6 +69,55 @@ def rings() -> Iterator[Case]:
     operands = _normal(_RANKS * _RANKS * m, n), _normal(_RANKS * n, k)
     scatter = over_ring(jax_nki.matmul_reduce_scatter)
     yield Case("matmul_reduce_scatter", scatter, operands, macs, 0, 4 * sent)
+
+
+def ring_attention() -> Iterator[Case]:
+    """The necessary products are two forward and five backward, for each unmasked score."""
+    mesh, spec = jax.sharding.Mesh(jax.devices(), ("x",)), jax.P(None, "x")
+    length, heads, depth = _RANKS * 4096, 32, 128
+    places, halves = np.arange(length), np.arange(length).reshape(2 * _RANKS, -1)
+    layouts = {
+        "unmasked": places,
+        "causal": places,
+        "zigzag": np.stack([halves[:_RANKS], halves[: _RANKS - 1 : -1]], 1),
+        "striped": places.reshape(-1, _RANKS).T,
+    }
+
+    def ours(name: str) -> Callable[..., Any]:
+        def local(q: jax.Array, k: jax.Array, v: jax.Array, positions: Any) -> jax.Array:
+            given = positions if name in ("zigzag", "striped") else None
+            is_causal = name != "unmasked"
+            return jax_nki.ring_attention(q, k, v, "x", is_causal=is_causal, positions=given)
+
+        return jax.shard_map(local, mesh=mesh, in_specs=spec, out_specs=spec)
+
+    def dense(name: str) -> Callable[..., Any]:
+        def last_head(q: jax.Array, k: jax.Array, v: jax.Array, positions: Any) -> jax.Array:
+            mask = None if name == "unmasked" else (positions <= positions.T)[None, None]
+            return jax.nn.dot_product_attention(*(x[:, :, -1:] for x in (q, k, v)), mask=mask)
+
+        return last_head
+
+    def forward(attend: Callable[..., Any], *arguments: Any) -> jax.Array:
+        return attend(*arguments)[:, :, -1]
+
+    def backward(attend: Callable[..., Any], q: Any, k: Any, v: Any, positions: Any) -> Any:
+        out, pull_back = jax.vjp(lambda *xs: attend(*xs, positions), q, k, v)
+        return [x[:, :, -1] for x in pull_back(out)]
+
+    # `_normal` draws its numbers from the shape, so these are one array cut in three.
+    operands = tuple(_normal(3, 1, length, heads, depth))
+    for name, positions in layouts.items():
+        scores = length * length if name == "unmasked" else length * (length + 1) // 2
+        arguments, earlier = (*operands, positions.reshape(1, -1).astype(np.int32)), None
+        for run, products in (forward, 2), (backward, 5):
+            fun, plain = (jax.jit(functools.partial(run, each(name))) for each in (ours, dense))
+            title, macs = (
+                f"ring_attention, {name}, {run.__name__}",
+                products * heads * depth * scores,
+            )
+            yield Case(title, fun, arguments, macs // _RANKS, plain=plain, includes=earlier)
+            earlier = title
 
 
 def experts() -> Iterator[Case]:
@@ -197,7 +248,8 @@ def _check(case: Case, result: Any) -> None:
         assert error <= tolerance * jnp.abs(wanted).max(), f"{case.name} is off by {error}"
 
 
-def _estimate(case: Case, lnc: int, prints_report: bool) -> str:
+def _estimate(case: Case, lnc: int, prints_report: bool, earlier: dict[str, float]) -> str:
+    """One row of the table. `earlier` has the seconds of the cases so far, and gains this one's."""
     with jax_nki.target("trn2", lnc=lnc):
         seconds = nbytes = 0.0
         if case.is_marginal:
@@ -206,6 +258,8 @@ def _estimate(case: Case, lnc: int, prints_report: bool) -> str:
         report = jax_nki.profile(case.fun, *case.arguments)
     _check(case, report.result)
     seconds, nbytes = seconds + report.estimated_seconds, nbytes + report.hbm_bytes
+    seconds -= earlier[case.includes] if case.includes else 0
+    earlier[case.name] = seconds
     engine, limit = max(_limits(case, lnc).items(), key=lambda item: item[1])
     traffic = f"{nbytes / case.hbm_bytes:.2f}" if case.hbm_bytes else ""
     row = f"{case.name:40}{1e3 * seconds:14.3f}{report.bound:>9}{1e3 * limit:11.3f}{engine:>8}"
@@ -213,7 +267,8 @@ def _estimate(case: Case, lnc: int, prints_report: bool) -> str:
 
 
 def main() -> None:
-    groups = {x.__name__: x for x in (rings, experts, attention, loops, solvers, tokens, model)}
+    every = rings, ring_attention, experts, attention, loops, solvers, tokens, model
+    groups = {group.__name__: group for group in every}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.estimates", description=__doc__)
     parser.add_argument("--only", choices=groups, help="one group of kernels")
     parser.add_argument("--lnc", type=int, choices=(1, 2), default=1)
@@ -224,8 +279,9 @@ def main() -> None:
     header = f"{'estimate, ms':>14}{'busiest':>9}{'limit, ms':>11}{'set by':>8}{'share':>7}"
     print(f"{'':40}{header}{'bytes':>7}")
     for group in [groups[options.only]] if options.only else groups.values():
+        earlier: dict[str, float] = {}
         for case in group():
-            print(_estimate(case, options.lnc, options.reports), flush=True)
+            print(_estimate(case, options.lnc, options.reports, earlier), flush=True)
 
 
 if __name__ == "__main__":

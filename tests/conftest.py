@@ -27,6 +27,7 @@ SENSITIVE_TO_JAX = (
     "tests/kernel/",
     "tests/meshes/",
     "tests/neuron/test_lowering.py",
+    "tests/rings/test_attention_transforms.py",
     "tests/rings/test_transforms.py",
     "tests/tiles/test_transforms.py",
 )

@@ -105,6 +105,26 @@ def _scattered_matmul(x: Any, w: Any, axis_name: str) -> Any:
     return jax_nki.matmul_reduce_scatter(x.reshape(-1, x.shape[-1]), w, axis_name)
 
 
+def _ring_attention(tokens: int, dtype: Any, **options: Any) -> str:
+    """Striped, packed and causal, so that the kernel masks, and branches where NKI lets it."""
+    ranks = len(devices())
+    positions = np.arange(ranks * tokens, dtype=np.int32).reshape(tokens, 1, ranks).T
+
+    def ours(q: Any, k: Any, v: Any, positions: Any) -> Any:
+        labels = {"positions": positions, "segment_ids": positions // 200}
+        q, k, v = (x.astype(dtype) for x in (q, k, v))
+        return jax_nki.ring_attention(q, k, v, "ring", is_causal=True, **labels).astype("float32")
+
+    def plain(q: Any, k: Any, v: Any, positions: Any) -> Any:
+        own, other = positions.reshape(-1, 1), positions.reshape(1, -1)
+        mask = (other <= own) & (other // 200 == own // 200)
+        whole_q, k, v = (x.reshape(1, -1, *x.shape[3:]) for x in (q, k, v))
+        return jax.nn.dot_product_attention(whole_q, k, v, mask=mask[None, None]).reshape(q.shape)
+
+    q, cache = normal(ranks, 1, tokens, 2, 32), normal(2, ranks, 1, tokens, 1, 32)
+    return compare(per_rank(ours, mesh_of(ring=-1)), plain, q, *cache, positions, **options)
+
+
 _TILE = (130, 8)
 _START = np.array([-3, 36], np.int32)
 
@@ -179,6 +199,9 @@ _RUNS: dict[str, Callable[[], str]] = {
     "matmul_reduce_scatter": lambda: _ring(
         _scattered_matmul, functools.partial(jnp.einsum, "rsmk,rkn->smn"), (0, 20, 140), (140, 70)
     ),
+    "ring_attention": lambda: _ring_attention(140, jnp.float32),
+    # Only in 16 bits does DMA transpose the scores' gradients.
+    "ring-attention-bfloat16": lambda: _ring_attention(20, jnp.bfloat16, tolerance=2**-5),
     "load_tile": _load_tile,
     "store_tile": _store_tile,
     "TileLoader": _tile_loader,

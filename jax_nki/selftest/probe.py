@@ -67,7 +67,11 @@ def expect(found: Any, expected: Any, what: str, tolerance: float = 0) -> float:
 
 
 def compare(
-    ours: Callable[..., Any], plain: Callable[..., Any], *args: np.ndarray, gradient: bool = True
+    ours: Callable[..., Any],
+    plain: Callable[..., Any],
+    *args: np.ndarray,
+    gradient: bool = True,
+    tolerance: float = 1e-4,
 ) -> str:
     """Compares an op, its `vmap` and its gradient on the devices with plain JAX on the CPU."""
     floats = tuple(i for i, arg in enumerate(args) if arg.dtype == np.float32)
@@ -84,5 +88,5 @@ def compare(
         found = jax.jit(transform(ours))(*operands)
         with jax.default_device(jax.devices("cpu")[0]):
             expected = jax.jit(transform(plain))(*operands)
-        worst = max(worst, expect(found, expected, f"the {name}", tolerance=1e-4))
+        worst = max(worst, expect(found, expected, f"the {name}", tolerance=tolerance))
     return f"{', '.join(forms)}: {f'off by {worst:.0e} at most' if worst else 'exact'}"

@@ -44,12 +44,13 @@ def test_every_op_has_a_probe():
     modes.add("check_kernel")  # It runs on the CPU, whatever the devices.
     used_by_others = {"col_major", "ring_source", "row_major"}
     functions = {name for name in jax_nki.__all__ if name.islower()} - modes - used_by_others
-    assert functions == set(ops.PROBES) - {"TileLoader", "derived-gradient"}
+    others = {"TileLoader", "derived-gradient", "ring-attention-bfloat16"}
+    assert functions == set(ops.PROBES) - others
 
 
 @pytest.mark.parametrize("name", ops.PROBES)
 def test_what_a_probe_would_send_to_a_chip_lowers_for_neuron(name, monkeypatch):
-    def lower_only(ours, plain, *args, gradient=True):
+    def lower_only(ours, plain, *args, **_):
         with installed():
             text = jax.jit(ours).trace(*args).lower(lowering_platforms=("neuron",)).as_text()
         assert_neuron_accepts(text)

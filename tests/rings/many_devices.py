@@ -7,7 +7,17 @@ import sys
 
 import jax
 import numpy as np
-from ring_support import MODES, Op, arguments_for, every_op, from_predecessor, running_as, together
+from attention_support import Problem
+from ring_support import (
+    MODES,
+    Op,
+    arguments_for,
+    assert_close,
+    every_op,
+    from_predecessor,
+    running_as,
+    together,
+)
 from support import mesh_of, per_rank
 
 import jax_nki
@@ -25,7 +35,14 @@ def main(devices, coordinator=None, processes=1, index=0):
             initialization_timeout=120,
         )
     check_every_op()
+    if coordinator:
+        check_attention()
     print(f"checked {jax.device_count()} ranks")
+
+
+def placed(arrays, sharding):
+    place = jax.make_array_from_callback
+    return jax.tree.map(lambda x: place(x.shape, sharding, x.__getitem__), arrays)
 
 
 def check_every_op():
@@ -44,20 +61,28 @@ def check_every_op():
             )
         (ours, model), arguments = together(ops), arguments_for(ops, n)
         sharding = jax.NamedSharding(mesh, jax.P("x"))
-        placed = jax.tree.map(
-            lambda x, sharding=sharding: jax.make_array_from_callback(
-                x.shape, sharding, x.__getitem__
-            ),
-            arguments,
-        )
         with running_as(mode):
             found, expected = (
-                per_rank(ours, mesh)(placed),
+                per_rank(ours, mesh)(placed(arguments, sharding)),
                 jax.device_get(jax.jit(model)(arguments)),
             )
         for name, result in found.items():
             for shard in result.addressable_shards:
                 np.testing.assert_array_equal(shard.data, expected[name][shard.index], name)
+
+
+def check_attention():
+    problem = Problem(jax.device_count(), 5, is_causal=True, order="striped", segments=3)
+    mesh, expected = mesh_of(x=problem.ranks), jax.device_get(problem.derivatives(problem.dense))
+    sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
+    for name in ("operands", "tangents", "cotangent", "labels"):
+        setattr(problem, name, placed(getattr(problem, name), sharding))
+    for mode in ("reference", "lnc2"):
+        with running_as(mode):
+            found = problem.derivatives(problem.sharded(mesh))
+        for result, wanted in zip(found, expected, strict=True):
+            for shard in result.addressable_shards:
+                assert_close(shard.data, wanted[shard.index])
 
 
 if __name__ == "__main__":

@@ -99,6 +99,16 @@ def test_scores_far_from_zero_and_masked_ones_that_overflow(mode):
 
 
 @pytest.mark.parametrize("mode", ["reference", "lnc1"])
+def test_a_query_with_nothing_to_attend_to_gets_zeros(mode):
+    """A mask always leaves a token itself, so this takes keys whose scores are minus infinity."""
+    q, k, v = np.ones((3, 1, 6, 1, 1), np.float32)
+    k[:, :4] = -np.inf
+    with running_as(mode):
+        out = jax.jit(Problem(2, 3, is_causal=True).sharded(mesh_of(x=2)))(q, k, v, {})
+    assert out.ravel().tolist() == [0, 0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("mode", ["reference", "lnc1"])
 def test_a_scale_of_zero_gives_the_mean(mode):
     problem = Problem(2, 3, (1, 1), is_causal=True, scale=0.0)
     with running_as(mode):

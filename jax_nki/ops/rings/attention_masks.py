@@ -35,17 +35,15 @@ class Masking(NamedTuple):
 
     def allows(self, queries: Sequence[Array], keys: Sequence[Array]) -> Array:
         """Whether queries attend to keys, given `labels` of both that broadcast together."""
-        comparisons = self.labels(jnp.greater_equal, jnp.equal)  # type: ignore[arg-type]
-        found = [compare(q, k) for compare, q, k in zip(comparisons, queries, keys, strict=True)]
-        return found[0] & found[-1]
+        same_segment = queries[0] == keys[0] if self.has_segments else True
+        return jnp.logical_and(same_segment, keys[-1] <= queries[-1] if self.is_causal else True)
 
 
 def take_tokens(x: Array, order: Array | None) -> Array:
     """`x[b, order[b]]` for each `b`, where `order[b]` is a permutation. None keeps the order."""
     if order is None:
         return x
-    take = lambda x, order: x.at[order].get(mode="promise_in_bounds", unique_indices=True)  # noqa: E731
-    return jax.vmap(take)(x, order)
+    return jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(x, order)
 
 
 def stable_order(labels: Sequence[Array]) -> Array:

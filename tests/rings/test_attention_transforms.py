@@ -120,7 +120,7 @@ def lowered_passes(problem):
     ],
 )
 def test_both_passes_are_kernels_on_neuron(version, lnc, problem):
-    with installed(version, lnc=lnc) as double:
+    with installed(version, lnc=lnc) as double, jax.enable_x64():
         forward, backward = lowered_passes(problem)
     for text, count in (forward, 1), (backward, 2):
         assert_neuron_accepts(text)
@@ -132,7 +132,7 @@ def test_both_passes_are_kernels_on_neuron(version, lnc, problem):
 
 def test_xla_collectives_need_no_kernel_and_no_loop():
     problem = Problem(3, 1030, (1, 1), 2, is_causal=True, segments=3)
-    with jax_nki.target(collectives="xla"):
+    with jax_nki.target(collectives="xla"), jax.enable_x64():
         for text in lowered_passes(problem):
             assert_neuron_accepts(text)
             assert "collective_permute" in text and not kernel_calls(text)

@@ -24,6 +24,7 @@ from jax_nki.ops.rings.attention_masks import (
     Masking,
     key_runs,
     live_pairs,
+    pad_to,
     stable_order,
     take_tokens,
 )
@@ -91,7 +92,7 @@ class _Call:
                 self._live = live_pairs(starts, stops, tiling)
 
     def _padded(self, x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, self._tiling.padded - x.shape[1]), (0, 0), (0, 0)])
+        return pad_to(x, 1, self._tiling.padded)
 
     def _in_lanes(self, x: Array) -> Array:
         return x.reshape(x.shape[0], self._lanes, -1, *x.shape[2:])
@@ -108,8 +109,7 @@ class _Call:
         return self.by_depth(take_tokens(x, self.key_order))
 
     def values(self, x: Array, last_column: float) -> Array:
-        padding = [(0, 0), (0, 0), (0, 0), (0, 1)]
-        wider = jnp.pad(take_tokens(x, self.key_order), padding, constant_values=last_column)
+        wider = pad_to(take_tokens(x, self.key_order), 3, x.shape[3] + 1, last_column)
         return self._in_lanes(self._by_token(wider))
 
     def statistics(self, *columns: Array) -> Array:

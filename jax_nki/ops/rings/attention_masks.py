@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_nki.kernels.ring_attention_blocks import Tiling
@@ -37,6 +38,12 @@ class Masking(NamedTuple):
         """Whether queries attend to keys, given `labels` of both that broadcast together."""
         same_segment = queries[0] == keys[0] if self.has_segments else True
         return jnp.logical_and(same_segment, keys[-1] <= queries[-1] if self.is_causal else True)
+
+
+def pad_to(x: Array, axis: int, size: int, value: float = 0) -> Array:
+    """Unlike `jnp.pad`, it makes no 64-bit constant under `jax.enable_x64`. Neuron has none."""
+    widths = [(0, size - extent if i == axis else 0, 0) for i, extent in enumerate(x.shape)]
+    return lax.pad(x, np.array(value, x.dtype), widths)
 
 
 def take_tokens(x: Array, order: Array | None) -> Array:
@@ -94,7 +101,7 @@ def key_runs(
     batch, tokens = labels[0].shape
     if masking.is_contiguous:
         firsts = tokens * lax.broadcasted_iota(jnp.int32, (batch, ring.size, tokens), 1)
-        stops = jnp.clip(labels[0][:, None] + 1 - firsts, 0, tokens)
+        stops = lax.clamp(np.int32(0), labels[0][:, None] + 1 - firsts, np.int32(tokens))
         return jnp.zeros_like(stops), stops
 
     def everyones(label: Array) -> Array:
@@ -115,9 +122,8 @@ def key_runs(
 def live_pairs(starts: Array, stops: Array, tiling: Tiling) -> Array:
     """Whether each pair of blocks has anything unmasked, as `int32[batch, ranks, 1, pairs]`."""
     blocks = -(-tiling.padded // tiling.query_block), -(-tiling.padded // tiling.key_block)
-    padding = [(0, 0), (0, 0), (0, blocks[0] * tiling.query_block - tiling.tokens)]
     shape = (*starts.shape[:2], blocks[0], 1, tiling.query_block)
-    starts, stops = (jnp.pad(x, padding).reshape(shape) for x in (starts, stops))
+    starts, stops = (pad_to(x, 2, shape[2] * shape[4]).reshape(shape) for x in (starts, stops))
     firsts = tiling.key_block * lax.broadcasted_iota(jnp.int32, (1, 1, 1, blocks[1], 1), 3)
     overlaps = jnp.maximum(starts, firsts) < jnp.minimum(stops, firsts + tiling.key_block)
     return overlaps.any(-1).astype(jnp.int32).reshape(*shape[:2], 1, -1)

@@ -15,7 +15,7 @@ from jax_nki.jaxpr.tracing import Arrays
 from jax_nki.jaxpr.varying import varying_alike
 from jax_nki.modes import Mode
 from jax_nki.ops.rings import numerics
-from jax_nki.ops.rings.attention_masks import Masking
+from jax_nki.ops.rings.attention_masks import Masking, pad_to
 from jax_nki.ops.rings.axes import Ring
 from jax_nki.ops.rings.hops import ring_permute_p
 
@@ -28,13 +28,16 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 _Step = Callable[[Array, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
+def _nonzero(totals: Array) -> Array:
+    return jnp.where(totals == 0, jnp.ones_like(totals), totals)
+
+
 def normalizing_shifts(shifts: Array, totals: Array) -> Array:
     """The shifts that make the weights sum to 1, given those with which they sum to `totals`.
 
     A query that attends to nothing gets 0.
     """
-    is_empty = totals == 0
-    return jnp.where(is_empty, 0, shifts - jnp.log(jnp.where(is_empty, 1, totals)))
+    return jnp.where(totals == 0, totals, shifts - jnp.log(_nonzero(totals)))
 
 
 class _Sweep:
@@ -58,7 +61,7 @@ class _Sweep:
 
     def _blocks(self, x: Array) -> Array:
         batch, tokens, *rest = x.shape
-        padded = jnp.pad(x, [(0, 0), (0, -tokens % self._count), *[(0, 0)] * len(rest)])
+        padded = pad_to(x, 1, tokens + -tokens % self._count)
         return padded.reshape(batch, self._count, -1, *rest).swapaxes(0, 1)
 
     def _head_blocks(self, x: Array) -> Array:
@@ -83,7 +86,9 @@ class _Sweep:
             return scores
         queries = [x[:, None, None, :, None] for x in own]
         keys = [x[:, None, None, None, :] for x in theirs]
-        return jnp.where(self._masking.allows(queries, keys), scores, -jnp.inf)
+        return jnp.where(
+            self._masking.allows(queries, keys), scores, jnp.full_like(scores, -jnp.inf)
+        )
 
     def run(
         self,
@@ -149,7 +154,7 @@ def attend(q: Array, k: Array, v: Array, *labels: Array, **params: Any) -> Array
     lowest = float(jnp.finfo(numerics.sum_dtype(q.dtype)).min)
     initial = (q.shape[3], 0.0), (1, 0.0), (1, lowest)
     (values, total, peak), _ = _Sweep(q, k, *labels, **params).run(step, [], [v], initial)
-    out = values / jnp.where(total == 0, 1, total)
+    out = values / _nonzero(total)
     return [out.astype(q.dtype), normalizing_shifts(-peak, total).squeeze(3)]
 
 

@@ -74,7 +74,7 @@ def rings() -> Iterator[Case]:
 def ring_attention() -> Iterator[Case]:
     """The necessary products are two forward and five backward, for each unmasked score."""
     mesh, spec = jax.sharding.Mesh(jax.devices(), ("x",)), jax.P(None, "x")
-    length, heads, depth = _RANKS * 4096, 32, 128
+    length, depth = _RANKS * 4096, 128
     places, halves = np.arange(length), np.arange(length).reshape(2 * _RANKS, -1)
     layouts = {
         "unmasked": places,
@@ -105,15 +105,15 @@ def ring_attention() -> Iterator[Case]:
         out, pull_back = jax.vjp(lambda *xs: attend(*xs, positions), q, k, v)
         return [x[:, :, -1] for x in pull_back(out)]
 
-    # `_normal` draws its numbers from the shape, so these are one array cut in three.
-    operands = tuple(_normal(3, 1, length, heads, depth))
     for name, positions in layouts.items():
+        heads = 32 if name == "unmasked" else 8  # Simulating 32 takes several minutes.
+        operands = _normal(3, 1, length, heads, depth)
         scores = length * length if name == "unmasked" else length * (length + 1) // 2
         arguments, earlier = (*operands, positions.reshape(1, -1).astype(np.int32)), None
         for run, products in (forward, 2), (backward, 5):
             fun, plain = (jax.jit(functools.partial(run, each(name))) for each in (ours, dense))
             title, macs = (
-                f"ring_attention, {name}, {run.__name__}",
+                f"{heads} heads, {name}, {run.__name__}",
                 products * heads * depth * scores,
             )
             yield Case(title, fun, arguments, macs // _RANKS, plain=plain, includes=earlier)

@@ -16,14 +16,13 @@ import nki.language as nl
 
 from .lib.dtypes import Tensor
 from .lib.hbm import Pointer, copy, load_entry
-from .lib.ranges import PARTITIONS, ceil_div, core_share, split
+from .lib.ranges import BANK_COLUMNS, PARTITIONS, ceil_div, core_share, split
 from .lib.sbuf import reserved, sbuf
 from .ring import Ring
 
 Panel = list[Tensor]
 _Item = TypeVar("_Item")
 _LOWEST_FLOAT32 = -3.4028234663852886e38  # What `range_select` fills with.
-_SELECTED_COLUMNS = 512
 
 
 class Pair(NamedTuple):
@@ -163,7 +162,7 @@ class Mask:
         else:
             self._bounds = load_entry(bounds, rank)
         if not _has_range_select():
-            shape = PARTITIONS, min(_SELECTED_COLUMNS, tiling.key_block)
+            shape = PARTITIONS, min(BANK_COLUMNS, tiling.key_block)
             self._indices = reserved(2, shape, sbuf(nl.float32))
             self._predicates = reserved(2, shape, sbuf(nl.uint8))
 

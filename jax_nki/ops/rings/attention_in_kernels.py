@@ -45,7 +45,7 @@ _SQUARES_TO_A_LANE = 1 << 15
 def _tiling(q: Array, masking: Masking, target: Target, most_key_tiles: int) -> Tiling:
     _, tokens, _, depth = q.shape
     tiles = ceil_div(tokens, PARTITIONS)
-    size = ceil_div(depth, PARTITIONS) * q.dtype.itemsize // 2
+    size = ceil_div(depth, PARTITIONS) * q.dtype.itemsize // 2  # Against a 16-bit head of 128.
     size *= 2 if target.chip.generation < 3 else 1  # Its SBUF is smaller, and it masks with more.
     key_blocks, query_blocks = ceil_div(tiles, max(most_key_tiles // size, 1)), 1
     if _skips_at_run_time(masking, target):
@@ -150,11 +150,12 @@ def _lanes(q: Array, k: Array, ring: Ring, target: Target) -> int:
         if count == 1
         or (kv_heads % (count * target.lnc) == 0 and squares // count >= _SQUARES_TO_A_LANE)
     )
-    if 2 * squares // lanes > MAX_STATEMENTS:  # A square takes two instructions or more.
+    instructions = 2 * squares // lanes  # An unmasked square takes a little over two.
+    if instructions > MAX_STATEMENTS:
         raise ValueError(
             f"ring_attention: q has shape {q.shape} on each of {ring.size} ranks, which would "
-            f"unroll to over {MAX_STATEMENTS:,} instructions a core; split the sequence or the "
-            "heads over more devices"
+            f"unroll to about {instructions:,} instructions a core, but the limit is "
+            f"{MAX_STATEMENTS:,}; split the sequence or the heads over more devices"
         )
     return lanes
 

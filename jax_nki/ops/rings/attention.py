@@ -90,7 +90,7 @@ def ring_attention(
     masking = Masking(bool(is_causal), has_segments, is_contiguous)
     shape = q.shape[:2]
     if positions is None:
-        first = shape[1] * lax.axis_index(ring.axes) if is_causal else 0
+        first = np.int32(shape[1]) * (ring.rank() if is_causal else np.int32(0))
         positions = lax.broadcasted_iota(jnp.int32, shape, 1) + first
     labels = (
         _checked_labels("positions", positions, shape),
@@ -102,7 +102,7 @@ def ring_attention(
     if scale < 0:  # The kernels scale a score after they have masked it with a low number.
         q, scale = -q, -scale
     if scale < _LEAST_SCALE:
-        q, scale = q * scale, 1.0
+        q, scale = q * np.array(scale, q.dtype), 1.0
     params = {"masking": masking, "scale": scale, "ring": ring, "mode": current_mode()}
     return ring_attention_p.bind(*ring.varied(q, k, v, *labels), **params)[0]
 

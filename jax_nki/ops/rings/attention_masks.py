@@ -1,12 +1,13 @@
 """Turns positions and segment ids into what ring attention's kernels can mask with.
 
 A rank sorts its keys by segment and then by position. Any query then attends to one run of them,
-whose ends are found here, in exact integers and once for all the heads.
+whose ends are found here, in exact integers and once for all the heads. Constants have
+types, since under `jax.enable_x64` a Python number has 64 bits, which Neuron does not take.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jax_nki.kernels.ring_attention_blocks import Tiling
 from jax_nki.modes import Mode
 from jax_nki.ops.rings.axes import Ring
 from jax_nki.ops.rings.collectives import ring_all_gather_p
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 class Masking(NamedTuple):
@@ -41,7 +44,7 @@ class Masking(NamedTuple):
 
 
 def pad_to(x: Array, axis: int, size: int, value: float = 0) -> Array:
-    """Unlike `jnp.pad`, it makes no 64-bit constant under `jax.enable_x64`. Neuron has none."""
+    """Lengthens one axis to `size`, with `value`."""
     widths = [(0, size - extent if i == axis else 0, 0) for i, extent in enumerate(x.shape)]
     return lax.pad(x, np.array(value, x.dtype), widths)
 
@@ -50,7 +53,7 @@ def take_tokens(x: Array, order: Array | None) -> Array:
     """`x[b, order[b]]` for each `b`, where `order[b]` is a permutation. None keeps the order."""
     if order is None:
         return x
-    return jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(x, order)
+    return jax.vmap(lambda x, at: x.at[at].get(**_IN_BOUNDS))(x, order)
 
 
 def stable_order(labels: Sequence[Array]) -> Array:
@@ -87,11 +90,9 @@ def _count_preceding(keys: Sequence[Array], queries: Sequence[Array], or_equal: 
     ]
     columns = [x[:, None] for x in queries]
     passed = _precedes([x[None, :, -1] for x in squares], columns, or_equal)
-    row = jnp.minimum(passed.sum(1, dtype=jnp.int32), height - 1)
-    within = _precedes(
-        [x.at[row].get(mode="promise_in_bounds") for x in squares], columns, or_equal
-    )
-    return jnp.minimum(row * width + within.sum(1, dtype=jnp.int32), count)
+    row = jnp.minimum(passed.sum(1, dtype=jnp.int32), np.int32(height - 1))
+    within = _precedes([x.at[row].get(**_IN_BOUNDS) for x in squares], columns, or_equal)
+    return jnp.minimum(row * np.int32(width) + within.sum(1, dtype=jnp.int32), np.int32(count))
 
 
 def key_runs(
@@ -100,8 +101,8 @@ def key_runs(
     """Where each query's run of each rank's sorted keys starts and stops: `[batch, ranks, T]`."""
     batch, tokens = labels[0].shape
     if masking.is_contiguous:
-        firsts = tokens * lax.broadcasted_iota(jnp.int32, (batch, ring.size, tokens), 1)
-        stops = lax.clamp(np.int32(0), labels[0][:, None] + 1 - firsts, np.int32(tokens))
+        firsts = np.int32(tokens) * lax.broadcasted_iota(jnp.int32, (batch, ring.size, tokens), 1)
+        stops = lax.clamp(np.int32(0), labels[0][:, None] + np.int32(1) - firsts, np.int32(tokens))
         return jnp.zeros_like(stops), stops
 
     def everyones(label: Array) -> Array:
@@ -124,6 +125,7 @@ def live_pairs(starts: Array, stops: Array, tiling: Tiling) -> Array:
     blocks = -(-tiling.padded // tiling.query_block), -(-tiling.padded // tiling.key_block)
     shape = (*starts.shape[:2], blocks[0], 1, tiling.query_block)
     starts, stops = (pad_to(x, 2, shape[2] * shape[4]).reshape(shape) for x in (starts, stops))
-    firsts = tiling.key_block * lax.broadcasted_iota(jnp.int32, (1, 1, 1, blocks[1], 1), 3)
-    overlaps = jnp.maximum(starts, firsts) < jnp.minimum(stops, firsts + tiling.key_block)
+    width = np.int32(tiling.key_block)
+    firsts = width * lax.broadcasted_iota(jnp.int32, (1, 1, 1, blocks[1], 1), 3)
+    overlaps = jnp.maximum(starts, firsts) < jnp.minimum(stops, firsts + width)
     return overlaps.any(-1).astype(jnp.int32).reshape(*shape[:2], 1, -1)

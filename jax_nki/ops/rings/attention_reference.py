@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_nki.jaxpr.tracing import Arrays
@@ -29,7 +30,7 @@ _Step = Callable[[Array, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
 def _nonzero(totals: Array) -> Array:
-    return jnp.where(totals == 0, jnp.ones_like(totals), totals)
+    return jnp.where(totals.astype(bool), totals, jnp.ones_like(totals))
 
 
 def normalizing_shifts(shifts: Array, totals: Array) -> Array:
@@ -37,7 +38,7 @@ def normalizing_shifts(shifts: Array, totals: Array) -> Array:
 
     A query that attends to nothing gets 0.
     """
-    return jnp.where(totals == 0, totals, shifts - jnp.log(_nonzero(totals)))
+    return jnp.where(totals.astype(bool), shifts - jnp.log(_nonzero(totals)), totals)
 
 
 class _Sweep:
@@ -81,7 +82,7 @@ class _Sweep:
         return list(ring_permute_p.bind(*arrays, hops=1, **params))
 
     def _scores(self, q: Array, k: Array, own: Arrays, theirs: Arrays) -> Array:
-        scores = self._scale * _products(q, k)
+        scores = _scaled(_products(q, k), self._scale)
         if not own:
             return scores
         queries = [x[:, None, None, :, None] for x in own]
@@ -135,6 +136,10 @@ class _Sweep:
         return [self._whole(x) for x in own_sums], their_sums
 
 
+def _scaled(x: Array, scale: float) -> Array:
+    return x * np.array(scale, x.dtype)
+
+
 def _weighted(weights: Array, values: Array) -> Array:
     return _einsum("bhgts,bshd->bhgtd", weights, values)
 
@@ -164,7 +169,7 @@ def tangent(*operands: Array, scale: float, **params: Any) -> Arrays:
     def step(scores: Array, own: Arrays, sums: Arrays, visitor: Arrays) -> tuple[Arrays, Arrays]:
         (q, dq, out, shifts), (k, v, dk, dv) = own, visitor
         weights = jnp.exp(scores + shifts)
-        tangents = scale * weights * (_products(dq, k) + _products(q, dk))
+        tangents = _scaled(weights, scale) * (_products(dq, k) + _products(q, dk))
         values = _weighted(tangents, v) + _weighted(weights, dv)
         return [sums[0] + values - tangents.sum(-1, keepdims=True) * out], []
 
@@ -179,7 +184,7 @@ def cotangents(*operands: Array, scale: float, **params: Any) -> Arrays:
     def step(scores: Array, own: Arrays, sums: Arrays, visitor: Arrays) -> tuple[Arrays, Arrays]:
         (q, do, out, shifts), (k, v) = own, visitor
         weights = jnp.exp(scores + shifts)
-        score_cts = scale * weights * (_products(do, v) - (do * out).sum(-1, keepdims=True))
+        score_cts = _scaled(weights, scale) * (_products(do, v) - (do * out).sum(-1, keepdims=True))
         to_keys = functools.partial(_einsum, "bhgts,bhgtd->bshd")
         return [sums[0] + _weighted(score_cts, k)], [to_keys(score_cts, q), to_keys(weights, do)]
 

@@ -61,6 +61,13 @@ class Ring:
     def groups(self) -> Groups:
         return World.current().groups(self.axes)
 
+    def rank(self) -> jax.Array:
+        """`lax.axis_index(self.axes)`, which would have 64-bit constants under `jax.enable_x64`."""
+        rank = lax.axis_index(self.axes[0])
+        for axis, size in zip(self.axes[1:], self.sizes[1:], strict=True):
+            rank = rank * np.int32(size) + lax.axis_index(axis)
+        return rank
+
     def without(self, *axes: Hashable) -> Ring:
         kept = [i for i, axis in enumerate(self.axes) if axis not in axes]
         return Ring(tuple(self.axes[i] for i in kept), tuple(self.sizes[i] for i in kept))

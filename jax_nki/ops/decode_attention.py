@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,6 +15,7 @@ from jax.typing import ArrayLike
 from jax_nki.kernels.flash_decode import LOWEST_MAX, flash_decode
 from jax_nki.modes import Mode, current_mode
 from jax_nki.ops import ragged, sharding
+from jax_nki.ops.common import static_scale
 from jax_nki.ops.decode_work import Streams, Work, windows
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
@@ -69,7 +69,7 @@ def decode_attention(
     v = ragged.float_operand(op, "v", v, "B, Hkv, S, D")
     clamped = ragged.clamped_sizes(op, "lengths", lengths, k.shape[2])
     _check_shapes(q.shape, k.shape, v.shape, clamped.shape)
-    scale = max(q.shape[2], 1) ** -0.5 if scale is None else _static_scale(scale)
+    scale = max(q.shape[2], 1) ** -0.5 if scale is None else static_scale(op, scale)
 
     def local(_: Splits, *parts: Array) -> Array:
         return decode_attention_p.bind(
@@ -100,17 +100,6 @@ def _check_shapes(q: Shape, k: Shape, v: Shape, lengths: Shape) -> None:
     else:
         return
     raise ValueError(f"decode_attention: {problem}")
-
-
-def _static_scale(scale: Any) -> float:
-    if isinstance(scale, jax.core.Tracer):
-        raise TypeError(
-            "decode_attention: scale is traced, but the kernel holds it as a constant; pass a "
-            "Python number (under jit, with static_argnames), or multiply q by it and pass scale=1"
-        )
-    if np.ndim(scale) or not hasattr(scale, "__float__") or not math.isfinite(scale):
-        raise ValueError(f"decode_attention: scale is {scale!r}; pass one finite number, or None")
-    return float(scale)
 
 
 def _result_type(q: Any, k: Any, v: Any, lengths: Any, **_: Any) -> Any:

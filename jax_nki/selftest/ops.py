@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AxisType
 
 import jax_nki
 from jax_nki.kernels.probes import times_power
@@ -91,6 +92,37 @@ def _hop(ours: Callable[..., Any], plain: Callable[..., Any], operands: int) -> 
     source = per_rank(lambda _: jax_nki.ring_source(1, "ring"), mesh_of(ring=-1))
     predecessors = np.asarray(source(np.zeros(len(devices()))))
     return _ring(ours, lambda *xs: plain(*xs)[predecessors], *[(130, 9)] * operands)
+
+
+def _in_a_loop(collective: Callable[..., Any], plain: Callable[..., Any]) -> str:
+    """Three trips of one of `lax`'s collectives."""
+
+    def ours(x: Any, axis_name: str) -> Any:
+        return jax_nki.fori_loop(0, 3, lambda _, x: collective(x, axis_name), x)
+
+    return _ring(ours, lambda x: plain(plain(plain(x))), (0, 130))
+
+
+def _shift(x: Any, axis_name: str) -> Any:
+    ranks = lax.axis_size(axis_name)
+    return lax.ppermute(x, axis_name, [(rank, (rank + 1) % ranks) for rank in range(ranks)])
+
+
+def _explicit_mesh() -> str:
+    """A tensor-parallel loop, whose collectives come from its types."""
+    mesh = mesh_of(model=-1).update(axis_types=(AxisType.Explicit,))
+    columns, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P(None, "model"), jax.P()))
+
+    @functools.partial(jax.jit, out_shardings=whole)  # This tells an outer `jit` the devices.
+    def ours(x: Any, w: Any, count: Any) -> Any:
+        x, w = jax.sharding.reshard((x, w), (whole, columns))
+        return _by_fori(count, lambda _, x: jnp.dot(jnp.tanh(x @ w), w.T, out_sharding=whole), x)
+
+    def plain(x: Any, w: Any, count: Any) -> Any:
+        return _unrolled(count, lambda _, x: jnp.tanh(x @ w) @ w.T, x)
+
+    w = normal(8, 4 * len(devices()))
+    return compare(ours, plain, normal(130, 8), w / w.shape[1] ** 0.5, _COUNT)
 
 
 def _everywhere(x: Any) -> Any:
@@ -202,6 +234,12 @@ _RUNS: dict[str, Callable[[], str]] = {
     "ring_attention": lambda: _ring_attention(140, jnp.float32),
     # Only in 16 bits does DMA transpose the scores' gradients.
     "ring-attention-bfloat16": lambda: _ring_attention(20, jnp.bfloat16, tolerance=2**-5),
+    "permute-in-a-loop": lambda: _in_a_loop(_shift, lambda x: jnp.roll(x, 1, 0)),
+    "all-to-all-in-a-loop": lambda: _in_a_loop(
+        functools.partial(lax.all_to_all, split_axis=0, concat_axis=0, tiled=True),
+        lambda x: x.swapaxes(0, 1),
+    ),
+    "explicit-mesh": _explicit_mesh,
     "load_tile": _load_tile,
     "store_tile": _store_tile,
     "TileLoader": _tile_loader,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_support import Problem
 from jax import P, lax
 from mesh_support import assert_like, collectives, explicit, normal
 from support import close, returned
@@ -182,6 +183,21 @@ def test_ring_ops_where_another_axis_is_explicit(form):
         found = jax.jit(jax.shard_map(mlp, out_specs=P(None, "t"), axis_names={"t"}))(x, *w)
         y = np.maximum(np.asarray(x) @ np.asarray(w[0]), 0) @ np.asarray(w[1])
         assert_like(found, jax.device_put(y - y.sum(1, keepdims=True), P("d", "t")), 1e-4)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+@pytest.mark.parametrize("form", ["reference", "lnc1"], indirect=True)
+def test_ring_attention_by_batch_and_head(form, kv_heads):
+    problem = Problem(2, 5, heads=(4, kv_heads), batch=2, is_causal=True, segments=2)
+    ring = jax.shard_map(problem.local("s"), out_specs=P(None, "s"), axis_names={"s"})
+
+    def attend(q, k, v, labels):
+        of_kv = P("d", "s", "t" if kv_heads > 1 else None)
+        split = jax.reshard((q, k, v, labels), (P("d", "s", "t"), of_kv, of_kv, P("d", "s")))
+        return jax.reshard(ring(*split), P())
+
+    with explicit(d=2, s=2, t=2):
+        problem.check(attend)
 
 
 def test_what_cannot_be_split_is_refused():

@@ -44,7 +44,8 @@ def test_every_op_has_a_probe():
     modes.add("check_kernel")  # It runs on the CPU, whatever the devices.
     used_by_others = {"col_major", "ring_source", "row_major"}
     functions = {name for name in jax_nki.__all__ if name.islower()} - modes - used_by_others
-    others = {"TileLoader", "derived-gradient", "ring-attention-bfloat16"}
+    others = {"TileLoader", "derived-gradient", "ring-attention-bfloat16", "explicit-mesh"}
+    others |= {"permute-in-a-loop", "all-to-all-in-a-loop"}
     assert functions == set(ops.PROBES) - others
 
 

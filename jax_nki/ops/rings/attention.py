@@ -25,6 +25,7 @@ from jax_nki.modes import current_mode
 from jax_nki.ops import sharding
 from jax_nki.ops.common import static_scale, with_lanes_first
 from jax_nki.ops.lowering import Implementation, new_primitive
+from jax_nki.ops.meshes import Labels, Splits, on_parts
 from jax_nki.ops.rings import attention_in_kernels, attention_reference, numerics
 from jax_nki.ops.rings.attention_masks import Masking
 from jax_nki.ops.rings.axes import Ring, as_array
@@ -104,7 +105,15 @@ def ring_attention(
     if scale < _LEAST_SCALE:
         q, scale = q * np.array(scale, q.dtype), 1.0
     params = {"masking": masking, "scale": scale, "ring": ring, "mode": current_mode()}
-    return ring_attention_p.bind(*ring.varied(q, k, v, *labels), **params)[0]
+
+    def local(_: Splits, *parts: Array) -> Array:
+        return ring_attention_p.bind(*ring.varied(*parts), **params)[0]
+
+    of_q = "batch", None, "heads", None
+    of_kv = of_q if k.shape[2] != 1 else ("batch", None, None, None)  # All may share one head.
+    operands: dict[str, tuple[Array, Labels]] = {"q": (q, of_q), "k": (k, of_kv), "v": (v, of_kv)}
+    operands |= {"positions": (labels[0], of_q[:2]), "segment_ids": (labels[1], of_q[:2])}
+    return on_parts(_CALLER, local, operands, of_q, "the batch and the heads")
 
 
 def _checked_operands(*operands: Any) -> Arrays:

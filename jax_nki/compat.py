@@ -20,6 +20,10 @@ PPERMUTE_SORTS_AXES = not hasattr(jax.config, "jax_raise_on_ppermute_sort_diff")
 EMPTY = ("empty", "empty2")
 PSUM = ("psum", "psum_invariant")
 PVARY = ("pvary", "pcast")
+REDUCED_CASTS = (
+    "preduced",
+    *(f"{name}_cast{end}" for name in ("reduced_vary", "vary_unreduced") for end in ("", "_p")),
+)
 RESHARD = ("reshard", "mesh_cast")
 # A call of a high-level ("hijax") primitive, such as `jnp.nonzero` in JAX 0.12.
 HIGH_LEVEL_CALL = "call_hi_primitive"

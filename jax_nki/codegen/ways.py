@@ -152,10 +152,10 @@ def _indexed(numbers: tuple, operand: Shape, windows: Shape) -> Iterator[tuple[S
 
     `numbers` are XLA's dimension numbers, which mean the same for a gather and a scatter.
     """
-    window_axes, dropped, started, batched, index_batched = (tuple(map(int, x)) for x in numbers)
+    window_axes, dropped, _, batched, index_batched = (tuple(map(int, x)) for x in numbers)
     spanned = without(range(len(operand)), dropped + batched)
     for axis, window_axis in zip(spanned, window_axes, strict=True):
-        if axis not in started and operand[axis] == windows[window_axis]:
+        if operand[axis] == windows[window_axis]:  # Only 0 is a start in bounds, for a part too.
             yield axis, None, window_axis
     batches = dict(zip(index_batched, batched, strict=True))
     for index_axis, window_axis in enumerate(without(range(len(windows)), window_axes)):

@@ -43,6 +43,13 @@ def static_scale(op: str, scale: Any) -> float:
     return float(scale)
 
 
+def reshape(x: jax.Array, *shape: int) -> jax.Array:
+    """For an unsharded array. Under `vmap` of a sharded axis, JAX infers only simple reshapes."""
+    mesh = jax.typeof(x).sharding.mesh
+    whole = jax.NamedSharding(mesh, jax.P()) if mesh.explicit_axes else None
+    return jax.lax.reshape(x, shape, out_sharding=whole)
+
+
 def with_lanes_first(operands: Sequence[jax.Array], dims: Dims, size: int) -> list[jax.Array]:
     """Makes the lanes of `vmap` lead every operand. One without lanes is repeated `size` times."""
     pairs = zip(*move_lanes_first(operands, dims), strict=True)

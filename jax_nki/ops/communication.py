@@ -1,5 +1,6 @@
 """Finds the collectives in a jaxpr, and refuses a `lax` branch or loop that would strand one."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -10,7 +11,10 @@ from jax_nki import compat
 from jax_nki.backends.specialization import Specialization
 from jax_nki.backends.world import World
 from jax_nki.jaxpr.calls import all_equations
+from jax_nki.jaxpr.control_flow import cond_p, loop_p
+from jax_nki.jaxpr.layouts import is_sharded
 from jax_nki.jaxpr.source_info import current_line, line_of
+from jax_nki.jaxpr.tracing import avals_of
 from jax_nki.jaxpr.varying import Axes, manual_axes, varying_axes
 from jax_nki.modes import Mode
 from jax_nki.ops.sharding import axis_names
@@ -36,6 +40,9 @@ def collective_axes(jaxprs: Iterable[ClosedJaxpr], *, lowering: bool = True) -> 
 
 def _crossed_by(equations: Iterable[JaxprEqn], lowering: bool) -> Axes:
     world = World.current()
+    world = dataclasses.replace(
+        world, manual=world.names
+    )  # A `shard_map` inside may take the rest.
     axes: set[Hashable] = set()
     for equation in all_equations(equations) if world.manual else ():
         if kernel := _kernel_of(equation):
@@ -84,7 +91,9 @@ def _refuse_stranding(call: str, what: str, decider: Any, jaxprs: Iterable[Close
     axes = [axis for axis in manual_axes() if axis in varying_axes(decider) and sizes[axis] > 1]
     for equation in all_equations(each for jaxpr in jaxprs if axes for each in jaxpr.eqns):
         crossed = _crossed_by([equation], lowering=True) if _is_executed(equation) else frozenset()
-        if crossed and (_waits_for_whole_mesh(equation) or not crossed.isdisjoint(axes)):
+        is_partitioned = _is_executed(equation) and any(map(is_sharded, avals_of(equation.invars)))
+        is_exposed = _waits_for_whole_mesh(equation) or not crossed.isdisjoint(axes)
+        if (crossed and is_exposed) or (is_partitioned and equation.primitive in (loop_p, cond_p)):
             raise ValueError(
                 f"lax.{call} at {current_line()}: {what} varies along the mesh axes {axes}, so "
                 f"only some devices may reach the collective at {line_of(equation)}, and the "

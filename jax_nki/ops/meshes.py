@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jax_nki.jaxpr import layouts
-from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, leading_dims, move_lanes_first
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
 from jax_nki.jaxpr.layouts import Layout, MeshAxes, layout_of
 from jax_nki.jaxpr.tracing import Arrays, trace, types_of
 from jax_nki.modes import current_mode
@@ -53,8 +53,6 @@ def on_parts(
     wanted = [layout(labels) for _, labels in operands.values()]
     for name, aval, each in zip(operands, types, wanted, strict=True):
         _check_divides(op, name, aval, mesh, each)
-    if not splits:
-        return local({}, *arrays)
     each_device = LocalOp(op, lambda *xs: [local(splits, *xs)], mesh, wanted, [layout(result)])
     return each_device.bind(arrays, current_mode())[0]
 
@@ -97,23 +95,22 @@ def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule`. If a mesh splits the lanes, it is applied to each device's own."""
 
     def batch(axis: AxisData, operands: Arrays, dims: Dims, **params: Any) -> Batched | Any:
-        pairs = [(x, dim) for x, dim in zip(operands, dims, strict=True) if dim is not None]
-        split = next((axes for x, dim in pairs if (axes := layout_of(jax.typeof(x))[dim])), ())
-        if not split or ("ring" in params and axis.name in params["ring"].axes):
+        pairs = zip(operands, dims, strict=True)
+        if not any(dim is not None and layout_of(jax.typeof(x))[dim] for x, dim in pairs):
             return rule(axis, operands, dims, **params)
         operands, mapped = move_lanes_first(operands, dims)
 
         def lane(*parts: Array) -> Arrays:
             return jax.tree.leaves(primitive.bind(*vary_alike(*parts), **params))
 
-        whole = [((),) * jax.typeof(x).ndim for x in operands]
-        inputs = [(split, *x[1:]) if has else x for x, has in zip(whole, mapped, strict=True)]
-        own_lanes = jax.vmap(lane, tuple(leading_dims(mapped)))
-        pairs_of_types = zip(types_of(operands), mapped, strict=True)
-        one_lane = [layouts.row_type(aval) if has else aval for aval, has in pairs_of_types]
-        outputs = [(split, *layout_of(aval)) for aval in trace(lane, one_lane).out_avals]
-        op = LocalOp(primitive.name, own_lanes, layouts.mesh_among(operands), inputs, outputs)
-        results = op.bind(operands, params["mode"])
+        def on_whole_arrays(*arrays: Array) -> Arrays:
+            types = types_of(arrays), trace(lane, types_of(arrays)).out_avals
+            whole = ([((),) * aval.ndim for aval in each] for each in types)
+            op = LocalOp(primitive.name.removeprefix("nki_"), lane, mesh, *whole)
+            return op.bind(arrays, params["mode"])
+
+        mesh = layouts.mesh_among(operands)
+        results = vmap_lanes(on_whole_arrays, axis, mapped)(*operands)
         return (results, [0] * len(results)) if primitive.multiple_results else (results[0], 0)
 
     batching.fancy_primitive_batchers[primitive] = batch

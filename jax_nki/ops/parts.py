@@ -16,12 +16,13 @@ from jax.sharding import AbstractMesh, Mesh
 
 from jax_nki import compat
 from jax_nki.jaxpr import lanes, layouts
-from jax_nki.jaxpr.calls import CallPrimitive
+from jax_nki.jaxpr.calls import CallPrimitive, all_equations
 from jax_nki.jaxpr.layouts import Layout
 from jax_nki.jaxpr.tracing import Arrays, FlatFunction, evaluate, trace, types_of
 from jax_nki.jaxpr.varying import manual_axes, tracked_axes, vary
 from jax_nki.modes import Mode
 from jax_nki.ops.automatic_meshes import warn_of_gather
+from jax_nki.ops.communication import axes_of
 from jax_nki.ops.lowering import register_lowering
 
 
@@ -81,9 +82,10 @@ def _batch(
 ) -> lanes.Batched:
     op: LocalOp = params["op"]
     operands, mapped = lanes.move_lanes_first(operands, dims)
-    if not any(mapped):
+    reads_lanes = any(axis.name in axes_of(each) for each in all_equations(params["jaxpr"].eqns))
+    if not any(mapped) and not reads_lanes:
         return parts_p.bind(*operands, **params), [None] * len(op.outputs)
-    split = lanes.mesh_axes(axis)
+    split = () if reads_lanes else lanes.mesh_axes(axis)  # A ring of lanes needs them all.
     if not set(split).isdisjoint(layouts.axes_in(map(layouts.axes_in, op.inputs))):
         raise ValueError(
             f"{op.name}: vmap maps over a dimension that the mesh axes {list(split)} split, but "
@@ -93,9 +95,8 @@ def _batch(
     def own_lanes(*parts: Array) -> Sequence[Array]:
         # A shared operand must vary too, or a lane's gradient for it would be summed over devices.
         varied = (vary(x, split) for x in parts)
-        return jax.vmap(op.function, tuple(lanes.leading_dims(mapped)), axis_name=axis.name)(
-            *varied
-        )
+        options: Any = {"axis_name": axis.name, "axis_size": None if any(mapped) else axis.size}
+        return jax.vmap(op.function, tuple(lanes.leading_dims(mapped)), **options)(*varied)
 
     batched = dataclasses.replace(
         op,
@@ -103,7 +104,9 @@ def _batch(
         inputs=[(split,) * has + each for each, has in zip(op.inputs, mapped, strict=True)],
         outputs=[(split, *each) for each in op.outputs],
     )
-    return batched.bind(operands, params["mode"]), [0] * len(op.outputs)
+    results = zip(batched.bind(operands, params["mode"]), op.outputs, strict=True)
+    found = [layouts.resharded(x, op.mesh, (lanes.mesh_axes(axis), *each)) for x, each in results]
+    return found, [0] * len(found)
 
 
 parts_p.def_impl(_run)

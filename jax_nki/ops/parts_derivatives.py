@@ -85,4 +85,4 @@ def _transposed(
     return derivative.bind([*primals, *(each for each in cotangents if each is not None)], mode)
 
 
-define_jvp(parts_p, _tangent_flow, _primal, _forward, _transposed)
+define_jvp(parts_p, _tangent_flow, _primal, _forward, _transposed, is_control_flow=False)

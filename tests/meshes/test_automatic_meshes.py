@@ -82,3 +82,9 @@ def test_what_a_shard_map_in_the_body_leaves_open(form):
     assert not caught(lambda y, w: sine(y) + w.T)
     assert "gathers float32[4,8] onto" in caught(lambda y, w: sine(y) + w.max())
     assert "cumsum needs all of dimension 0" in caught(lambda y, w: jnp.cumsum(sine(y), 0))
+
+
+def test_the_gradient_of_a_loop_of_shard_maps_gathers_nothing(form):
+    scaled = jax.shard_map(jnp.multiply, mesh=mesh_of(x=4), in_specs=P("x"), out_specs=P("x"))
+    loss = lambda w, x: fori_loop(0, 2, lambda _, y: scaled(y, w), x).sum()  # noqa: E731
+    close(jax.jit(jax.grad(loss))(X, X), 2 * X * X, 1e-5)  # A warning would be an error.

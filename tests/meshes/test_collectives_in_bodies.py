@@ -159,6 +159,21 @@ def test_derivatives_through_partly_manual_maps_in_a_body(form):
     assert_like(found, jax.device_put(expected, x.sharding), 1e-4)
 
 
+def test_unreduced_values_pass_into_and_out_of_a_map(form):
+    unreduced = P(unreduced={"d"})
+
+    def step(w, x):
+        term = jax.shard_map(lambda x: lax.pcast(x.T @ x, "d", to="unreduced"), out_specs=unreduced)
+        total = jax.shard_map(lambda y: lax.psum(y, "d"), in_specs=unreduced, out_specs=P())
+        return w @ total(term(x)) / 8 + jax.reshard(term(x), P())
+
+    with explicit(d=4):
+        w, x = normal(4, 4), normal(8, 4, spec=("d",))
+        found = jax.jit(lambda w, x: fori_loop(0, 1, lambda _, w: step(w, x), w))(w, x)
+    w, x = np.asarray(w), np.asarray(x)
+    close(found, w @ x.T @ x / 8 + x.T @ x, 1e-4)
+
+
 def test_two_meshes_in_one_body_are_refused():
     def step(x):
         x = jax.shard_map(jnp.sin, mesh=mesh_of(x=8), in_specs=P("x"), out_specs=P("x"))(x)
@@ -185,6 +200,27 @@ def test_lax_may_not_send_only_some_devices_into_a_ring(axis, stranding):
     message = rf"varies along the mesh axes \[.*'{axis}'.* collective at {marked_line(total)}"
     with simulated(), pytest.raises(ValueError, match=message):
         function(np.ones(8, np.float32))
+
+
+@pytest.mark.parametrize(
+    "inside",
+    [
+        lambda x: fori_loop(0, 2, lambda _, y: y + y.sum(), x),
+        jax.shard_map(total, out_specs=P(None, "y"), axis_names={"y"}),
+    ],
+)
+def test_nor_into_a_ring_along_an_axis_that_is_not_manual_yet(inside):
+    def local(x):
+        return lax.cond(lax.axis_index("x") == 0, inside, lambda x: x, x)
+
+    with (
+        explicit(x=2, y=4),
+        simulated(),
+        pytest.raises(ValueError, match=r"lax\.cond at .* varies"),
+    ):
+        jax.jit(jax.shard_map(local, out_specs=P("x"), axis_names={"x"}))(
+            normal(2, 4, spec=("x", "y"))
+        )
 
 
 def test_lax_may_send_all_devices_and_on_chip_may_send_whole_rings():

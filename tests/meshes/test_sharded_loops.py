@@ -33,6 +33,10 @@ LOCAL = {
     "complex": lambda x, w: jnp.abs(lax.complex(x, x * x) ** 2),
     "fourier": lambda x, w: jnp.abs(jnp.fft.fft(w)),
     "special": lambda x, w: jax_nki.on_chip(lax.lgamma)(1 + x * x),
+    "a row for each lane": lambda x, w: jax.vmap(
+        lambda cache, i: lax.dynamic_update_index_in_dim(cache, 2 * cache[i], 1 - i, 0)
+    )(jnp.stack([x, -x], 1), jax.reshard(IDS % 2, P("d"))),
+    "axes parted": lambda x, w: jax.reshard(w, P(("t", "d"))).reshape(4, 4, 16),
     "split further": lambda x, w: jax.reshard(w, P("t", "d")),
     "iota": lambda x, w: lax.broadcasted_iota("float32", x.shape, 1, out_sharding=BOTH),
     "scatter": lambda x, w: w.at[IDS].add(jnp.arange(16.0), out_sharding=P("t")),
@@ -177,6 +181,49 @@ def test_derivatives(form):
         assert_like(run(ours, *mlp_arguments(), 2), run(plain, *mlp_arguments(), 2), 1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_replicated_weights_gradient_is_summed_once(dtype):
+    def gradient(loop):
+        def loss(w, h, n):
+            return loop(0, n, lambda _, h: jnp.tanh(h @ w) + h @ w.T / 2, h).sum(dtype="float32")
+
+        return jax.jit(jax.grad(loss), static_argnums=2)
+
+    with explicit(d=4), simulated():
+        args = normal(8, 8, dtype=dtype) / 4, normal(8, 8, spec=("d",), dtype=dtype)
+        report = jax_nki.profile(lambda *xs: gradient(fori_loop)(*xs, 3), *args)
+        expected = gradient(lax.fori_loop)(*(x.astype("float32") for x in args), 3)
+    allowed = 8 * jnp.finfo(dtype).eps * np.abs(expected).max()  # A rounding for each term.
+    np.testing.assert_allclose(np.float32(report.result), expected, 0, float(allowed))
+    assert 0 < report.ring_bytes <= 2 * 3 * 64  # One all-reduce of 64 float32s.
+
+
+def test_sums_that_a_loop_reads_or_mixes_are_completed_in_each_step(form):
+    def run(loop, x):
+        def step(carry):
+            plain, tested, read, mixed = carry
+            both = mixed + x.sum((0, 1)) + jax.reshard(x, P("d")).sum((0, 1))
+            return plain + x.sum(0), tested + (x * x).sum(), read + x.sum() * read / 99, both
+
+        start = x.sum(0), jnp.float32(1), jnp.float32(2), jnp.float32(3)
+        return loop(lambda carry: carry[1] < 300, step, start)
+
+    with explicit(d=2, t=4):
+        x = normal(8, 16, spec=("d", "t"))
+        assert_like(
+            *(jax.jit(run, static_argnums=0)(f, x) for f in (while_loop, lax.while_loop)), 1e-4
+        )
+
+
+def test_under_x64_an_index_fits_but_a_sum_is_refused():
+    with explicit(t=4), simulated(), jax.enable_x64():
+        x = normal(2, 8, spec=(None, "t"))
+        found = cond(True, *[lambda: x.argmax(1).astype("float32")] * 2)
+        assert found.tolist() == np.asarray(x).argmax(1).tolist()
+        with pytest.raises(KernelError, match="sum for the chip: its int64 result spans devices"):
+            cond(True, *[lambda: (x > 0).sum().astype("float32")] * 2)
+
+
 def halve(x, w):
     return while_loop(lambda c: c @ c > 1, lambda c: c * w, x, max_steps=8)
 
@@ -306,3 +353,14 @@ def test_a_carry_keeps_its_sharding_and_is_not_left_unreduced():
 
         with pytest.raises(ValueError, match="an unreduced sum; complete that"):
             jax.jit(accumulate)(x)
+
+
+def test_a_reduced_operand_has_a_value_but_no_gradient(form):
+    def scaled(w, x):
+        return fori_loop(0, 2, lambda _, y: y @ w, x).sum()
+
+    with explicit(d=4):
+        w, x = jax.reshard(normal(4, 4), P(reduced={"d"})), normal(8, 4, spec=("d",))
+        close(jax.jit(scaled)(w, x), (np.asarray(x) @ np.asarray(w) @ np.asarray(w)).sum(), 1e-4)
+        with pytest.raises(ValueError, match="unreduced gradient; leave out reduced="):
+            jax.jit(jax.grad(scaled))(w, x)

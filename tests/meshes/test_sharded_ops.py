@@ -127,6 +127,10 @@ LANES = {  # Each takes one lane's `x[4, 8]` and `n`, and a shared `w[4, 8]`.
         lambda x, n, w: store_tile(w, x[:2], (n, 0)),
         lambda x, n, w: jnp.where((jnp.arange(4)[:, None] - n) // 2 == 0, jnp.roll(x, n, 0), w),
     ),
+    "TileLoader": (
+        lambda x, n, w: jax_nki.TileLoader(x * w, jax_nki.row_major(2, 2)).load((n, 0), (2, 8)),
+        lambda x, n, w: lax.dynamic_slice_in_dim(x * w, n, 2).reshape(2, 4, 2).mT.reshape(4, 1, 4),
+    ),
     "ragged_dot": (
         lambda x, n, w: ragged_dot(x, w.reshape(2, 8, 2), n * np.int32([1, 0]) + np.int32([0, 1])),
         lambda x, n, w: dense_ragged(
@@ -153,7 +157,7 @@ def test_vmap_over_sharded_axes(form, name):
         assert not collectives(mapped(ours), *args)
     whole = list(map(np.asarray, args))
     close((found, found_gradients), (mapped(plain)(*whole), gradients(plain)(*whole)), 1e-4)
-    assert jax.typeof(found).sharding.spec == P("d", "t", None, None)
+    assert jax.typeof(found).sharding.spec == P("d", "t", *[None] * (found.ndim - 2))
     assert jax.typeof(found_gradients[0]) == jax.typeof(args[0])
 
 
@@ -200,6 +204,37 @@ def test_ring_attention_by_batch_and_head(form, kv_heads):
         problem.check(attend)
 
 
+@pytest.mark.parametrize("spec", [("d",), ("d", "t"), (None, "t")])
+def test_a_ring_over_lanes_has_them_all(form, spec):
+    def lane(x, shared):
+        total = jax_nki.ring_all_reduce([x, shared], "i")
+        return total[0] + total[1] * jax_nki.ring_all_gather(x, "i")[1]
+
+    with explicit(d=2, t=4):
+        x, shared = normal(4, 8, spec=spec), normal(8, spec=spec[1:])
+        found = jax.jit(jax.vmap(lane, (0, None), axis_name="i"))(x, shared)
+    x, shared = np.asarray(x), np.asarray(shared)
+    close(found, np.tile(x.sum(0) + 4 * shared * x[1], (4, 1)), 1e-5)
+
+
+def test_the_gradient_of_an_all_reduce_beside_an_explicit_axis(form):
+    def loss(x):
+        reduce = lambda x: jax_nki.ring_all_reduce(x, "d")  # noqa: E731
+        return jnp.sin(jax.shard_map(reduce, out_specs=P(), axis_names={"d"})(x)).sum()
+
+    with explicit(d=2, t=4):
+        x = normal(2, 8, spec=("d", "t"))
+        close(jax.jit(jax.grad(loss))(x), np.tile(np.cos(np.asarray(x).sum(0)), (2, 1)), 1e-5)
+
+
+def test_an_axis_of_one_device_splits_nothing_but_stays_in_the_type(form):
+    with explicit(d=1, t=2):
+        x = normal(4, 6, spec=("d", "t"))
+        moved = jax.jit(lambda x: store_tile(x, load_tile(x, (2, 0), (1, 6)), (1, 0)))
+        assert_like(moved(x), jax.device_put(np.asarray(x)[[0, 2, 2, 3]], x.sharding))
+        assert jax.grad(lambda x: moved(x).sum())(x).tolist() == [[n] * 6 for n in (1, 0, 2, 1)]
+
+
 def test_what_cannot_be_split_is_refused():
     with explicit(d=2, t=4):
         q, cache = normal(2, 8, 4, spec=(None, "t")), normal(2, 2, 8, 4)
@@ -211,5 +246,9 @@ def test_what_cannot_be_split_is_refused():
             ragged_dot(normal(8, 2, spec=("t",)), normal(4, 2, 2, spec=("t",)), [2] * 4)
         with pytest.raises(ValueError, match=r"load_tile: x is sharded .* dimension 1 cannot be"):
             load_tile(q, (0, 1, 0), q.shape)
+        with pytest.raises(ValueError, match=r"TileLoader.load: x is sharded .* use load_tile"):
+            jax_nki.TileLoader(normal(4, 4, spec=("d",)), jax_nki.row_major(2, 2)).load(
+                (0, 0), (4, 4)
+            )
         with pytest.raises(ValueError, match=r"kernel 'scaled': .* is sharded .* jax\.vmap"):
             scaled(*[normal(4, 8, spec=("d",))] * 2)

@@ -4,8 +4,7 @@ The result has the arrays' whole shapes but no sharded types, so no other pass n
 """
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +15,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 from jax.sharding import AbstractMesh
 
 from jax_nki import compat
+from jax_nki.codegen.spmd.shards import first_term
 from jax_nki.jaxpr.calls import callee
 from jax_nki.jaxpr.compound_types import from_parts, is_compound, is_key, to_parts
 from jax_nki.jaxpr.interpreter import Interpreter
 from jax_nki.jaxpr.layouts import Layout, MeshAxes, count_devices, from_spec, layout_of, local_shape
 from jax_nki.jaxpr.tracing import Arrays, avals_of, trace
-from jax_nki.jaxpr.varying import result_type
+from jax_nki.jaxpr.varying import manual_axes, result_type
 
 Hint = tuple[MeshAxes | None, ...]  # A layout in which None leaves a dimension open.
 
@@ -31,7 +31,26 @@ to_global_p = Primitive("to_global")  # The whole that the devices' results make
 MARKS = {each.name for each in (annotate_p, to_local_p, to_global_p)}
 
 # These only place values, or tell JAX's type system about them.
-_PLACEMENTS = {*compat.RESHARD, *compat.PVARY, "sharding_constraint", "device_put"}
+_PLACEMENTS = {
+    *compat.RESHARD,
+    *compat.PVARY,
+    *compat.REDUCED_CASTS,
+    "sharding_constraint",
+    "device_put",
+}
+
+
+# Collectives that exist only where types say what varies, as their plain forms.
+_UNTYPED: dict[str, Callable[[Arrays, dict[str, Any]], object]] = {
+    "psum_invariant": lambda xs, params: lax.psum(xs, params["axes"]),
+    "unreduced_psum": lambda xs, params: lax.psum(xs, params["axes"]),
+    "all_gather_reduced": lambda xs, params: lax.all_gather(
+        xs, params["axis_name"], axis=params["all_gather_dimension"], tiled=params["tiled"]
+    ),
+    "unreduced_reduce_scatter": lambda xs, params: lax.psum_scatter(
+        xs, params["axis_name"], **{key: params[key] for key in ("scatter_dimension", "tiled")}
+    ),
+}
 
 
 @annotate_p.def_abstract_eval
@@ -124,11 +143,10 @@ class _Annotator(Interpreter):
         if name in _PLACEMENTS:
             return operands
         if name == "shard_map":
-            parts = map(functools.partial(_cross, to_local_p), operands, params["in_specs"])
-            results = self.evaluate(params["jaxpr"], *parts)
-            return list(map(functools.partial(_cross, to_global_p), results, params["out_specs"]))
-        if name == "psum_invariant":  # It exists only where types say what varies.
-            return lax.psum(operands, params["axes"])
+            parts = map(_enter, operands, params["in_specs"])
+            return list(map(_leave, self.evaluate(params["jaxpr"], *parts), params["out_specs"]))
+        if name in _UNTYPED:
+            return jax.tree.leaves(_UNTYPED[name](operands, params))
         if inner := callee(equation):
             return self.evaluate(inner, *operands)
         cleared = dict.fromkeys(params.keys() & set(compat.PLACEMENT_PARAMETERS))
@@ -137,8 +155,14 @@ class _Annotator(Interpreter):
         return super().apply(equation.replace(params=params | cleared), operands)
 
 
-def _cross(primitive: Primitive, x: Array, spec: jax.sharding.PartitionSpec) -> Array:
-    return _mark(primitive, x, from_spec(spec, np.ndim(x)))
+def _enter(x: Array, spec: jax.sharding.PartitionSpec) -> Array:
+    """Outside a `shard_map`, an unreduced value stands for its sum."""
+    return first_term(_mark(to_local_p, x, from_spec(spec, np.ndim(x))), tuple(spec.unreduced))
+
+
+def _leave(x: Array, spec: jax.sharding.PartitionSpec) -> Array:
+    axes = tuple(axis for axis in manual_axes() if axis in spec.unreduced)
+    return _mark(to_global_p, lax.psum(x, axes) if axes else x, from_spec(spec, np.ndim(x)))
 
 
 def _off_the_mesh(constant: Any) -> Any:

@@ -1,6 +1,7 @@
 """Splits one equation over a mesh: chooses among its ways, and computes one device's part."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,13 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jax_nki import compat
+from jax_nki.codegen.graph.shapes import Shape
+from jax_nki.codegen.lower.errors import cannot_compile
 from jax_nki.codegen.lower.registry import RULES, Trait, has_trait
 from jax_nki.codegen.spmd.shards import Partial, Shard
 from jax_nki.codegen.ways import COMBINERS, SEARCH, Way, divided_params, types_in, ways_of
 from jax_nki.jaxpr.decompositions.registry import DECOMPOSITIONS, Section
-from jax_nki.jaxpr.layouts import Layout, MeshAxes, axes_in
+from jax_nki.jaxpr.layouts import Layout, MeshAxes, axes_in, count_devices, local_shape
 from jax_nki.jaxpr.tracing import Arrays, avals_of
 
 Splits = dict[Way, MeshAxes]  # The ways that were chosen, and the mesh axes that each is over.
@@ -30,6 +33,7 @@ _OF_BOOLS = {"reduce_or": "maximum", "reduce_and": "minimum"}
 
 
 def is_identity(equation: JaxprEqn) -> bool:
+    """Whether each result is an operand: it has both traits, and is not a choice among several."""
     moves = Trait.ELEMENTWISE | Trait.MOVES_DATA
     has_one_each = len(equation.invars) == len(equation.outvars)
     return has_one_each and equation.primitive.name in RULES and has_trait(equation, moves)
@@ -110,6 +114,26 @@ def choose(equation: JaxprEqn, operands: Sequence[Layout], wished: Layout) -> Sp
     return splits
 
 
+def reshaped_in_place(equation: JaxprEqn, held: Sequence[Layout], wished: Layout) -> Shape | None:
+    """For a reshape after which each device has the same elements, the shape of its part."""
+    if equation.primitive is not lax.reshape_p or equation.params["dimensions"] is not None:
+        return None
+    mesh, (operand, result) = jax.sharding.get_abstract_mesh(), types_in(equation)
+
+    def strides(shape: Shape, layout: Layout) -> dict[Hashable, float]:
+        """For each mesh axis, how far apart the first elements of neighbouring devices are."""
+        return {
+            axis: math.prod(shape[dim:]) / count_devices(mesh, axes[: i + 1])
+            for dim, axes in enumerate(layout)
+            for i, axis in enumerate(axes)
+        }
+
+    part = local_shape(mesh, result.shape, wished)
+    is_even = math.prod(part) * count_devices(mesh, axes_in(wished)) == result.size
+    is_same = strides(operand.shape, held[0]) == strides(result.shape, wished)
+    return part if any(wished) and is_even and is_same else None
+
+
 def layouts_for(equation: JaxprEqn, splits: Splits) -> tuple[list[Layout], list[Layout]]:
     """The layouts of the operands, and of the results."""
     types = types_in(equation)
@@ -153,6 +177,9 @@ def _reduce(
 ) -> Shard:
     dtype = avals_of(equation.outvars)[0].dtype
     wide = _widened(dtype)
+    if dtype.itemsize > 4:
+        problem = f"its {dtype} result spans devices, which exchange 32 bits; pass a 32-bit dtype"
+        raise cannot_compile(equation, problem)
     if dtype == np.bool_:
         (local,) = compat.bind(equation, operands)
         operator = "maximum" if operator == "add" else _OF_BOOLS.get(operator, operator)
@@ -177,11 +204,11 @@ def _search(equation: JaxprEqn, x: Array, axes: MeshAxes) -> Arrays:
     else:
         best = (x.max if equation.primitive is lax.argmax_p else x.min)(dim, keepdims=True)
         places = jnp.expand_dims(compat.bind(equation, [x])[0], dim)
-    places += (lax.axis_index(axes) * x.shape[dim]).astype(places.dtype)
+    places = places.astype(np.int32) + lax.axis_index(axes) * x.shape[dim]
     best, places = lax.all_gather((best, places), axes, axis=dim, tiled=True)
     *values, chosen = compat.bind(equation, [best])
     chosen = chosen if is_top_k else jnp.expand_dims(chosen, dim)
-    found = jnp.take_along_axis(places, chosen, dim, mode="promise_in_bounds")
+    found = jnp.take_along_axis(places, chosen, dim, mode="promise_in_bounds").astype(chosen.dtype)
     return [*values, found if is_top_k else found.squeeze(dim)]
 
 

@@ -1,5 +1,6 @@
 """Runs the steps of partitioning, and says what they could not split."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from jax_nki.codegen.lower.errors import cannot_compile, combine_errors, locatio
 from jax_nki.codegen.lower.registry import RULES
 from jax_nki.codegen.spmd.annotation import MARKS, annotate, expand_calls, hint_of
 from jax_nki.codegen.spmd.equations import collective_axes, is_our_op
-from jax_nki.codegen.spmd.rewriting import CollectiveAxes, Gather, Rewriter
+from jax_nki.codegen.spmd.rewriting import Body, CollectiveAxes, Gather, Rewriter
 from jax_nki.codegen.spmd.wishes import Wishes, adds_to, granted
 from jax_nki.ir.errors import KernelWarning
 from jax_nki.jaxpr.compound_types import cancel_conversions, is_compound
@@ -39,7 +40,8 @@ class Partitioned(NamedTuple):
     unplaced: list[ShapedArray]
 
     def on_each_device(self, function: Callable[..., list[jax.Array]]) -> Callable[..., list]:
-        return _shard_map(function, self.mesh, self.in_specs, self.out_specs)
+        mapped = _shard_map(function, self.mesh, self.in_specs, self.out_specs)
+        return lambda *operands: mapped(*map(_not_reduced, operands))
 
     def as_a_device(self, compute: Callable[[], T]) -> T:
         """Calls `compute` where the mesh's axes are manual, as passes on `jaxpr` need."""
@@ -67,15 +69,35 @@ def partition_over_mesh(
         rewriter = Rewriter(Wishes(simple, for_outputs), communication)
         wishes = [rewriter.wishes[each] for each in simple.jaxpr.invars]
         inputs = list(map(granted, for_inputs, map(granted, wishes)))
+        given = zip(for_inputs, wishes, strict=True)
+        is_placed = [adds_to(wish, hint) for hint, wish in given]
+        finish = functools.partial(Body.results, wishes=for_outputs)
         with numpy_promotion():
-            local, outputs = rewriter.local_jaxpr(simple, inputs, for_outputs)
+            local, outputs = rewriter.local_jaxpr(simple, inputs, finish)
+            # An input that is whole for want of a reason may turn out to be used in one layout.
+            reads = (rewriter.reads.get(each, ()) for each in simple.jaxpr.invars)
+            refined = [
+                granted(hint, *read) if len(read) == 1 and not placed else layout
+                for hint, read, placed, layout in zip(
+                    for_inputs, reads, is_placed, inputs, strict=True
+                )
+            ]
+            if refined != inputs:
+                local, outputs = rewriter.local_jaxpr(simple, refined, finish)
         _report(rewriter.gathers, typed, jaxpr)
-        given = zip(jaxpr.in_avals, for_inputs, wishes, strict=True)
-        unplaced = [aval for aval, hint, wish in given if not adds_to(wish, hint)]
-        specs = tuple(map(to_spec, inputs)), list(map(to_spec, outputs))
+        found = zip(jaxpr.in_avals, is_placed, inputs, refined, strict=True)
+        unplaced = [aval for aval, placed, first, last in found if not placed and first == last]
+        specs = tuple(map(to_spec, refined)), [to_spec(each.layout) for each in outputs]
         return Partitioned(local, mesh, *specs, unplaced)
 
     return _as_a_device(mesh, partition)
+
+
+def _not_reduced(x: jax.Array) -> jax.Array:
+    """A type's reduced axes matter only to its gradient."""
+    sharding = jax.typeof(x).sharding
+    plain = sharding.update(spec=sharding.spec.update(reduced=frozenset()))
+    return jax.sharding.reshard(x, plain) if sharding.spec.reduced else x
 
 
 def _waits(equation: JaxprEqn) -> bool:

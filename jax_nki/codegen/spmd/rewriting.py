@@ -1,7 +1,8 @@
 """Traces the jaxpr that each device runs, from one that is annotated and decomposed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from jax_nki import compat
 from jax_nki.codegen.lower.registry import RULES
-from jax_nki.codegen.spmd import equations
+from jax_nki.codegen.spmd import equations, partial_sums
 from jax_nki.codegen.spmd.annotation import annotate_p, plain_type, to_global_p, to_local_p
-from jax_nki.codegen.spmd.shards import Shard, reshard
+from jax_nki.codegen.spmd.shards import Shard, first_term, reshard
 from jax_nki.codegen.spmd.wishes import Wish, Wishes, granted, map_within
 from jax_nki.codegen.ways import types_in
 from jax_nki.jaxpr.control_flow import LoopParams, cond_p, loop_p
@@ -39,42 +40,39 @@ class Rewriter:
     wishes: Wishes
     collective_axes: CollectiveAxes
     gathers: list[Gather] = dataclasses.field(default_factory=list)
+    reads: dict[Var, set[Layout]] = dataclasses.field(default_factory=dict)  # Of each variable.
 
     def local_jaxpr(
         self,
         jaxpr: ClosedJaxpr,
         inputs: Sequence[Layout],
-        outputs: Sequence[Wish],
-        combined: MeshAxes | None = None,
-    ) -> tuple[ClosedJaxpr, list[Layout]]:
-        """Returns a device's jaxpr, and the layouts of its results.
-
-        Args:
-          outputs: A result stays as it was computed, along the dimensions that these leave open.
-          combined: If given, a result that is a reduction is completed only along these axes.
-        """
-        layouts: list[Layout] = []
+        finish: Callable[["Body"], Sequence[Shard]],
+        accumulators: Collection[int] = (),
+    ) -> tuple[ClosedJaxpr, list[Shard]]:
+        """Returns a device's jaxpr, and the results that `finish` took from it, to tell layouts."""
+        results: list[Shard] = []
 
         def run(*args: Array) -> Arrays:
-            body = _Body(self, jaxpr, list(map(Shard, args, inputs)))
-            pairs = list(zip(jaxpr.jaxpr.outvars, outputs, strict=True))
-            layouts[:] = (granted(wish, body.shard(atom).layout) for atom, wish in pairs)
-            if combined is not None:
-                return [body.read_vote(atom, combined) for atom, _ in pairs]
-            return list(map(body.read, jaxpr.jaxpr.outvars, layouts))
+            shards = [
+                Shard(x, layout, partial_sums.as_accumulator(x) if i in accumulators else None)
+                for i, (x, layout) in enumerate(zip(args, inputs, strict=True))
+            ]
+            results[:] = finish(Body(self, jaxpr, shards))
+            return [each.local for each in results]
 
         mesh, pairs = jax.sharding.get_abstract_mesh(), zip(jaxpr.in_avals, inputs, strict=True)
         types = [plain_type(aval, local_shape(mesh, aval.shape, each)) for aval, each in pairs]
-        return trace(run, types), layouts
+        return trace(run, types), results
 
 
-class _Body:
+class Body:
     """Evaluates one jaxpr's equations on a device's parts."""
 
     def __init__(self, rewriter: Rewriter, jaxpr: ClosedJaxpr, inputs: Sequence[Shard]) -> None:
         self._rewriter, self._wishes = rewriter, rewriter.wishes
         self._shards = dict(zip(jaxpr.jaxpr.invars, inputs, strict=True))
         self._resharded: dict[tuple[Var, Layout], Array] = {}
+        self._outputs, self._uses = jaxpr.jaxpr.outvars, partial_sums.count_uses(jaxpr)
         for equation in jaxpr.eqns:
             source = equation.source_info
             with source_info_util.user_context(source.traceback, name_stack=source.name_stack):
@@ -89,15 +87,34 @@ class _Body:
         if isinstance(atom, Literal):
             return reshard(self.shard(atom), layout).local
         if (atom, layout) not in self._resharded:
+            self._rewriter.reads.setdefault(atom, set()).add(layout)
             moved = reshard(self._shards[atom], layout)
             self._resharded[atom, layout] = moved.local
             if self._shards[atom].partial:
                 self._shards[atom] = moved
         return self._resharded[atom, layout]
 
-    def read_vote(self, atom: Atom, axes: MeshAxes) -> Array:
+    def results(self, wishes: Sequence[Wish], unfinished: Collection[int] = ()) -> list[Shard]:
+        """The outputs, in their own layouts where `wishes` are open. Some may stay partial sums."""
+        pairs = enumerate(zip(self._outputs, wishes, strict=True))
+        return [(self._lazily_in if i in unfinished else self._in)(*pair) for i, pair in pairs]
+
+    def _vote(self, atom: Atom, axes: MeshAxes) -> Shard:
         """Reads a loop's count or condition, on which only the devices along `axes` must agree."""
-        return reshard(self.shard(atom).only_combining(axes), ()).local
+        return reshard(self.shard(atom).only_combining(axes), ())
+
+    def _is_sole_use(self, atom: Atom) -> bool:
+        return isinstance(atom, Var) and self._uses[atom] == 1
+
+    def _lazily_in(self, atom: Atom, wish: Wish) -> Shard:
+        """As `_in`, but a sum that is in that layout already may stay partial."""
+        shard = self.shard(atom)
+        is_sum = shard.partial and shard.partial.operator == "add" and self._is_sole_use(atom)
+        return (
+            shard
+            if is_sum and granted(wish, shard.layout) == shard.layout
+            else self._in(atom, wish)
+        )
 
     def _in(self, atom: Atom, wish: Wish) -> Shard:
         layout = granted(wish, self.shard(atom).layout)
@@ -106,7 +123,7 @@ class _Body:
     def _apply(self, equation: JaxprEqn) -> Sequence[Shard]:
         primitive, operands = equation.primitive, equation.invars
         if primitive is annotate_p:
-            return [self._in(operands[0], equation.params["layout"])]
+            return [self._lazily_in(operands[0], equation.params["layout"])]
         if primitive is to_local_p:
             inner = granted(self._wishes[equation.outvars[0]])
             layout = map_within(equation.params["layout"], inner)
@@ -120,12 +137,18 @@ class _Body:
         if primitive is cond_p:
             return self._branch(equation)
         if equations.is_identity(equation):
-            return list(map(self.shard, operands))
+            return [self._lazily_in(atom, self.shard(atom).layout) for atom in operands]
+        if all(map(self._is_sole_use, operands)):
+            terms = partial_sums.applied_to_terms(equation, list(map(self.shard, operands)))
+            if terms is not None:
+                return [terms]
         return self._plain(equation)
 
     def _plain(self, equation: JaxprEqn) -> Sequence[Shard]:
         held = [self.shard(atom).layout for atom in equation.invars]
         wished = granted(self._wishes[equation.outvars[0]]) if equation.outvars else ()
+        if shape := equations.reshaped_in_place(equation, held, wished):
+            return [Shard(self.read(equation.invars[0], held[0]).reshape(shape), wished)]
         splits = equations.choose(equation, held, wished)
         layouts, _ = equations.layouts_for(equation, splits)
         self._note_gathers(equation, held)
@@ -162,35 +185,53 @@ class _Body:
         of_carry = [granted(w, self.shard(x).layout) for x, w in zip(carry, for_carry, strict=True)]
         for_ys = [self._wishes[y][1:] for y in equation.outvars[1 + len(carry) :]]
 
-        # A carry that is whole only for want of a reason takes the layout that the body gives it.
+        sums = [i for i, each in enumerate(partial_sums.accumulators(loop)) if each]
+
+        # A carry that is whole only for want of a reason takes the layout that the body gives it,
+        # and an accumulator that gets no partial sums becomes an ordinary carry.
         while True:
             pairs = zip(of_carry, for_carry, strict=True)
             kept = [tuple(a or _if_set(b) for a, b in zip(*pair, strict=True)) for pair in pairs]
-            inputs = [(), *of_consts, *of_carry, *of_rows]
-            body, outputs = self._rewriter.local_jaxpr(loop.body, inputs, kept + for_ys)
-            found, of_ys = split(outputs, len(carry))
-            if found == of_carry:
+            body, results = self._rewriter.local_jaxpr(
+                loop.body,
+                [(), *of_consts, *of_carry, *of_rows],
+                functools.partial(Body.results, wishes=kept + for_ys, unfinished=sums),
+                [1 + len(consts) + i for i in sums],
+            )
+            final, rows = split(results, len(carry))
+            in_terms = [i for i in sums if (partial := final[i].partial) and partial.axes]
+            if (found := [x.layout for x in final], in_terms) == (of_carry, sums):
                 break
-            of_carry = found
+            of_carry, sums = found, in_terms
 
         agreeing = tuple(self._rewriter.collective_axes(body)) if loop.is_masked else manual_axes()
         cond = loop.cond and self._local_condition(loop.cond, of_consts + of_carry, agreeing)
-        (steps,), final, ys = loop._replace(body=body, cond=cond).bind(
-            self.read_vote(count, agreeing),
+        start = [
+            first_term(self.read(x, end.layout), end.partial.axes if end.partial else ())
+            for x, end in zip(carry, final, strict=True)
+        ]
+        (steps,), last, ys = loop._replace(body=body, cond=cond).bind(
+            self._vote(count, agreeing).local,
             *(x.local for x in fixed),
-            *map(self.read, carry, of_carry),
+            *start,
             *(x.local for x in stacks),
         )
-        layouts = [(), *of_carry, *(((), *row) for row in of_ys)]
-        return list(map(Shard, [steps, *final, *ys], layouts))
+        return [
+            Shard(steps, ()),
+            *(end._replace(local=x) for x, end in zip(last, final, strict=True)),
+            *(Shard(y, ((), *row.layout)) for y, row in zip(ys, rows, strict=True)),
+        ]
 
     def _local_condition(
         self, cond: ClosedJaxpr, inputs: Sequence[Layout], agreeing: MeshAxes
     ) -> ClosedJaxpr:
-        local, _ = self._rewriter.local_jaxpr(cond, inputs, [()], agreeing)
-        if self._rewriter.collective_axes(local) <= set(agreeing):
-            return local
-        return self._rewriter.local_jaxpr(cond, inputs, [()])[0]
+        def voted(axes: MeshAxes) -> ClosedJaxpr:
+            finish = lambda body: [body._vote(cond.jaxpr.outvars[0], axes)]  # noqa: E731
+            return self._rewriter.local_jaxpr(cond, inputs, finish)[0]
+
+        local = voted(agreeing)
+        is_safe = self._rewriter.collective_axes(local) <= set(agreeing)
+        return local if is_safe else voted(manual_axes())
 
     def _branch(self, equation: JaxprEqn) -> Sequence[Shard]:
         index, *atoms = equation.invars
@@ -198,7 +239,9 @@ class _Body:
 
         def local_branches(wishes: Sequence[Wish]) -> list[tuple[ClosedJaxpr, list[Layout]]]:
             inputs, branches = [x.layout for x in operands], equation.params["branches"]
-            return [self._rewriter.local_jaxpr(each, inputs, wishes) for each in branches]
+            finish = functools.partial(Body.results, wishes=wishes)
+            found = (self._rewriter.local_jaxpr(each, inputs, finish) for each in branches)
+            return [(jaxpr, [x.layout for x in results]) for jaxpr, results in found]
 
         found = local_branches([self._wishes[each] for each in equation.outvars])
         options = zip(*(layouts for _, layouts in found), strict=True)

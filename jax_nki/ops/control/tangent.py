@@ -89,6 +89,8 @@ def define_jvp(
     primal: Callable[..., Sequence[Array]],
     forward: Callable[..., Sequence[Array]],
     transposed: Callable[..., Cotangents],
+    *,
+    is_control_flow: bool = True,
 ) -> None:
     """Gives a primitive derivatives of any order, and a transpose for where it is linear.
 
@@ -99,7 +101,16 @@ def define_jvp(
       forward: Computes the results' tangents from `(primals, tangents, inputs, outputs)`. The masks
         are those of `TangentFlow`, and the lists of tangents have only the masked entries.
       transposed: The same, but maps the results' cotangents to the operands'.
+      is_control_flow: Whether devices may differ in how often they run what is transposed.
     """
+
+    def pull_back(
+        primals: Arrays, seeds: Cotangents, inputs: Mask, outputs: Mask, types: Types, params: Any
+    ) -> Cotangents:
+        _refuse_reduced(compress(inputs, types_of(primals)))
+        if not is_control_flow:
+            return transposed(primals, seeds, inputs, outputs, **params)
+        return _transpose_with_one_psum(transposed, primals, seeds, inputs, outputs, types, params)
 
     def rule(primals: Arrays, tangents: Arrays, **params: Any) -> tuple[Sequence[Array], list]:
         nonzero = [type(each) is not ad.Zero for each in tangents]
@@ -112,9 +123,7 @@ def define_jvp(
             return results, zeros
 
         def backward(primals: Arrays, cotangents: Cotangents) -> Cotangents:
-            return _transpose_with_one_psum(
-                transposed, primals, cotangents, inputs, outputs, types, params
-            )
+            return pull_back(primals, cotangents, inputs, outputs, types, params)
 
         linear = LinearMap(
             primitive.name,
@@ -142,13 +151,20 @@ def define_jvp(
             return nothing
         types, _ = primitive.abstract_eval(*types_of(primals), **params)
         with params["mode"].restored():
-            found = _transpose_with_one_psum(
-                transposed, primals, given, inputs, outputs, types, params
-            )
+            found = pull_back(primals, given, inputs, outputs, types, params)
         return merge_by_mask(linear, compress(linear, merge_by_mask(inputs, found)))
 
     ad.primitive_jvps[primitive] = rule
     ad.primitive_transposes[primitive] = transpose
+
+
+def _refuse_reduced(operands: Types) -> None:
+    for aval in operands:
+        if aval.sharding.spec.reduced:
+            raise ValueError(
+                f"a jax_nki operation cannot give {aval.str_short()} an unreduced gradient; leave "
+                "out reduced=, since a loop sums a gradient over devices only once anyway"
+            )
 
 
 def _transpose_with_one_psum(

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jax_nki.jaxpr.lanes import Dims
 from jax_nki.jaxpr.tracing import Arrays
 from jax_nki.kernels import ring_matmuls
-from jax_nki.ops.common import Rule, define_bilinear, with_lanes_first
+from jax_nki.ops.common import Rule, define_bilinear, reshape, with_lanes_first
 from jax_nki.ops.kernel_function import kernel
 from jax_nki.ops.lowering import new_primitive
 from jax_nki.ops.meshes import Labels, Splits, on_parts
@@ -64,7 +64,7 @@ def all_gather_matmul(
     def local(_: Splits, x: Array, w: Array) -> Array:
         x, w = ring.varied(x, w)
         chunks = all_gather_matmul_p.bind(lax.collapse(x, 0, x.ndim - 1)[None], w[None], **params)
-        by_rank = chunks.reshape(ring.size, *x.shape[:-1], w.shape[1])
+        by_rank = reshape(chunks, ring.size, *x.shape[:-1], w.shape[1])
         return lax.collapse(jnp.moveaxis(by_rank, 0, dim), dim, dim + 2)
 
     return _on_parts(caller, local, x, w, dim)
@@ -107,11 +107,11 @@ def matmul_reduce_scatter(
 
     def local(_: Splits, x: Array, w: Array) -> Array:
         x, w = ring.varied(x, w)
-        shares = x.reshape(*x.shape[:dim], ring.size, share, *x.shape[dim + 1 :])
+        shares = reshape(x, *x.shape[:dim], ring.size, share, *x.shape[dim + 1 :])
         by_rank = jnp.moveaxis(shares, dim, 0)
         chunks = lax.collapse(by_rank, 1, x.ndim)[None]
         total = matmul_reduce_scatter_p.bind(chunks, w[None], **params)
-        return total.reshape(*by_rank.shape[1:-1], w.shape[1])
+        return reshape(total, *by_rank.shape[1:-1], w.shape[1])
 
     return _on_parts(caller, local, x, w, dim)
 

@@ -18,6 +18,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_nki.jaxpr.lanes import Dims
+from jax_nki.jaxpr.layouts import count_devices, layout_of
 from jax_nki.jaxpr.tracing import Arrays
 from jax_nki.kernels.tiles import load_tiles, store_tiles
 from jax_nki.modes import Mode, current_mode
@@ -82,29 +83,36 @@ def load(op: str, x: Any, start: Start, shape: Any, bounds: Bounds, fill: Any) -
     fill = arguments.as_fill(op, fill, x.dtype)
     labels, mode = _untouched(x, window), current_mode()
 
-    def local(_: Splits, x: Array, *scalars: Array) -> Array:
-        part = _within(window, x, labels)
+    def local(_: Splits, part: Array, *scalars: Array) -> Array:
+        own = _within(window, x, part)
         if isinstance(fill, Fill):
-            return _bind_load(x, scalars, part, mode, fill)
+            return _bind_load(part, scalars, own, mode, fill)
         *indices, value = scalars
-        tile = _bind_load(x, indices, part, mode)
-        in_bounds = reference.Placement(x.shape, part, indices).in_bounds()
-        return lax.select(in_bounds, tile, lax.broadcast(value, part.shape))
+        tile = _bind_load(part, indices, own, mode)
+        in_bounds = reference.Placement(part.shape, own, indices).in_bounds()
+        return lax.select(in_bounds, tile, lax.broadcast(value, own.shape))
 
     scalars = _named(indices if isinstance(fill, Fill) else [*indices, fill])
     return on_parts(op, local, {"x": (x, labels), **scalars}, labels, _SPLITTABLE)
 
 
 def _untouched(x: Array, window: Window) -> Labels:
-    """Labels the dimensions that the window covers exactly, and so a mesh may split."""
-    placed = {*window.moved, *window.bounded}
-    sizes = enumerate(zip(x.shape, window.shape, strict=True))
-    return [dim if extent == size and dim not in placed else None for dim, (extent, size) in sizes]
+    """Labels the dimensions that a mesh may split: with one device, or spanned by the window."""
+    aval, placed = jax.typeof(x), {*window.moved, *window.bounded}
+    is_spanned = [
+        a == b and i not in placed
+        for i, (a, b) in enumerate(zip(x.shape, window.shape, strict=True))
+    ]
+    is_nominal = [axes and count_devices(aval.sharding.mesh, axes) == 1 for axes in layout_of(aval)]
+    return [dim if is_spanned[dim] or is_nominal[dim] else None for dim in range(x.ndim)]
 
 
-def _within(window: Window, part: Array, labels: Labels) -> Window:
-    sizes = zip(labels, window.shape, part.shape, strict=True)
-    return window._replace(shape=tuple(a if label is None else b for label, a, b in sizes))
+def _within(window: Window, x: Array, part: Array) -> Window:
+    """The window in one device's part of `x`."""
+    sizes = zip(window.shape, x.shape, part.shape, strict=True)
+    return window._replace(
+        shape=tuple(size if own == extent else own for size, extent, own in sizes)
+    )
 
 
 def _named(scalars: Sequence[Any]) -> dict[str, tuple[Any, Labels]]:
@@ -152,8 +160,8 @@ def store(op: str, x: Any, tile: Any, start: Start, bounds: Bounds) -> Array:
     window, indices = arguments.place(op, x.shape, tile.shape, start, bounds)
     labels, mode = _untouched(x, window), current_mode()
 
-    def local(_: Splits, x: Array, tile: Array, *indices: Array) -> Array:
-        return _bind_store(x, tile, indices, _within(window, x, labels), mode, accumulate=False)
+    def local(_: Splits, part: Array, tile: Array, *indices: Array) -> Array:
+        return _bind_store(part, tile, indices, _within(window, x, part), mode, accumulate=False)
 
     operands = {"x": (x, labels), "tile": (tile, labels), **_named(indices)}
     return on_parts(op, local, operands, labels, _SPLITTABLE)

@@ -11,10 +11,20 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_nki.ir.chips import PARTITIONS
-from jax_nki.ops.common import as_array, static_int
+from jax_nki.jaxpr.layouts import is_sharded
+from jax_nki.ops.common import as_array, reshape, static_int
 from jax_nki.ops.tiles import arguments
 from jax_nki.ops.tiles.arguments import Bounds, Fill, Start
 from jax_nki.ops.tiles.load_store import load, store
+
+
+def _refuse_sharded(op: str, **arrays: jax.Array) -> None:
+    for name, x in arrays.items():
+        if is_sharded(aval := jax.typeof(x)):
+            raise ValueError(
+                f"{op}: {name} is sharded as {aval.sharding.spec}, but a fragment takes elements "
+                "from all over a tile; use load_tile and store_tile, or jax.shard_map"
+            )
 
 
 def _positive_int(op: str, name: str, value: object) -> int:
@@ -114,18 +124,20 @@ class ThreadMap:
         """Each worker's fragment of an `(M, N)` tile: `(workers, M/R, N/C)`."""
         layout = self.layout
         height, width = tile.shape[0] // layout.rows, tile.shape[1] // layout.columns
-        split = tile.reshape(height, layout.rows, width // self.vector, layout.columns, self.vector)
+        split = reshape(
+            tile, height, layout.rows, width // self.vector, layout.columns, self.vector
+        )
         order = (1, 3, 0, 2, 4) if layout.is_row_major else (3, 1, 0, 2, 4)
-        return split.transpose(order).reshape(layout.size, height, width)
+        return reshape(split.transpose(order), layout.size, height, width)
 
     def collect(self, fragments: jax.Array) -> jax.Array:
         """The tile that `deal` made these fragments from."""
         rows, columns = self.layout.rows, self.layout.columns
         _, height, width = fragments.shape
         grid = (rows, columns) if self.layout.is_row_major else (columns, rows)
-        split = fragments.reshape(*grid, height, width // self.vector, self.vector)
+        split = reshape(fragments, *grid, height, width // self.vector, self.vector)
         order = (2, 0, 3, 1, 4) if self.layout.is_row_major else (2, 1, 3, 0, 4)
-        return split.transpose(order).reshape(height * rows, width * columns)
+        return reshape(split.transpose(order), height * rows, width * columns)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -185,6 +197,7 @@ class TileLoader:
         `start` may be traced. `M` must be a multiple of `R`, and `N` of `C * vector`.
         """
         op, thread_map = "TileLoader.load", self._thread_map
+        _refuse_sharded(op, x=self._x)
         thread_map.check_divides(arguments.as_shape(op, shape, 2))
         fill = self._fill.value if isinstance(self._fill, Fill) else self._fill
         workers = thread_map.deal(load(op, self._x, start, shape, self._bounds, fill))
@@ -208,6 +221,7 @@ class TileLoader:
                 f"{op}: fragments has shape {held.shape}; pass ({thread_map.threads}, rows, "
                 f"columns) as load returns, with columns a multiple of vector={thread_map.vector}"
             )
+        _refuse_sharded(op, x=self._x, fragments=held)
         tile = thread_map.collect(held[: thread_map.layout.size])
         return store(op, self._x, tile, start, self._bounds)
 

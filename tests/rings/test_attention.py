@@ -99,6 +99,18 @@ def test_scores_far_from_zero_and_masked_ones_that_overflow(mode):
 
 
 @pytest.mark.parametrize("mode", ["reference", "lnc1"])
+def test_huge_scores_with_a_scale_that_rounds(mode):
+    problem = Problem(2, 6, (1, 1))
+    q, k, v = problem.operands
+    problem.operands = 1e5 * q, 1e5 * k, v
+    with running_as(mode):
+        out, _, _, dv = problem.derivatives(problem.sharded(mesh_of(x=2)))
+    best = np.eye(12)[(q[0, :, 0] @ k[0, :, 0].T).argmax(1)]  # Each query attends to one key.
+    np.testing.assert_allclose(out[0, :, 0], best @ v[0, :, 0], 1e-6)
+    np.testing.assert_allclose(dv[0, :, 0], best.T @ problem.cotangent[0, :, 0], 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["reference", "lnc1"])
 def test_a_query_with_nothing_to_attend_to_gets_zeros(mode):
     """A mask always leaves a token itself, so this takes keys whose scores are minus infinity."""
     q, k, v = np.ones((3, 1, 6, 1, 1), np.float32)

@@ -82,7 +82,9 @@ class _Sweep:
         return list(ring_permute_p.bind(*arrays, hops=1, **params))
 
     def _scores(self, q: Array, k: Array, own: Arrays, theirs: Arrays) -> Array:
-        scores = _scaled(_products(q, k), self._scale)
+        # Scaled afterwards, a score would be rounded for its maximum, but not in XLA's fused
+        # multiply-add that subtracts that. The largest weight could then overflow.
+        scores = _products(_scaled(q, self._scale), k)
         if not own:
             return scores
         queries = [x[:, None, None, :, None] for x in own]

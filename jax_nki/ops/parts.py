@@ -1,7 +1,7 @@
 """`parts_p`: a function that each device of an explicit mesh applies to its own parts of arrays.
 
 It is a `shard_map` that keeps its function. `vmap` over another sharded axis can then make one
-`shard_map` over both. JAX would nest two, and XLA gathers at the boundary of the outer one.
+`shard_map` over both. JAX would nest two, and JAX 0.10.2 gathers at the outer one's boundary.
 """
 
 import dataclasses

@@ -39,7 +39,6 @@ _PLACEMENTS = {
     "device_put",
 }
 
-
 # Collectives that exist only where types say what varies, as their plain forms.
 _UNTYPED: dict[str, Callable[[Arrays, dict[str, Any]], object]] = {
     "psum_invariant": lambda xs, params: lax.psum(xs, params["axes"]),

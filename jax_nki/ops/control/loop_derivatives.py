@@ -11,7 +11,6 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters import ad
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jax_nki import compat
 from jax_nki.jaxpr.control_flow import LoopParams, loop_p
 from jax_nki.jaxpr.masks import Mask, compress, fixpoint, mask_not, merge_by_mask, split
 from jax_nki.jaxpr.source_info import current_line
@@ -169,7 +168,7 @@ def _transposed(
         backward, None, trips, consts, d_consts + d_carry, states + xs + d_ys
     )
     # If the loop overran `max_steps`, its gradient is NaN. A product makes higher ones NaN too.
-    factor = compat.select_n(overran, np.float32(1), np.float32(np.nan))
+    factor = jnp.where(overran, np.float32(np.nan), (~overran).astype(np.float32))
     found = [each * factor.astype(each.dtype) for each in sums + d_xs]
     return compress(inputs, merge_by_mask(live, found))
 

@@ -13,11 +13,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jax_nki.jaxpr import layouts
-from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, move_lanes_first, vmap_lanes
+from jax_nki.jaxpr.lanes import AxisData, Batched, Dims, leading_dims, move_lanes_first
 from jax_nki.jaxpr.layouts import Layout, MeshAxes, layout_of
 from jax_nki.jaxpr.tracing import Arrays, trace, types_of
 from jax_nki.modes import current_mode
-from jax_nki.ops.parts import LocalOp
+from jax_nki.ops.parts import LocalOp, batch_parts
 from jax_nki.ops.sharding import vary_alike
 
 Labels = Sequence[Hashable | None]  # As in `einsum`. None marks a dimension that must be whole.
@@ -103,14 +103,14 @@ def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
         def lane(*parts: Array) -> Arrays:
             return jax.tree.leaves(primitive.bind(*vary_alike(*parts), **params))
 
-        def on_whole_arrays(*arrays: Array) -> Arrays:
-            types = types_of(arrays), trace(lane, types_of(arrays)).out_avals
-            whole = ([((),) * aval.ndim for aval in each] for each in types)
-            op = LocalOp(primitive.name.removeprefix("nki_"), lane, mesh, *whole)
-            return op.bind(arrays, params["mode"])
-
-        mesh = layouts.mesh_among(operands)
-        results = vmap_lanes(on_whole_arrays, axis, mapped)(*operands)
+        given = zip(types_of(operands), mapped, strict=True)
+        jaxpr = trace(lane, [layouts.row_type(aval) if has else aval for aval, has in given])
+        whole = ([((),) * aval.ndim for aval in each] for each in (jaxpr.in_avals, jaxpr.out_avals))
+        op = LocalOp(
+            primitive.name.removeprefix("nki_"), lane, layouts.mesh_among(operands), *whole
+        )
+        lanes = leading_dims(mapped)
+        results, _ = batch_parts(axis, operands, lanes, op=op, jaxpr=jaxpr, mode=params["mode"])
         return (results, [0] * len(results)) if primitive.multiple_results else (results[0], 0)
 
     batching.fancy_primitive_batchers[primitive] = batch

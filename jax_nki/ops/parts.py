@@ -77,7 +77,7 @@ def _choose(ctx: Any, _: str, *, op: LocalOp, **__: object) -> FlatFunction:
     return _run
 
 
-def _batch(
+def batch_parts(
     axis: lanes.AxisData, operands: Arrays, dims: lanes.Dims, **params: Any
 ) -> lanes.Batched:
     op: LocalOp = params["op"]
@@ -111,5 +111,5 @@ def _batch(
 
 parts_p.def_impl(_run)
 parts_p.def_abstract_eval(lambda *_, jaxpr, **__: list(jaxpr.out_avals))
-batching.fancy_primitive_batchers[parts_p] = _batch
+batching.fancy_primitive_batchers[parts_p] = batch_parts
 register_lowering(parts_p, _choose)
